@@ -1,0 +1,34 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from k3_kernels.activation import Activation
+from k3_kernels.activation.reference import activate
+from k3_kernels.experts import Expert, Matrix, mxfp4
+from k3_kernels.linear.reference import linear
+
+
+def pack_experts(experts: Sequence[Expert], device: torch.device) -> list[Expert]:
+    def move(matrix: Matrix) -> Matrix:
+        scales = None if matrix.scales is None else matrix.scales.to(device)
+        return Matrix(matrix.values.to(device), scales)
+
+    return [Expert(*map(move, expert)) for expert in experts]
+
+
+def run_experts(
+    x: Tensor, experts: list[Expert], ids: Tensor, weights: Tensor, activation: Activation
+) -> Tensor:
+    out = torch.zeros_like(x, dtype=torch.float32)
+    for index in ids.unique().tolist():
+        if 0 <= index < len(experts):
+            gate, up, down = map(_dense, experts[index])
+            tokens, choices = (ids == index).nonzero(as_tuple=True)
+            inner = activate(linear(x[tokens], gate), linear(x[tokens], up), activation)
+            out[tokens] += weights[tokens, choices, None] * linear(inner, down, torch.float32)
+    return out.to(x.dtype)
+
+
+def _dense(matrix: Matrix) -> Tensor:
+    return matrix.values if matrix.scales is None else mxfp4.decode(matrix.values, matrix.scales)

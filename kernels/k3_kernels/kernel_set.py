@@ -1,0 +1,71 @@
+"""One implementation of every op, chosen by name."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from k3_kernels.activation import Activation
+from k3_kernels.attn_res import ResidualStream, Sites
+from k3_kernels.experts import Expert
+from k3_kernels.kda import KdaCache, KdaInputs, KdaWeights
+from k3_kernels.mla import MlaCache
+from k3_kernels.routing import Routing
+from k3_kernels.sequences import Sequences
+
+KernelName = Literal["reference", "cpu", "triton"]
+
+
+class KernelsUnavailableError(RuntimeError):
+    """A kernel set cannot run here. The message says why."""
+
+
+class Linear(Protocol):
+    def __call__(
+        self, x: Tensor, weight: Tensor, out_dtype: torch.dtype | None = None
+    ) -> Tensor: ...
+
+
+@dataclass(frozen=True, slots=True)
+class KernelSet:
+    """Each op is specified in its package's docstring and by its `reference.py`."""
+
+    name: KernelName
+    description: str
+    linear: Linear
+    rms_norm: Callable[[Tensor, Tensor, float], Tensor]
+    activate: Callable[[Tensor, Tensor, Activation], Tensor]
+    residual_stream: Callable[[Sites, Tensor, Tensor], ResidualStream]
+    kda: Callable[[KdaInputs, KdaWeights, KdaCache, Sequences], Tensor]
+    mla: Callable[[Tensor, Tensor, Tensor, Tensor | None, MlaCache, Sequences], Tensor]
+    route: Callable[[Tensor, Tensor, Routing], tuple[Tensor, Tensor]]
+    pack_experts: Callable[[Sequence[Expert], torch.device], Any]
+    run_experts: Callable[[Tensor, Any, Tensor, Tensor, Activation], Tensor]
+
+
+# Each has `describe(device)`, which raises `KernelsUnavailableError` where the set cannot run.
+_RUNTIMES = {"cpu": "k3_kernels.cpu_runtime", "triton": "k3_kernels.triton_runtime"}
+
+
+def load_kernels(name: KernelName, device: torch.device) -> KernelSet:
+    detail = import_module(_RUNTIMES[name]).describe(device) if name in _RUNTIMES else "plain torch"
+
+    def module(op: str) -> Any:
+        return import_module(f"k3_kernels.{op}.{name}")
+
+    return KernelSet(
+        name=name,
+        description=f"{name} ({detail})",
+        linear=module("linear").linear,
+        rms_norm=module("norm").rms_norm,
+        activate=module("activation").activate,
+        residual_stream=module("attn_res").Stream,
+        kda=module("kda").kda,
+        mla=module("mla").mla,
+        route=module("routing").route,
+        pack_experts=module("experts").pack_experts,
+        run_experts=module("experts").run_experts,
+    )

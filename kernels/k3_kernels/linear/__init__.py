@@ -1,0 +1,5 @@
+"""x [T, K] times a weight [N, K], transposed.
+
+The weight is bf16 or fp32 whatever x is, so that it can stay mapped from the checkpoint. Its rows
+may have any stride, as when a rank holds some of its columns.
+"""

@@ -1,0 +1,26 @@
+"""Gated multi-head latent attention with no rotation, over a paged cache. Returns [T, H·V].
+
+query   [T, H, N + R]    per head [q_n | q_r]
+latent  [T, L + R]       [c | r] of the new tokens, which the op adds to the cache
+kv_b    [H, N + V, L]    per head, maps c to [k | v]; bf16 or fp32
+gate    [T, H·V] or None
+
+score = (q_n · k + q_r · r) / sqrt(N + R)          causal softmax
+return Σ softmax(score) · v ⊙ sigmoid(gate)
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class MlaCache:
+    """Token t of sequence b is `pages[page_table[b, t // P], t % P]`, for any page size P ≥ 1.
+
+    Table entries past a sequence's length are undefined. Sequences may share pages, and one may
+    read what another writes in the same step, so all writes come before any read.
+    """
+
+    pages: Tensor  # [pages, P, L + R] in the activations' dtype
+    page_table: Tensor  # int32 [B, width]; rows may have any stride
