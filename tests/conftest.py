@@ -1,0 +1,44 @@
+import os
+
+import pytest
+import torch
+
+from k3_kernels.kernel_set import load_kernels
+
+GPU = torch.cuda.is_available()
+if not GPU:
+    # Triton reads this when a kernel is defined.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+@pytest.fixture(
+    params=[
+        "reference",
+        pytest.param("cpu", marks=pytest.mark.cpu_kernels),
+        pytest.param("triton", marks=pytest.mark.triton),
+    ]
+)
+def kernel_name(request):
+    return request.param
+
+
+@pytest.fixture
+def device(kernel_name):
+    return torch.device("cuda" if GPU and kernel_name == "triton" else "cpu")
+
+
+@pytest.fixture
+def kernels(kernel_name, device):
+    loaded = load_kernels(kernel_name, device)
+    assert loaded.name == kernel_name
+    return loaded
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
