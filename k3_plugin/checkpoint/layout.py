@@ -1,0 +1,151 @@
+"""Every tensor that a config calls for: its shape, and how ranks share it.
+
+Names are those of the checkpoint, less the prefix that `naming.py` removes.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from k3_kernels.experts.mxfp4 import GROUP_SIZE
+from k3_plugin.model.config import K3Config, MoeConfig
+from k3_plugin.model.parallel import Placement, Share
+
+ROWS, COLUMNS = 0, 1
+
+
+class Part(NamedTuple):
+    """What one rank takes of one tensor: `span` along `dim`."""
+
+    shape: tuple[int, ...]
+    dim: int
+    span: range
+    packed: bool = False
+
+
+Parts = Iterator[tuple[str, Part]]
+
+
+def plan(config: K3Config, placement: Placement | None = None) -> dict[str, Part]:
+    """One rank's tensors; by default, the whole model's."""
+    placement = placement or Placement(range(config.num_layers))
+    parts = dict(_ends(config, placement))
+    for layer in placement.layers:
+        parts.update(
+            (f"layers.{layer}.{name}", part) for name, part in _layer(config, placement, layer)
+        )
+    return parts
+
+
+def _whole(*shape: int) -> Part:
+    return Part(shape, ROWS, range(shape[0]))
+
+
+def _split(share: Share, dim: int, *shape: int) -> Part:
+    return Part(shape, dim, share.of(shape[dim]))
+
+
+def _under(prefix: str, parts: Parts) -> Parts:
+    return ((f"{prefix}.{name}", part) for name, part in parts)
+
+
+def _ends(config: K3Config, placement: Placement) -> Parts:
+    vocabulary = _split(placement.tensor, ROWS, config.vocab_size, config.hidden_size)
+    if placement.layers.start == 0:
+        yield "embed_tokens.weight", vocabulary
+    if placement.layers.stop == config.num_layers:
+        yield from _site(config, "output_attn_res", "norm")
+        yield "embed_tokens.weight" if config.tied_head else "lm_head.weight", vocabulary
+
+
+def _site(config: K3Config, site: str, norm: str) -> Parts:
+    yield f"{norm}.weight", _whole(config.hidden_size)
+    if config.residual_block_size:
+        yield f"{site}_norm.weight", _whole(config.hidden_size)
+        yield f"{site}_proj.weight", _whole(1, config.hidden_size)
+
+
+def _layer(config: K3Config, placement: Placement, layer: int) -> Parts:
+    yield from _site(config, "self_attention_res", "input_layernorm")
+    yield from _site(config, "mlp_res", "post_attention_layernorm")
+    attention = _kda if layer in config.kda_layers else _mla
+    yield from _under("self_attn", attention(config, placement.tensor))
+    if moe := config.moe_at(layer):
+        yield from _under("block_sparse_moe", _moe(config.hidden_size, moe, placement))
+    else:
+        yield from _under("mlp", _mlp(config.hidden_size, config.dense_size, placement.tensor))
+
+
+def _kda(config: K3Config, share: Share) -> Parts:
+    kda, hidden = config.kda, config.hidden_size
+    width = kda.heads * kda.head_size
+    for name in "qkv":
+        yield f"{name}_proj.weight", _split(share, ROWS, width, hidden)
+        yield f"{name}_conv1d.weight", _split(share, ROWS, width, 1, kda.conv_taps)
+    for name in "f" if kda.full_rank_gate else "fg":
+        yield f"{name}_a_proj.weight", _whole(kda.head_size, hidden)
+        yield f"{name}_b_proj.weight", _split(share, ROWS, width, kda.head_size)
+    if kda.full_rank_gate:
+        yield "g_proj.weight", _split(share, ROWS, width, hidden)
+    yield "b_proj.weight", _split(share, ROWS, kda.heads, hidden)
+    yield "A_log", _split(share, ROWS, kda.heads)
+    yield "dt_bias", _split(share, ROWS, width)
+    yield "o_norm.weight", _whole(kda.head_size)
+    yield "o_proj.weight", _split(share, COLUMNS, hidden, width)
+
+
+def _mla(config: K3Config, share: Share) -> Parts:
+    mla, hidden = config.mla, config.hidden_size
+    queries, values = mla.heads * (mla.nope_size + mla.rope_size), mla.heads * mla.value_size
+    if mla.query_rank:
+        yield "q_a_proj.weight", _whole(mla.query_rank, hidden)
+        yield "q_a_layernorm.weight", _whole(mla.query_rank)
+        yield "q_b_proj.weight", _split(share, ROWS, queries, mla.query_rank)
+    else:
+        yield "q_proj.weight", _split(share, ROWS, queries, hidden)
+    yield "kv_a_proj_with_mqa.weight", _whole(mla.cache_width, hidden)
+    yield "kv_a_layernorm.weight", _whole(mla.latent_rank)
+    yield (
+        "kv_b_proj.weight",
+        _split(share, ROWS, mla.heads * mla.nope_size + values, mla.latent_rank),
+    )
+    if mla.gated:
+        yield "g_proj.weight", _split(share, ROWS, values, hidden)
+    yield "o_proj.weight", _split(share, COLUMNS, hidden, values)
+
+
+def _mlp(hidden: int, inner: int, share: Share) -> Parts:
+    yield "gate_proj.weight", _split(share, ROWS, inner, hidden)
+    yield "up_proj.weight", _split(share, ROWS, inner, hidden)
+    yield "down_proj.weight", _split(share, COLUMNS, hidden, inner)
+
+
+def _moe(hidden: int, moe: MoeConfig, placement: Placement) -> Parts:
+    yield "gate.weight", _whole(moe.experts, hidden)
+    yield "gate.e_score_correction_bias", _whole(moe.experts)
+    if moe.shared_experts:
+        inner = moe.shared_experts * moe.inner_size
+        yield from _under("shared_experts", _mlp(hidden, inner, placement.tensor))
+    if moe.latent_size:
+        yield "routed_expert_down_proj.weight", _whole(moe.latent_size, hidden)
+        yield "routed_expert_up_proj.weight", _whole(hidden, moe.latent_size)
+        if moe.latent_norm:
+            yield "routed_expert_norm.weight", _whole(moe.latent_size)
+
+    one_expert = list(_expert(moe, moe.latent_size or hidden, placement.inside_expert))
+    for expert in placement.experts.of(moe.experts):
+        yield from _under(f"experts.{expert}", iter(one_expert))
+
+
+def _expert(moe: MoeConfig, width: int, share: Share) -> Parts:
+    inner = moe.inner_size
+    for name, dim, rows, columns in (
+        ("w1", ROWS, inner, width),
+        ("w3", ROWS, inner, width),
+        ("w2", COLUMNS, width, inner),
+    ):
+        if moe.mxfp4:
+            for suffix, columns_a_byte in (("packed", 2), ("scale", GROUP_SIZE)):
+                part = _split(share, dim, rows, columns // columns_a_byte)
+                yield f"{name}.weight_{suffix}", part._replace(packed=True)
+        else:
+            yield f"{name}.weight", _split(share, dim, rows, columns)

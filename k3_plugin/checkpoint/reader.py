@@ -1,0 +1,67 @@
+"""A checkpoint that has been checked against its config."""
+
+import math
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from k3_plugin.checkpoint.folder import open_shards
+from k3_plugin.checkpoint.layout import Part, plan
+from k3_plugin.checkpoint.naming import match_names
+from k3_plugin.checkpoint.shard import DTYPES, Entry
+from k3_plugin.errors import K3Error
+from k3_plugin.model.config import K3Config
+
+_FLOATS = ("BF16", "F32", "F16")
+
+
+class Checkpoint:
+    """Opening one reads only headers, and fails on anything that the model could not use."""
+
+    def __init__(self, folder: Path, config: K3Config) -> None:
+        self._shards = open_shards(folder)
+        wanted = plan(config)
+        self._stored_names = match_names(config, wanted, self._shards)
+        for name, part in wanted.items():
+            self._check(name, part)
+
+    def read(self, name: str, part: Part) -> Tensor:
+        """A view of the mapped shard, so a rank touches only the pages that it uses."""
+        stored_name = self._stored_names[name]
+        tensor = self._shards[stored_name].tensor(stored_name)
+        if len(part.shape) == 1:
+            tensor = tensor.flatten()
+        if len(part.span) != tensor.shape[part.dim]:
+            tensor = tensor.narrow(part.dim, part.span.start, len(part.span))
+        # No kernel reads fp16, and fp32 holds it exactly.
+        return tensor.float() if tensor.dtype == torch.float16 else tensor
+
+    def size_in_bytes(self, name: str, part: Part) -> int:
+        elements = math.prod(part.shape) // part.shape[part.dim] * len(part.span)
+        return elements * DTYPES[self._entry(name).dtype].itemsize
+
+    def _entry(self, name: str) -> Entry:
+        stored_name = self._stored_names[name]
+        return self._shards[stored_name].entries[stored_name]
+
+    def _check(self, name: str, part: Part) -> None:
+        entry = self._entry(name)
+        dtypes = ("U8",) if part.packed else _FLOATS
+        if entry.dtype not in dtypes:
+            problem = f"has dtype {entry.dtype}, but must be {' or '.join(dtypes)}"
+        elif entry.shape != part.shape and not _is_per_head(name, entry.shape, part.shape[0]):
+            problem = f"has shape {list(entry.shape)}, but config.json calls for {list(part.shape)}"
+        else:
+            return
+        stored_name = self._stored_names[name]
+        raise K3Error(
+            f"Tensor {stored_name} in {self._shards[stored_name].path} {problem}. "
+            "Fetch the checkpoint again, with the config that belongs to it."
+        )
+
+
+def _is_per_head(name: str, shape: tuple[int, ...], heads: int) -> bool:
+    """K3 pads `A_log` past its heads, and Kimi Linear stores it ready to broadcast."""
+    padded = len(shape) == 1 and shape[0] > heads
+    return name.endswith(".A_log") and (padded or shape == (1, 1, heads, 1))

@@ -1,0 +1,117 @@
+"""One safetensors file, mapped read-only.
+
+The safetensors library maps files copy-on-write, which counts as private memory and fails for a
+shard that is larger than RAM.
+"""
+
+import json
+import math
+import mmap
+import warnings
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from k3_plugin.errors import K3Error
+
+DTYPES = {"U8": torch.uint8, "BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Entry(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    start: int  # from the start of the file
+    end: int
+
+
+class Shard:
+    """Opening one reads and checks its header, and nothing else."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        header, data_start, size = self._read_header()
+        self.entries = {
+            name: self._entry(name, fields, data_start)
+            for name, fields in header.items()
+            if name != "__metadata__"
+        }
+        self._check_extent(data_start, size)
+
+    def tensor(self, name: str) -> Tensor:
+        """A view of the file. Writing to it would crash the process."""
+        entry = self.entries[name]
+        with warnings.catch_warnings(action="ignore"):  # torch warns of any read-only buffer
+            flat = torch.frombuffer(
+                self._mapping,
+                dtype=DTYPES[entry.dtype],
+                count=math.prod(entry.shape),
+                offset=entry.start,
+            )
+        return flat.view(entry.shape)
+
+    @cached_property
+    def _mapping(self) -> mmap.mmap:
+        with self.path.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def _refuse(self, problem: str, remedy: str = "Download it again.") -> NoReturn:
+        raise K3Error(f"{self.path} {problem}. {remedy}") from None
+
+    def _read_header(self) -> tuple[dict[str, Any], int, int]:
+        try:
+            with self.path.open("rb") as file:
+                size = self.path.stat().st_size
+                opening = file.read(len(_LFS_POINTER))
+                if opening == _LFS_POINTER:
+                    self._refuse(
+                        "is a Git LFS pointer, not weights", "Run `git lfs pull` in its folder."
+                    )
+                length = int.from_bytes(opening[:8], "little")
+                if length > _MAX_HEADER_BYTES:
+                    self._refuse("is not a safetensors file")
+                if size < 8 + length:
+                    self._refuse(f"is cut off: it ends inside its header, after {size:,} bytes")
+                file.seek(8)
+                header = json.loads(file.read(length))
+        except FileNotFoundError:
+            self._refuse(
+                "is a link to a file that is missing" if self.path.is_symlink() else "is missing"
+            )
+        except OSError as error:
+            self._refuse(f"cannot be read: {error.strerror}", "Check the file and its permissions.")
+        except (ValueError, RecursionError):
+            header = None
+        if not isinstance(header, dict):
+            self._refuse("has a damaged header")
+        return header, 8 + length, size
+
+    def _entry(self, name: str, fields: Any, data_start: int) -> Entry:
+        try:
+            dtype, shape, (start, end) = (
+                fields["dtype"],
+                tuple(fields["shape"]),
+                fields["data_offsets"],
+            )
+            sound = all(type(n) is int and n >= 0 for n in (*shape, start, end)) and (
+                dtype not in DTYPES or end - start == math.prod(shape) * DTYPES[dtype].itemsize
+            )
+        except (KeyError, TypeError, ValueError):
+            sound = False
+        if not sound:
+            self._refuse(f"has a damaged header entry for tensor {name}")
+        return Entry(dtype, shape, data_start + start, data_start + end)
+
+    def _check_extent(self, data_start: int, size: int) -> None:
+        end = data_start
+        for name, entry in sorted(self.entries.items(), key=lambda item: item[1][2:]):
+            if entry.start < end:
+                self._refuse(f"has a damaged header: tensor {name} overlaps another")
+            end = entry.end
+        if size < end:
+            self._refuse(f"is cut off: it has {size:,} of its {end:,} bytes")

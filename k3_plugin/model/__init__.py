@@ -1,0 +1,1 @@
+"""The text model. Kimi Linear is the same code under another config."""

@@ -1,0 +1,49 @@
+"""A multi-head latent attention layer, with no positional encoding."""
+
+import torch
+from torch import Tensor
+
+from k3_plugin.model.source import Source
+from k3_plugin.model.step import Step
+
+# Moonshot's code leaves the two latent norms at this default, rather than at `rms_norm_eps`.
+LATENT_NORM_EPS = 1e-6
+
+
+class Mla:
+    def __init__(self, source: Source, layer: int) -> None:
+        self.config = config = source.config.mla
+        self.layer = layer
+        self.heads = config.heads // source.placement.tensor.ranks
+        self.attend = source.kernels.mla
+        self.project = source.linears(
+            "q_a_proj" if config.query_rank else "q_proj",
+            "kv_a_proj_with_mqa",
+            *(["g_proj"] if config.gated else []),
+        )
+        if config.query_rank:
+            self.query_norm = source.norm("q_a_layernorm", LATENT_NORM_EPS)
+            self.widen_query = source.linear("q_b_proj")
+        self.latent_norm = source.norm("kv_a_layernorm", LATENT_NORM_EPS)
+        self.kv_b = source.matrix("kv_b_proj").unflatten(0, (self.heads, -1))
+        self.output = source.linear("o_proj")
+        self.all_reduce = source.collectives.all_reduce
+
+    def __call__(self, x: Tensor, step: Step | None) -> Tensor:
+        query, latent, *gate = self.project(x)
+        if self.config.query_rank:
+            query = self.widen_query(self.query_norm(query))
+        rank = self.config.latent_rank
+        latent = torch.cat([self.latent_norm(latent[:, :rank]), latent[:, rank:]], dim=1)
+        if step is None:
+            heads = x.new_zeros(len(x), self.heads * self.config.value_size)
+        else:
+            heads = self.attend(
+                query.unflatten(1, (self.heads, -1)),
+                latent,
+                self.kv_b,
+                gate[0] if gate else None,
+                step.mla_cache(self.layer),
+                step.sequences,
+            )
+        return self.all_reduce(self.output(heads))

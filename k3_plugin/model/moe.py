@@ -1,0 +1,78 @@
+"""The feed-forward layers: a gated MLP, and a mixture of experts that may work in a latent space."""
+
+import torch
+from torch import Tensor
+
+from k3_kernels.experts import Expert, Matrix
+from k3_plugin.model.config import MoeConfig
+from k3_plugin.model.source import Source
+
+
+class Mlp:
+    def __init__(self, source: Source) -> None:
+        self.gate_and_up = source.linears("gate_proj", "up_proj")
+        self.down = source.linear("down_proj")
+        self.activate = source.kernels.activate
+        self.activation = source.config.activation
+        self.all_reduce = source.collectives.all_reduce
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.all_reduce(self.partial_sum(x))
+
+    def partial_sum(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_and_up(x)
+        return self.down(self.activate(gate, up, self.activation))
+
+
+class Moe:
+    def __init__(self, source: Source, config: MoeConfig) -> None:
+        self.config = config
+        self.kernels = source.kernels
+        self.activation = source.config.activation
+        self.all_reduce = source.collectives.all_reduce
+        self.sharded = source.placement.tensor.ranks > 1
+        self.router = source.matrix("gate")
+        self.router_bias = source.fp32("gate.e_score_correction_bias")
+        self.shared = Mlp(source.under("shared_experts")) if config.shared_experts else None
+        if config.latent_size:
+            self.to_latent = source.linear("routed_expert_down_proj")
+            self.from_latent = source.linear("routed_expert_up_proj")
+        if config.latent_norm:
+            self.latent_norm = source.norm("routed_expert_norm", source.config.eps)
+
+        def matrix(expert: int, name: str) -> Matrix:
+            stem = f"experts.{expert}.{name}"
+            if config.mxfp4:
+                return Matrix(
+                    source.stored(f"{stem}.weight_packed"), source.stored(f"{stem}.weight_scale")
+                )
+            return Matrix(source.matrix(stem))
+
+        held = source.placement.experts.of(config.experts)
+        self.first_expert = held.start
+        self.experts = self.kernels.pack_experts(
+            [Expert(gate=matrix(e, "w1"), up=matrix(e, "w3"), down=matrix(e, "w2")) for e in held],
+            source.device,
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        config, kernels = self.config, self.kernels
+        logits = kernels.linear(x, self.router, torch.float32)
+        ids, weights = kernels.route(logits, self.router_bias, config.routing)
+        if self.first_expert:
+            ids = ids - self.first_expert
+        z = self.to_latent(x) if config.latent_size else x
+        routed = kernels.run_experts(z, self.experts, ids, weights, self.activation)
+        shared = self.shared.partial_sum(x) if self.shared else None
+
+        if not config.latent_size:
+            return self.all_reduce(routed if shared is None else routed + shared)
+
+        # The norm needs the whole routed sum. The shared experts' sum rides in the same message.
+        if shared is None:
+            routed = self.all_reduce(routed)
+        elif self.sharded:
+            both = self.all_reduce(torch.cat([routed, shared], dim=1))
+            routed, shared = both[:, : config.latent_size], both[:, config.latent_size :]
+        routed = self.from_latent(self.latent_norm(routed) if config.latent_norm else routed)
+        return routed if shared is None else routed + shared

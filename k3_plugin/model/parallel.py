@@ -1,0 +1,82 @@
+"""Which part of the model a rank holds, and how it talks to the others."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from k3_kernels.experts.mxfp4 import GROUP_SIZE
+from k3_plugin.errors import K3Error
+from k3_plugin.model.config import K3Config
+
+
+class Share(NamedTuple):
+    rank: int = 0
+    ranks: int = 1
+
+    def of(self, size: int) -> range:
+        """Equal parts, but for the last ones where `size` does not divide."""
+        part = -(-size // self.ranks)
+        return range(size)[self.rank * part : (self.rank + 1) * part]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A pipeline stage's layers, split over the ranks of `tensor`.
+
+    Those same ranks form `expert_groups` groups. Each group holds its own experts, and splits each
+    of them among its members.
+    """
+
+    layers: range
+    tensor: Share = Share()
+    expert_groups: int = 1
+
+    @property
+    def experts(self) -> Share:
+        return Share(self.tensor.rank // self.inside_expert.ranks, self.expert_groups)
+
+    @property
+    def inside_expert(self) -> Share:
+        members = self.tensor.ranks // self.expert_groups
+        return Share(self.tensor.rank % members, members)
+
+
+@dataclass(frozen=True)
+class Collectives:
+    """The host's operations over a stage's ranks. The defaults are those of a single rank."""
+
+    all_reduce: Callable[[Tensor], Tensor] = lambda x: x
+    gather_columns: Callable[[Tensor], Tensor] = lambda x: x
+
+
+def check_degrees(config: K3Config, tensor: int, expert_groups: int = 1, stages: int = 1) -> None:
+    heads = sorted({config.kda.heads, config.mla.heads})
+    by_heads = [n for n in range(1, heads[0] + 1) if all(count % n == 0 for count in heads)]
+    if tensor not in by_heads:
+        raise K3Error(
+            f"Tensor-parallel size {tensor} does not divide the model's "
+            f"{' and '.join(map(str, heads))} heads. Use one of {by_heads}."
+        )
+    if stages > config.num_layers:
+        raise K3Error(
+            f"Pipeline-parallel size {stages} is more than the model's {config.num_layers} layers. "
+            f"Use 1 to {config.num_layers}."
+        )
+    if (moe := config.moe) is None:
+        return
+
+    if moe.experts % expert_groups or tensor % expert_groups:
+        usable = [n for n in by_heads if moe.experts % n == 0]
+        raise K3Error(
+            f"Expert-parallel size {expert_groups} must divide the model's {moe.experts} experts "
+            f"and the tensor-parallel size. Use one of {usable}."
+        )
+    unit = GROUP_SIZE if moe.mxfp4 else 1
+    if moe.inner_size // unit % (tensor // expert_groups):
+        usable = [n for n in by_heads if moe.inner_size // unit % n == 0]
+        raise K3Error(
+            f"An expert's width of {moe.inner_size} cannot be split over {tensor // expert_groups} "
+            f"ranks in multiples of {unit}. Use a tensor-parallel size in {usable}, or expert parallelism."
+        )

@@ -1,0 +1,64 @@
+"""Turns a rank's checkpoint tensors into the pieces that layers are made of."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from k3_kernels.kernel_set import KernelSet
+from k3_plugin.model.config import K3Config
+from k3_plugin.model.parallel import Collectives, Placement
+
+# Keeps every row of a joined projection's output aligned for vector loads.
+_ROW_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class Source:
+    """Layers are built from their weights, so none can exist half loaded."""
+
+    config: K3Config
+    placement: Placement
+    collectives: Collectives
+    kernels: KernelSet
+    device: torch.device
+    dtype: torch.dtype
+    read: Callable[[str], Tensor]
+    prefix: str = ""
+
+    def under(self, name: str) -> "Source":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def stored(self, name: str) -> Tensor:
+        return self.read(self.prefix + name)
+
+    def fp32(self, name: str) -> Tensor:
+        return self.stored(name).to(self.device, torch.float32).contiguous()
+
+    def matrix(self, name: str) -> Tensor:
+        weight = self.stored(f"{name}.weight")
+        return weight if self._maps_weights else weight.to(self.device, self.dtype).contiguous()
+
+    def linear(self, name: str) -> Callable[[Tensor], Tensor]:
+        return partial(self.kernels.linear, weight=self.matrix(name))
+
+    def linears(self, *names: str) -> Callable[[Tensor], Sequence[Tensor]]:
+        """Several maps of one input. Where weights are copied anyway, they become one product."""
+        linear, weights = self.kernels.linear, [self.matrix(name) for name in names]
+        if self._maps_weights:
+            return lambda x: [linear(x, weight) for weight in weights]
+        sizes = [len(weight) for weight in weights]
+        padding = weights[0].new_zeros(-sum(sizes) % _ROW_ALIGNMENT, weights[0].shape[1])
+        joined = torch.cat([*weights, padding])
+        sizes.append(len(padding))
+        return lambda x: linear(x, joined).split(sizes, dim=1)[:-1]
+
+    def norm(self, name: str, eps: float) -> Callable[[Tensor], Tensor]:
+        rms_norm, weight = self.kernels.rms_norm, self.fp32(f"{name}.weight")
+        return lambda x: rms_norm(x, weight, eps)
+
+    @property
+    def _maps_weights(self) -> bool:
+        return self.device.type == "cpu" and self.kernels.name != "triton"

@@ -1,0 +1,63 @@
+"""The whole model, or one pipeline stage of it."""
+
+from torch import Tensor
+
+from k3_plugin.model.attn_res import read_sites
+from k3_plugin.model.kda import Kda
+from k3_plugin.model.mla import Mla
+from k3_plugin.model.moe import Mlp, Moe
+from k3_plugin.model.source import Source
+from k3_plugin.model.step import Residual, Step
+from k3_plugin.model.vocabulary import Embedding, Head
+
+
+class K3Model:
+    """The first stage has `embed`, and the last has `head`."""
+
+    def __init__(self, source: Source) -> None:
+        self.config = config = source.config
+        self.placement = source.placement
+        self.kernels = source.kernels
+        self.device, self.dtype = source.device, source.dtype
+        self.is_first = self.placement.layers.start == 0
+        self.is_last = self.placement.layers.stop == config.num_layers
+
+        if self.is_first:
+            self.embed = Embedding(source)
+        self.sites = read_sites(source)
+        self.layers = [_read_layer(source, layer) for layer in self.placement.layers]
+        if self.is_last:
+            self.head = Head(source)
+
+    def __call__(self, inputs: Tensor | Residual, step: Step | None) -> Tensor | Residual:
+        """Takes embeddings or the last stage's residual, and may overwrite them.
+
+        Returns the input of `head`, or the next stage's residual. With no step, attention is left
+        out: hosts run the model that way to measure its memory before any cache exists.
+        """
+        running_sum = inputs.running_sum if isinstance(inputs, Residual) else inputs
+        tokens, width = running_sum.shape
+        bank = running_sum.new_empty(tokens, self.sites.banked[-1], width)
+        if isinstance(inputs, Residual):
+            bank[:, : self.sites.banked_before] = inputs.bank
+
+        stream = self.kernels.residual_stream(self.sites, running_sum, bank)
+        delta = None
+        for index, (attention, feed_forward) in enumerate(self.layers):
+            delta = attention(stream.mix(2 * index, delta), step)
+            delta = feed_forward(stream.mix(2 * index + 1, delta))
+
+        if self.is_last:
+            return stream.mix(2 * len(self.layers), delta)
+        assert delta is not None
+        return Residual(running_sum + delta, bank)
+
+
+def _read_layer(source: Source, layer: int) -> tuple[Kda | Mla, Mlp | Moe]:
+    source = source.under(f"layers.{layer}")
+    attention = (Kda if layer in source.config.kda_layers else Mla)(
+        source.under("self_attn"), layer
+    )
+    if moe := source.config.moe_at(layer):
+        return attention, Moe(source.under("block_sparse_moe"), moe)
+    return attention, Mlp(source.under("mlp"))

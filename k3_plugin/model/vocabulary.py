@@ -1,0 +1,38 @@
+"""The embedding and the head, each split over ranks by token id."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from k3_plugin.model.source import Source
+
+
+class Embedding:
+    def __init__(self, source: Source) -> None:
+        self.table = source.matrix("embed_tokens")
+        self.dtype = source.dtype
+        self.held = source.placement.tensor.of(source.config.vocab_size)
+        self.sharded = source.placement.tensor.ranks > 1
+        self.all_reduce = source.collectives.all_reduce
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        if not self.sharded:
+            return F.embedding(ids, self.table).to(self.dtype)
+        elsewhere = (ids < self.held.start) | (ids >= self.held.stop)
+        rows = F.embedding((ids - self.held.start).masked_fill(elsewhere, 0), self.table)
+        return self.all_reduce(rows.to(self.dtype).masked_fill(elsewhere[:, None], 0))
+
+
+class Head:
+    def __init__(self, source: Source) -> None:
+        self.weight = source.matrix("embed_tokens" if source.config.tied_head else "lm_head")
+        self.linear = source.kernels.linear
+        self.vocab_size = source.config.vocab_size
+        self.padding = -(-self.vocab_size // source.placement.tensor.ranks) - len(self.weight)
+        self.gather_columns = source.collectives.gather_columns
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        logits = self.linear(hidden, self.weight, torch.float32)
+        if self.padding:
+            logits = F.pad(logits, (0, self.padding))
+        return self.gather_columns(logits)[:, : self.vocab_size]

@@ -1,0 +1,47 @@
+"""Decides whose model serves, and on which kernels."""
+
+from typing import NamedTuple
+
+import torch
+
+from k3_kernels.kernel_set import KernelName, KernelSet, KernelsUnavailableError, load_kernels
+from k3_plugin.errors import K3Error
+from k3_plugin.settings import KernelChoice, PluginMode
+
+ARCHITECTURES = ("KimiK3ForConditionalGeneration", "KimiLinearForCausalLM")
+
+
+class ModelChoice(NamedTuple):
+    ours: bool
+    reason: str
+
+
+class KernelSelection(NamedTuple):
+    kernels: KernelSet
+    fallback_reason: str | None = None
+
+    def __str__(self) -> str:
+        text = f"kernels: {self.kernels.description}"
+        if self.fallback_reason:
+            text += f", which are SLOW, because the fast ones cannot run: {self.fallback_reason}"
+        return text
+
+
+def choose_model(mode: PluginMode, device_type: str) -> ModelChoice:
+    if mode != "auto":
+        return ModelChoice(mode == "on", f"K3_PLUGIN={mode}")
+    if device_type == "cpu":
+        return ModelChoice(True, "the host's own does not run on a CPU")
+    return ModelChoice(
+        False, "the plugin's kernels are not yet proven on a GPU (K3_PLUGIN=on selects them)"
+    )
+
+
+def choose_kernels(choice: KernelChoice, device: torch.device) -> KernelSelection:
+    fastest: KernelName = "cpu" if device.type == "cpu" else "triton"
+    try:
+        return KernelSelection(load_kernels(fastest if choice == "auto" else choice, device))
+    except KernelsUnavailableError as error:
+        if choice != "auto":
+            raise K3Error(f"K3_KERNELS={choice} cannot run here: {error}") from None
+        return KernelSelection(load_kernels("reference", device), str(error))

@@ -1,0 +1,41 @@
+"""The environment variables, which mean the same in every host."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal, cast, get_args
+
+from k3_plugin.errors import K3Error
+
+PluginMode = Literal["auto", "on", "off"]
+KernelChoice = Literal["auto", "reference", "cpu", "triton"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    plugin: PluginMode = "auto"
+    kernels: KernelChoice = "auto"
+
+    @classmethod
+    def from_environment(cls) -> "Settings":
+        return cls(
+            plugin=cast(PluginMode, _choice("K3_PLUGIN", get_args(PluginMode))),
+            kernels=cast(KernelChoice, _choice("K3_KERNELS", get_args(KernelChoice))),
+        )
+
+
+def switched_off() -> bool:
+    """Never raises, so `K3_PLUGIN=off` works whatever the other variables hold."""
+    return _text("K3_PLUGIN").lower() == "off"
+
+
+def _text(variable: str) -> str:
+    return os.environ.get(variable, "").strip()
+
+
+def _choice(variable: str, choices: tuple[str, ...]) -> str:
+    value = _text(variable).lower() or choices[0]
+    if value not in choices:
+        raise K3Error(
+            f"{variable}={_text(variable)!r} is not valid. Use one of: {', '.join(choices)}."
+        )
+    return value
