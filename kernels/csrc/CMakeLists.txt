@@ -1,2 +1,58 @@
 cmake_minimum_required(VERSION 3.18)
 project(k3_kernels LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+endif()
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(WARNING "Found neither g++ nor clang++, so the CPU kernels are left out. "
+                  "K3 will be slow on a CPU until you install one and reinstall k3-plugin.")
+  return()
+endif()
+
+option(K3_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include_directories(.)
+# Only an explicit fma() fuses, so a sum has the same bits in every tile shape.
+add_compile_options(-O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
+
+if(K3_SANITIZE)
+  add_compile_definitions(K3_SANITIZE)
+  add_compile_options(-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+find_package(OpenMP COMPONENTS CXX)
+if(OpenMP_CXX_FOUND)
+  link_libraries(OpenMP::OpenMP_CXX)
+else()
+  message(WARNING "Found no OpenMP, so the CPU kernels will use one thread.")
+  add_compile_options(-Wno-unknown-pragmas)
+endif()
+
+add_library(k3_cpu MODULE api.cpp scratch.cpp validate.cpp)
+set_target_properties(k3_cpu PROPERTIES SUFFIX .so)
+install(TARGETS k3_cpu LIBRARY DESTINATION k3_kernels)
+
+# Compiles ops/ into the namespace k3::<name>, with the flags that follow the name.
+function(add_instruction_set name)
+  add_library(${name} OBJECT
+    ops/attn_res.cpp ops/experts.cpp ops/kda.cpp ops/linear.cpp ops/mla.cpp ops/mla_attend.cpp
+    ops/product.cpp ops/product_blocked.cpp ops/product_streamed.cpp ops/rowwise.cpp ops/table.cpp)
+  target_compile_definitions(${name} PRIVATE K3_ISA=${name} K3_ISA_HEADER="simd/${name}.h")
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_link_libraries(k3_cpu PRIVATE ${name})
+endfunction()
+
+add_instruction_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  add_instruction_set(avx2 -mavx2 -mfma)
+  add_instruction_set(avx512 -mavx512f -mfma)
+  target_compile_definitions(k3_cpu PRIVATE K3_X86)
+endif()

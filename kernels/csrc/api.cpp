@@ -1,0 +1,97 @@
+// The C interface, and the choice of instruction set.
+#include <cstring>
+#include <new>
+#include <stdexcept>
+#include <string>
+
+#include "kernels.h"
+#include "validate.h"
+
+namespace k3 {
+
+// clang-format off
+namespace avx512 { extern const Kernels kKernels; }
+namespace avx2 { extern const Kernels kKernels; }
+namespace portable { extern const Kernels kKernels; }
+// clang-format on
+
+namespace {
+
+// Keep in step with `_ERRORS` in cpu_runtime.py.
+enum Status { kOk, kBadArgument, kOutOfMemory, kStaleLibrary };
+
+thread_local std::string last_error;
+
+Status fail(Status status, const char* message) {
+  last_error = message;
+  return status;
+}
+
+template <class Args>
+Status run(void (*kernel)(const Args&, int), int threads, const void* packed, Index size) {
+  Args args;
+  if (size != sizeof args) {
+    return fail(kStaleLibrary, "the library was built from other sources; reinstall k3-plugin");
+  }
+  std::memcpy(&args, packed, sizeof args);
+  try {
+    validate(args);
+    kernel(args, threads);
+  } catch (const std::invalid_argument& error) {
+    return fail(kBadArgument, error.what());
+  } catch (const std::bad_alloc&) {
+    return fail(kOutOfMemory, "no memory is left for scratch space");
+  }
+  return kOk;
+}
+
+}  // namespace
+
+#define K3_EXPORT extern "C" __attribute__((visibility("default")))
+
+// The instruction sets that this CPU can run, fastest first, and then null.
+K3_EXPORT const Kernels* k3_instruction_set(int rank) {
+#ifdef K3_X86
+  if (__builtin_cpu_supports("avx512f") && rank-- == 0) return &avx512::kKernels;
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && rank-- == 0) {
+    return &avx2::kKernels;
+  }
+#endif
+  return rank == 0 ? &portable::kKernels : nullptr;
+}
+
+K3_EXPORT const char* k3_name(const Kernels* kernels) { return kernels->name; }
+
+K3_EXPORT const char* k3_last_error() { return last_error.c_str(); }
+
+K3_EXPORT bool k3_has_openmp() {
+#ifdef _OPENMP
+  return true;
+#else
+  return false;
+#endif
+}
+
+// Every CPU with AMX has AVX512-BF16 too.
+K3_EXPORT bool k3_has_bf16_products() {
+#ifdef K3_X86
+  return __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
+#define K3_EXPORT_OP(op)                                                                     \
+  K3_EXPORT int k3_##op(const Kernels* kernels, int threads, const void* args, Index size) { \
+    return run(kernels->op, threads, args, size);                                            \
+  }
+
+K3_EXPORT_OP(linear)
+K3_EXPORT_OP(rms_norm)
+K3_EXPORT_OP(activate)
+K3_EXPORT_OP(attn_res)
+K3_EXPORT_OP(experts)
+K3_EXPORT_OP(kda)
+K3_EXPORT_OP(mla)
+
+}  // namespace k3

@@ -1,0 +1,85 @@
+// The arguments of each op, in the order in which its `cpu.py` passes them.
+// Every field is a multiple of eight bytes wide, so Python packs them with no padding.
+// The ops are specified in the Python packages of the same names.
+#pragma once
+
+#include "tensor.h"
+
+namespace k3 {
+
+struct LinearArgs {
+  Tensor out, x, weight;
+};
+
+struct NormArgs {
+  Tensor out, x, weight;
+  double eps;
+};
+
+struct Caps {
+  double gate, up;  // 0 for none
+};
+
+struct ActivationArgs {
+  Tensor out, gate, up;
+  Caps caps;
+};
+
+struct AttnResArgs {
+  Tensor out, running_sum, bank, delta, query, norm_weight;
+  Index banked, appends;
+  double eps;
+};
+
+struct ExpertsArgs {
+  Tensor out, x, ids, weights;
+  Tensor addresses;  // int64 [experts, gate | up | down, values | stride | scales | stride]
+  Dtype dtype;       // of the values; uint8 is MXFP4
+  Index inner;
+  Caps caps;
+};
+
+// One sequence's new tokens. Padding has none.
+struct Span {
+  Index start, count, past;
+};
+
+struct Sequences {
+  Tensor query_start, lengths;
+
+  K3_INLINE Index size() const { return lengths.shape[0]; }
+
+  K3_INLINE Span operator[](Index row) const {
+    const Index start = query_start.int32(row), length = lengths.int32(row);
+    const Index count = length > 0 ? query_start.int32(row + 1) - start : 0;
+    return {start, count, length - count};
+  }
+};
+
+struct KdaArgs {
+  Tensor out, q, k, v, decay, beta, gate;
+  Tensor conv, a_log, dt_bias, norm_weight;
+  Tensor history, state, slots, snapshot_after, snapshot_slots;
+  Sequences sequences;
+  Index bounded;
+  double lower_bound, eps, qk_eps;
+};
+
+struct MlaArgs {
+  Tensor out, query, latent, kv_b, gate, pages, page_table;
+  Sequences sequences;
+};
+
+// The ops, as compiled for one instruction set.
+struct Kernels {
+  const char* name;
+  void (*linear)(const LinearArgs&, int threads);
+  void (*rms_norm)(const NormArgs&, int threads);
+  void (*activate)(const ActivationArgs&, int threads);
+  void (*attn_res)(const AttnResArgs&, int threads);
+  void (*experts)(const ExpertsArgs&, int threads);
+  void (*kda)(const KdaArgs&, int threads);
+  void (*mla)(const MlaArgs&, int threads);
+};
+
+}  // namespace k3

@@ -1,0 +1,249 @@
+// Kimi Delta Attention. A task is one head of one sequence, from its raw inputs to its output.
+//
+// Prefill and decode run the same recurrence, so how a prompt is cut changes no bit. The rows of a
+// state evolve independently: a band of them stays in L1 while a chunk of tokens passes over it.
+#include "ops/ops.h"
+#include "ops/parallel.h"
+#include "scratch.h"
+#include "simd/denormals.h"
+#include "simd/math.h"
+
+namespace k3::K3_ISA {
+namespace {
+
+constexpr Index kChunk = 16;
+constexpr Index kBandRows = 32;
+constexpr int kTileRows = 4;
+
+// One token, ready for the recurrence. With d the decay, the update is
+//   error = beta · (v - S (d ⊙ k))     out = S (d ⊙ q) + error · (k · q)     S = S d + error kᵀ
+// so one pass over the old state gives both of its products.
+struct Step {
+  float *q, *k, *v;  // q becomes d ⊙ q
+  float *decay, *decayed_k, *out;
+  float beta, overlap;
+};
+
+template <int Rows>
+K3_INLINE void advance_rows(float* state, Index row, Index key_size, const Step& step) {
+  const float *q = step.q, *k = step.k, *decay = step.decay, *decayed_k = step.decayed_k;
+  state += row * key_size;
+  Vec recalled[Rows] = {}, read[Rows] = {};
+  for_each_vector(key_size, [&](Index i, Index n) K3_INLINE_LAMBDA {
+    const Vec key = load(decayed_k + i, n), query = load(q + i, n);
+    K3_UNROLL for (int r = 0; r < Rows; ++r) {
+      const Vec old = load(state + r * key_size + i, n);
+      recalled[r] = fma(old, key, recalled[r]);
+      read[r] = fma(old, query, read[r]);
+    }
+  });
+
+  Vec errors[Rows];
+  K3_UNROLL for (int r = 0; r < Rows; ++r) {
+    const float error = step.beta * (step.v[row + r] - sum(recalled[r]));
+    step.out[row + r] = sum(read[r]) + error * step.overlap;
+    errors[r] = splat(error);
+  }
+
+  for_each_vector(key_size, [&](Index i, Index n) K3_INLINE_LAMBDA {
+    const Vec key = load(k + i, n), kept = load(decay + i, n);
+    K3_UNROLL for (int r = 0; r < Rows; ++r) {
+      float* cell = state + r * key_size + i;
+      store(cell, fma(errors[r], key, load(cell, n) * kept), n);
+    }
+  });
+}
+
+struct Sizes {
+  Index heads, value, key, taps;
+
+  explicit Sizes(const KdaArgs& args)
+      : heads(args.state.shape[1]),
+        value(args.state.shape[2]),
+        key(args.state.shape[3]),
+        taps(args.conv.shape[0]) {}
+
+  Index channels() const { return 2 * key + value; }
+  Index window_floats() const { return round_up((taps - 1 + kChunk) * channels(), kCacheLine); }
+  // The extra line keeps the steps out of each other's cache sets.
+  Index step_floats() const { return round_up(4 * key + 2 * value, 16) + 16; }
+  Index scratch_floats() const { return window_floats() + kChunk * step_floats(); }
+};
+
+template <class T>
+class Head {
+ public:
+  Head(const KdaArgs& args, Index head, float* scratch)
+      : args_(args),
+        size_(args),
+        head_(head),
+        rate_(exp(splat(load_one(args.a_log.at<float>(head))))[0]),
+        window_(scratch),
+        parts_{{args.q, size_.key, 0, head * size_.key},
+               {args.k, size_.key, size_.key, (size_.heads + head) * size_.key},
+               {args.v, size_.value, 2 * size_.key,
+                2 * size_.heads * size_.key + head * size_.value}} {
+    for (Index t = 0; t < kChunk; ++t) {
+      float* q = scratch + size_.window_floats() + t * size_.step_floats();
+      float* decay = q + size_.channels();
+      steps_[t] = {
+          q, q + size_.key, q + 2 * size_.key, decay, decay + size_.key, decay + 2 * size_.key, 0,
+          0};
+    }
+  }
+
+  void run(Span span, Index slot, Index snapshot_after, Index snapshot_slot) {
+    float* state = args_.state.at<float>(slot, head_);
+    if (span.past == 0) {
+      fill_zero(state, size_.value * size_.key);
+      fill_zero(window_, (size_.taps - 1) * size_.channels());
+    } else {
+      for_each_history_cell(slot, [](T* stored, float* held) { *held = load_one(stored); });
+    }
+
+    for (Index done = 0; done < span.count;) {
+      const Index stop = done < snapshot_after ? snapshot_after : span.count;
+      const Range tokens = {span.start + done, min(kChunk, stop - done)};
+      prepare(tokens);
+      advance(state, tokens.size);
+      finish(tokens);
+      done += tokens.size;
+      if (done == snapshot_after) {
+        save_history(snapshot_slot);
+        convert(args_.state.at<float>(snapshot_slot, head_), state, size_.value * size_.key);
+      }
+    }
+    save_history(slot);
+  }
+
+ private:
+  // This head's share of q, k or v, and where it starts among the head's and the layer's channels.
+  struct Part {
+    const Tensor& input;
+    Index size, local, global;
+  };
+
+  float* window_row(Index row) const { return window_ + row * size_.channels(); }
+
+  template <class Body>
+  void for_each_history_cell(Index slot, Body body) const {
+    const Index stride = args_.history.stride[2];
+    for (Index row = 0; row < size_.taps - 1; ++row) {
+      for (const Part& part : parts_) {
+        Byte* stored = args_.history.at(slot, row, part.global);
+        float* held = window_row(row) + part.local;
+        for (Index i = 0; i < part.size; ++i) {
+          body(reinterpret_cast<T*>(stored + i * stride), held + i);
+        }
+      }
+    }
+  }
+
+  // The window holds widened copies of T, so their upper bytes are the original.
+  void save_history(Index slot) const {
+    for_each_history_cell(slot, [](T* stored, float* held) {
+      __builtin_memcpy(stored, reinterpret_cast<Byte*>(held + 1) - sizeof(T), sizeof(T));
+    });
+  }
+
+  void prepare(Range tokens) {
+    for (Index t = 0; t < tokens.size; ++t) {
+      for (const Part& part : parts_) {
+        const T* raw = part.input.template at<T>(tokens.start + t, head_ * part.size);
+        convert(window_row(size_.taps - 1 + t) + part.local, raw, part.size);
+      }
+    }
+    for (Index t = 0; t < tokens.size; ++t) {
+      for (const Part& part : parts_) convolve(steps_[t].q + part.local, t, part);
+      apply_gates(steps_[t], tokens.start + t);
+    }
+    __builtin_memmove(window_, window_row(tokens.size),
+                      (size_.taps - 1) * size_.channels() * sizeof(float));
+  }
+
+  void convolve(float* out, Index t, const Part& part) const {
+    for_each_vector(part.size, [&](Index i, Index n) K3_INLINE_LAMBDA {
+      Vec total = {};
+      for (Index tap = 0; tap < size_.taps; ++tap) {
+        total = fma(load(args_.conv.at<float>(tap, part.global) + i, n),
+                    load(window_row(t + tap) + part.local + i, n), total);
+      }
+      store(out + i, total * sigmoid(total), n);
+    });
+  }
+
+  void apply_gates(Step& step, Index token) const {
+    const Index size = size_.key;
+    const float eps = args_.qk_eps, bound = args_.lower_bound;
+    const float q_scale = inverse_sqrt(dot(step.q, step.q, size) + eps) * inverse_sqrt(size);
+    const float k_scale = inverse_sqrt(dot(step.k, step.k, size) + eps);
+    step.overlap = dot(step.q, step.k, size) * q_scale * k_scale;
+    step.beta = sigmoid(splat(load_one(args_.beta.at<T>(token, head_))))[0];
+
+    const T* raw = args_.decay.at<T>(token, head_ * size);
+    const float* bias = args_.dt_bias.at<float>(head_ * size);
+    for_each_vector(size, [&](Index i, Index n) K3_INLINE_LAMBDA {
+      const Vec z = load(raw + i, n) + load(bias + i, n);
+      const Vec decay = exp(args_.bounded ? bound * sigmoid(rate_ * z) : -rate_ * softplus(z));
+      const Vec key = load(step.k + i, n) * k_scale;
+      store(step.decay + i, decay, n);
+      store(step.k + i, key, n);
+      store(step.decayed_k + i, decay * key, n);
+      store(step.q + i, decay * load(step.q + i, n) * q_scale, n);
+    });
+  }
+
+  void advance(float* state, Index count) const {
+    const Index key_size = size_.key;
+    for (Index band = 0; band < size_.value; band += kBandRows) {
+      const Index end = min(band + kBandRows, size_.value);
+      for (Index t = 0; t < count; ++t) {
+        Index row = band;
+        for (; row + kTileRows <= end; row += kTileRows) {
+          advance_rows<kTileRows>(state, row, key_size, steps_[t]);
+        }
+        for (; row < end; ++row) advance_rows<1>(state, row, key_size, steps_[t]);
+      }
+    }
+  }
+
+  void finish(Range tokens) const {
+    const Index size = size_.value;
+    for (Index t = 0; t < tokens.size; ++t) {
+      float* out = steps_[t].out;
+      normalize(out, out, args_.norm_weight.at<float>(), size, args_.eps);
+      write_gated_row(args_.out.at(tokens.start + t, head_ * size),
+                      args_.gate.at(tokens.start + t, head_ * size), args_.out.dtype, out, size);
+    }
+  }
+
+  const KdaArgs& args_;
+  const Sizes size_;
+  const Index head_;
+  const float rate_;
+  float* const window_;  // [taps - 1 + kChunk][q | k | v] raw inputs, the history first
+  const Part parts_[3];
+  Step steps_[kChunk];
+};
+
+}  // namespace
+
+void kda(const KdaArgs& args, int threads) {
+  const Sizes size(args);
+  threads = threads_for(args.q.shape[0] * size.heads * size.value * size.key, threads);
+  const Scratch<float> scratch(threads * size.scratch_floats());
+
+  parallel_for(args.sequences.size() * size.heads, threads, [&](Index task, int thread) {
+    const Index row = task / size.heads, slot = args.slots.int32(row);
+    const Span span = args.sequences[row];
+    if (span.count == 0 || slot < 0) return;
+    const Index after = args.snapshot_after.data ? args.snapshot_after.int32(row) : 0;
+    const FlushDenormals flush;
+    with_type(args.q.dtype, [&](auto type) {
+      Head<decltype(type)> head(args, task % size.heads, scratch + thread * size.scratch_floats());
+      head.run(span, slot, after, after > 0 ? args.snapshot_slots.int32(row) : -1);
+    });
+  });
+}
+
+}  // namespace k3::K3_ISA

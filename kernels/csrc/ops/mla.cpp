@@ -1,0 +1,215 @@
+// Paged MLA, with kv_b folded into the query and the output so that no head's key is ever built.
+// Tokens go through fold, attend and unfold a chunk at a time, so scratch memory does not grow with
+// the batch or the context.
+#include "ops/mla_attend.h"
+#include "ops/ops.h"
+#include "ops/product.h"
+#include "scratch.h"
+#include "simd/math.h"
+
+namespace k3::K3_ISA {
+namespace {
+
+constexpr Index kChunkTokens = 96;
+// When there are fewer tasks than this for each thread, long contexts are split among several.
+constexpr Index kTasksPerThread = 4;
+constexpr Index kMinSplitKeys = 4 * kKeyBlock;
+
+struct Token {
+  Index row, sequence, length;  // it sees `length` keys, its own included
+};
+
+struct Worker {
+  Product product;
+  ProductScratch scratch;
+};
+
+// out [Rows][columns] = queries [Rows][depth] · panels, which are [columns /
+// kPanel][depth][kPanel].
+template <int Rows>
+void fold_rows(float* out, Index out_stride, const float* queries, const float* panels, Index depth,
+               Index columns) {
+  for (Index column = 0; column < columns; column += kPanel) {
+    Tile<Rows, 2> tile;
+    for (Index i = 0; i < depth; ++i) {
+      tile.add_outer(queries + i, depth, panels + column * depth + i * kPanel);
+    }
+    tile.store_to(out + column, out_stride);
+  }
+}
+
+class Chunk {
+ public:
+  Chunk(const MlaArgs& args, const Token* tokens, Index count, int threads)
+      : args_(args),
+        tokens_(tokens),
+        count_(count),
+        threads_(threads),
+        heads_(args.query.shape[1]),
+        rank_(args.kv_b.shape[2]),
+        rope_(args.latent.shape[1] - rank_),
+        nope_(args.query.shape[2] - rope_),
+        value_(args.kv_b.shape[1] - nope_),
+        query_stride_(round_up(rank_ + rope_, kPanel)),
+        attention_{args, rank_, rank_ + rope_},
+        head_groups_(heads_, kPanel, kMaxHeads),
+        splits_(count_splits()),
+        queries_(count * heads_ * query_stride_),
+        results_(count * splits_ * heads_ * attention_.result_floats()) {}
+
+  void fold() const {
+    const Index panel_floats = round_up(rank_, kPanel) * nope_;
+    const Index floats = round_up(panel_floats + count_ * nope_, kCacheLine);
+    const Scratch<float> scratch(threads_ * floats);
+    const float scale = inverse_sqrt(nope_ + rope_);
+
+    parallel_for(heads_, threads_, [&](Index head, int thread) {
+      float *panels = scratch + thread * floats, *plain = panels + panel_floats;
+      widen_key_map(panels, head);
+      for (Index t = 0; t < count_; ++t) {
+        read_row(plain + t * nope_, args_.query.at(tokens_[t].row, head), args_.query.dtype, nope_);
+      }
+      const Index stride = heads_ * query_stride_;
+      for (Index t = 0; t < count_;) {
+        const bool whole = t + kTileRows <= count_;
+        (whole ? fold_rows<kTileRows> : fold_rows<1>)(query(t, head), stride, plain + t * nope_,
+                                                      panels, nope_, rank_);
+        t += whole ? kTileRows : 1;
+      }
+      for (Index t = 0; t < count_; ++t) {
+        float* folded = query(t, head);
+        const Byte* rope = args_.query.at(tokens_[t].row, head, nope_);
+        read_row(folded + rank_, rope, args_.query.dtype, rope_);
+        for (Index i = 0; i < rank_ + rope_; ++i) folded[i] *= scale;
+      }
+    });
+  }
+
+  void attend() const {
+    const Index floats = attention_.scratch_floats(), groups = head_groups_.size();
+    const Scratch<float> scratch(threads_ * floats);
+    parallel_for(count_ * splits_ * groups, threads_, [&](Index task, int thread) {
+      const Index t = task / groups / splits_, split = task / groups % splits_;
+      const Range heads = head_groups_[task % groups];
+      const Partition keys = keys_of(t);
+      if (split >= keys.size()) return;
+      attention_.run(result(t, split, heads.start), query(t, heads.start), query_stride_,
+                     heads.size, tokens_[t].sequence, keys[split], scratch + thread * floats);
+    });
+  }
+
+  void unfold() const {
+    const Index floats = PackedTokens::capacity(count_, rank_);
+    const Scratch<float> storage(threads_ * floats);
+    const Scratch<Worker> workers(threads_);
+    const Partition blocks = row_blocks(value_, 1);
+    const Index stride = splits_ * heads_ * attention_.result_floats() * sizeof(float);
+
+    parallel_for(heads_, threads_, [&](Index head, int thread) {
+      for (Index t = 0; t < count_; ++t) merge(t, head);
+      const PackedTokens packed = {storage + thread * floats, count_, rank_, args_.kv_b.dtype};
+      for (Index panel = 0; panel < packed.panels(); ++panel) {
+        packed.fill(panel, {result(0, 0, head), stride, Dtype::kFloat32});
+      }
+      Worker& worker = workers[thread];
+      const Matrix value_map = {args_.kv_b.at(head, nope_), args_.kv_b.stride[1]};
+      for (Index block = 0; block < blocks.size(); ++block) {
+        const Range rows = blocks[block];
+        multiply(worker.product, packed, value_map, rows, worker.scratch);
+        for (Index t = 0; t < count_; ++t) {
+          write(tokens_[t].row, head * value_ + rows.start, worker.product.of[t], rows.size);
+        }
+      }
+    });
+  }
+
+ private:
+  Index count_splits() const {
+    return threads_ == 1 ? 1 : ceil_div(kTasksPerThread * threads_, count_ * head_groups_.size());
+  }
+
+  Partition keys_of(Index t) const {
+    const Index length = tokens_[t].length;
+    return {length, kKeyBlock, max(kMinSplitKeys, round_up(ceil_div(length, splits_), kKeyBlock))};
+  }
+
+  float* query(Index t, Index head) const { return queries_ + (t * heads_ + head) * query_stride_; }
+
+  float* result(Index t, Index split, Index head) const {
+    return results_ + ((t * splits_ + split) * heads_ + head) * attention_.result_floats();
+  }
+
+  void widen_key_map(float* panels, Index head) const {
+    if (rank_ % kPanel) fill_zero(panels + rank_ / kPanel * kPanel * nope_, kPanel * nope_);
+    with_type(args_.kv_b.dtype, [&](auto type) {
+      for (Index row = 0; row < nope_; ++row) {
+        const auto* weights = args_.kv_b.at<decltype(type)>(head, row);
+        for_each_vector(rank_, [&](Index i, Index n) {
+          store(panels + (i / kPanel * nope_ + row) * kPanel + i % kPanel, load(weights + i, n));
+        });
+      }
+    });
+  }
+
+  // Leaves the weighted mean over all splits in the first one.
+  void merge(Index t, Index head) const {
+    const Index splits = keys_of(t).size();
+    Vec best = splat(-kInfinity), total = {};
+    for (Index s = 0; s < splits; ++s) best = max(best, splat(result(t, s, head)[rank_]));
+    const auto share = [&](Index s) { return exp(result(t, s, head)[rank_] - best); };
+    for (Index s = 0; s < splits; ++s) total += share(s) * result(t, s, head)[rank_ + 1];
+
+    float* mean = result(t, 0, head);
+    for (Index s = 0; s < splits; ++s) {
+      const Vec weight = share(s) / total;
+      const float* sums = result(t, s, head);
+      for_each_vector(rank_, [&](Index i, Index n) {
+        store(mean + i, fma(weight, load(sums + i, n), s ? load(mean + i, n) : Vec{}), n);
+      });
+    }
+  }
+
+  void write(Index row, Index column, const float* values, Index size) const {
+    const Tensor &out = args_.out, &gate = args_.gate;
+    if (!gate.data) return write_row(out.at(row, column), out.dtype, values, size);
+    write_gated_row(out.at(row, column), gate.at(row, column), out.dtype, values, size);
+  }
+
+  const MlaArgs& args_;
+  const Token* const tokens_;
+  const Index count_;
+  const int threads_;
+  const Index heads_, rank_, rope_, nope_, value_, query_stride_;
+  const Attention attention_;
+  const Partition head_groups_;
+  const Index splits_;
+  const Scratch<float> queries_;  // [token][head][query_stride_]
+  const Scratch<float> results_;  // [token][split][head][result_floats()]
+};
+
+}  // namespace
+
+void mla(const MlaArgs& args, int threads) {
+  const Scratch<Token> tokens(args.query.shape[0]);
+  const Index item = args.latent.dtype == Dtype::kFloat32 ? sizeof(float) : sizeof(Bf16);
+  const Index row_bytes = args.latent.shape[1] * item;
+  Index count = 0;
+  for (Index sequence = 0; sequence < args.sequences.size(); ++sequence) {
+    const Span span = args.sequences[sequence];
+    for (Index i = 0; i < span.count; ++i) {
+      Byte* cached = cached_row(args, sequence, span.past + i);
+      __builtin_memcpy(cached, args.latent.at(span.start + i), row_bytes);
+      tokens[count++] = {span.start + i, sequence, span.past + i + 1};
+    }
+  }
+
+  const Partition chunks(count, kPanel, kChunkTokens);
+  for (Index c = 0; c < chunks.size(); ++c) {
+    const Chunk chunk(args, tokens + chunks[c].start, chunks[c].size, threads);
+    chunk.fold();
+    chunk.attend();
+    chunk.unfold();
+  }
+}
+
+}  // namespace k3::K3_ISA

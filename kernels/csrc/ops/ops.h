@@ -1,0 +1,16 @@
+// The entries of `Kernels`.
+#pragma once
+
+#include "kernels.h"
+
+namespace k3::K3_ISA {
+
+void linear(const LinearArgs& args, int threads);
+void rms_norm(const NormArgs& args, int threads);
+void activate(const ActivationArgs& args, int threads);
+void attn_res(const AttnResArgs& args, int threads);
+void experts(const ExpertsArgs& args, int threads);
+void kda(const KdaArgs& args, int threads);
+void mla(const MlaArgs& args, int threads);
+
+}  // namespace k3::K3_ISA

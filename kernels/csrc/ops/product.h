@@ -1,0 +1,77 @@
+// One thread's share of x · weightᵀ, from which linear, the experts and MLA are built.
+//
+// Only the activations are rearranged: widened to fp32, and put in the order in which the weights
+// decode. A few tokens are *streamed* past the weights, and many go through a *blocked* product.
+// Within either method, a token's result depends on no other token and on no division of the work.
+#pragma once
+
+#include "ops/formats.h"
+#include "ops/parallel.h"
+#include "simd/tile.h"
+
+namespace k3::K3_ISA {
+
+constexpr Index kMaxStreamedTokens = 16;
+constexpr Index kMaxTokens = 320;
+constexpr Index kRowUnit = 12;  // every tile's height divides this
+constexpr Index kMaxRows = 144;
+constexpr Index kBlockDepth = 4096 / kPanel;  // a panel this deep takes half of a 32 KB L1 cache
+
+// Where tokens come from. Token t is row `index[t]`, or row t with no index.
+struct TokenRows {
+  const void* data;
+  Index stride;  // in bytes
+  Dtype dtype;
+  const std::int32_t* index = nullptr;
+};
+
+// Up to kMaxTokens activations, arranged for weights of one dtype.
+//   streamed: [group][token][kGroup]
+//   blocked:  [block of kBlockDepth columns][panel][column][kPanel tokens]
+struct PackedTokens {
+  float* data;
+  Index tokens, columns;
+  Dtype weight_dtype;
+
+  bool streamed() const { return tokens <= kMaxStreamedTokens; }
+  Index groups() const { return ceil_div(columns, kGroup); }
+  Index panels() const { return ceil_div(tokens, kPanel); }
+  Index size() const { return groups() * kGroup * (streamed() ? tokens : panels() * kPanel); }
+
+  // A size that is enough for any count of tokens up to this one.
+  static Index capacity(Index tokens, Index columns) {
+    return PackedTokens{nullptr, tokens, columns, {}}.size();
+  }
+
+  Index depth_from(Index column) const { return min(kBlockDepth, groups() * kGroup - column); }
+  float* panel_at(Index column, Index panel) const {
+    return data + (column * panels() + panel * depth_from(column)) * kPanel;
+  }
+
+  // Threads may fill different panels at once.
+  void fill(Index panel, const TokenRows& source) const;
+};
+
+struct alignas(kCacheLine) Product {
+  float of[kMaxTokens][kMaxRows];  // [token][row - rows.start]
+};
+
+struct alignas(kCacheLine) ProductScratch {
+  float weights[kMaxRows * kBlockDepth];
+  float sums[kMaxTokens * kMaxRows];
+};
+
+inline Partition row_blocks(Index rows, int threads) { return {rows, kRowUnit, kMaxRows, threads}; }
+inline Partition token_blocks(Index tokens) { return {tokens, kPanel, kMaxTokens}; }
+
+void multiply_streamed(Product& out, const PackedTokens& x, const Matrix& weight, Range rows);
+void multiply_blocked(Product& out, const PackedTokens& x, const Matrix& weight, Range rows,
+                      ProductScratch& scratch);
+
+inline void multiply(Product& out, const PackedTokens& x, const Matrix& weight, Range rows,
+                     ProductScratch& scratch) {
+  x.streamed() ? multiply_streamed(out, x, weight, rows)
+               : multiply_blocked(out, x, weight, rows, scratch);
+}
+
+}  // namespace k3::K3_ISA

@@ -1,0 +1,125 @@
+// A vector of fp32 lanes. Its operators are the compiler's own, and an instruction set adds:
+//
+//   Vec, kLanes, kRegisters
+//   fma(a, b, c)                      a · b + c
+//   widen_bf16(source)                kLanes values, from any address
+//   decode_mxfp4(group, scale, part)  kLanes of a group's 32 values, in whatever order is cheapest
+//   mxfp4_column(part, lane)          that order
+#pragma once
+
+#include K3_ISA_HEADER
+
+// Accumulators stay in registers only if the loops over them are unrolled early.
+#define K3_UNROLL _Pragma("GCC unroll 32")
+#define K3_INLINE_LAMBDA __attribute__((always_inline))
+
+namespace k3::K3_ISA {
+
+using Bits = std::uint32_t __attribute__((vector_size(sizeof(Vec))));
+enum class Bf16 : std::uint16_t {};
+
+constexpr Index kCacheLine = 64;
+constexpr float kInfinity = __builtin_inff();
+
+constexpr Index min(Index a, Index b) { return a < b ? a : b; }
+constexpr Index max(Index a, Index b) { return a > b ? a : b; }
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// Subtracting zero, unlike adding it, changes no value, so this is a bare broadcast.
+K3_INLINE Vec splat(float x) { return x - Vec{}; }
+
+// Where either is NaN, these return the first.
+K3_INLINE Vec min(Vec a, Vec b) { return b < a ? b : a; }
+K3_INLINE Vec max(Vec a, Vec b) { return b > a ? b : a; }
+
+K3_INLINE float sum(Vec v) {
+  using Quad = float __attribute__((vector_size(16)));
+  Quad quads[kLanes / 4];
+  __builtin_memcpy(quads, &v, sizeof v);
+  Quad total = quads[0];
+  for (int i = 1; i < kLanes / 4; ++i) total += quads[i];
+  return (total[0] + total[2]) + (total[1] + total[3]);
+}
+
+// Loads and stores need no alignment. Given a count, they touch no memory past it, and the other
+// lanes load as zero.
+K3_INLINE Vec load(const float* source, Index count = kLanes) {
+  Vec v = {};
+  __builtin_memcpy(&v, static_cast<const void*>(source), count * sizeof(float));
+  return v;
+}
+
+K3_INLINE Vec load(const Bf16* source, Index count = kLanes) {
+  if (count == kLanes) return widen_bf16(source);
+  Bf16 padded[kLanes] = {};
+  __builtin_memcpy(padded, static_cast<const void*>(source), count * sizeof(Bf16));
+  return widen_bf16(padded);
+}
+
+K3_INLINE void store(float* target, Vec v, Index count = kLanes) {
+  __builtin_memcpy(static_cast<void*>(target), &v, count * sizeof(float));
+}
+
+// The nearest value that a T can hold, ties to even.
+template <class T>
+K3_INLINE Vec round_to(Vec v) {
+  if constexpr (sizeof(T) == sizeof(float)) return v;
+  const Bits bits = Bits(v);
+  const Vec rounded = Vec((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
+  return v == v ? rounded : splat(__builtin_nanf(""));
+}
+
+K3_INLINE void store(Bf16* target, Vec v, Index count = kLanes) {
+  using Halves = std::uint16_t __attribute__((vector_size(sizeof(Vec) / 2)));
+  const Halves halves = __builtin_convertvector(Bits(round_to<Bf16>(v)) >> 16, Halves);
+  __builtin_memcpy(static_cast<void*>(target), &halves, count * sizeof(Bf16));
+}
+
+template <class T>
+K3_INLINE float load_one(const T* source) {
+  return load(source, 1)[0];
+}
+
+// Calls body(start, count) for each vector of a row. Only the last count is not a constant.
+template <class Body>
+K3_INLINE void for_each_vector(Index size, Body body) {
+  Index start = 0;
+  for (; start + kLanes <= size; start += kLanes) body(start, kLanes);
+  if (start < size) body(start, size % kLanes);
+}
+
+// Calls body with a float or a Bf16, whose type is what matters.
+template <class Body>
+K3_INLINE void with_type(Dtype dtype, Body body) {
+  dtype == Dtype::kFloat32 ? body(float{}) : body(Bf16{});
+}
+
+template <class From, class To>
+K3_INLINE void convert(To* target, const From* source, Index size) {
+  for_each_vector(size, [&](Index i, Index n) { store(target + i, load(source + i, n), n); });
+}
+
+inline void read_row(float* target, const void* source, Dtype dtype, Index size) {
+  with_type(dtype,
+            [&](auto type) { convert(target, static_cast<const decltype(type)*>(source), size); });
+}
+
+inline void write_row(void* target, Dtype dtype, const float* source, Index size) {
+  with_type(dtype, [&](auto type) { convert(static_cast<decltype(type)*>(target), source, size); });
+}
+
+inline void fill_zero(float* target, Index size) {
+  __builtin_memset(target, 0, size * sizeof(float));
+}
+
+// A prefetch cannot fault, so the address may lie past the end of an array.
+K3_INLINE void prefetch(const void* base, Index offset = 0) {
+  __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(base) + offset));
+}
+
+K3_INLINE void prefetch_to_l2(const void* base, Index offset = 0) {
+  __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(base) + offset), 0, 2);
+}
+
+}  // namespace k3::K3_ISA
