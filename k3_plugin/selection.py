@@ -1,5 +1,6 @@
 """Decides whose model serves, and on which kernels."""
 
+from logging import Logger
 from typing import NamedTuple
 
 import torch
@@ -20,11 +21,17 @@ class KernelSelection(NamedTuple):
     kernels: KernelSet
     fallback_reason: str | None = None
 
-    def __str__(self) -> str:
-        text = f"kernels: {self.kernels.description}"
+    def announce(self, logger: Logger, architecture: str, choice: ModelChoice) -> None:
+        line = (
+            f"{architecture}: k3-plugin's model serves ({choice.reason}), "
+            f"with kernels: {self.kernels.description}"
+        )
         if self.fallback_reason:
-            text += f", which are SLOW, because the fast ones cannot run: {self.fallback_reason}"
-        return text
+            logger.warning(
+                "%s. These are slow; the fast ones cannot run: %s", line, self.fallback_reason
+            )
+        else:
+            logger.info("%s", line)
 
 
 def choose_model(mode: PluginMode, device_type: str) -> ModelChoice:

@@ -23,9 +23,9 @@ class Settings:
         )
 
 
-def switched_off() -> bool:
-    """Never raises, so `K3_PLUGIN=off` works whatever the other variables hold."""
-    return _text("K3_PLUGIN").lower() == "off"
+def plugin_mode() -> str:
+    """Unchecked, so that `K3_PLUGIN=off` works whatever the other variables hold."""
+    return _text("K3_PLUGIN").lower()
 
 
 def _text(variable: str) -> str:

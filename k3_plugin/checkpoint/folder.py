@@ -40,6 +40,12 @@ def locate(
         ) from error
 
 
+def lacks_tokenizer(model: str | Path) -> bool:
+    folder = Path(model)
+    patterns = ("tokenizer*", "*.model", "vocab*")
+    return folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in patterns)
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())  # given bytes, json accepts a byte-order mark
@@ -84,7 +90,8 @@ def _open_indexed(folder: Path) -> dict[str, Shard]:
     for name, file in files.items():
         if name not in shards[file].entries:
             raise K3Error(
-                f"{folder / file} lacks tensor {name}, which {INDEX} puts there. Download both again."
+                f"{folder / file} lacks tensor {name}, which {INDEX} puts there. "
+                "Download both again."
             )
     return {name: shards[file] for name, file in files.items()}
 

@@ -31,9 +31,10 @@ def match_names(config: K3Config, wanted: Collection[str], stored: Iterable[str]
     if missing := [name for name in wanted if name not in found]:
         owner = prefix.removesuffix("model.") if missing[0] == "lm_head.weight" else prefix
         extra = f" It also holds {_listed(unknown)}, which the config does not." if unknown else ""
+        missing[0] = owner + missing[0]
         raise K3Error(
-            f"The checkpoint lacks {_listed([owner + missing[0], *missing[1:]])}, which config.json "
-            f"calls for.{extra} Fetch the checkpoint again, with the config that belongs to it."
+            f"The checkpoint lacks {_listed(missing)}, which config.json "
+            f"calls for.{extra} Fetch the checkpoint again, with its own config."
         )
     if unknown:
         raise K3Error(

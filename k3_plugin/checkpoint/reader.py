@@ -1,6 +1,5 @@
 """A checkpoint that has been checked against its config."""
 
-import math
 from pathlib import Path
 
 import torch
@@ -9,7 +8,6 @@ from torch import Tensor
 from k3_plugin.checkpoint.folder import open_shards
 from k3_plugin.checkpoint.layout import Part, plan
 from k3_plugin.checkpoint.naming import match_names
-from k3_plugin.checkpoint.shard import DTYPES, Entry
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
 
@@ -37,16 +35,10 @@ class Checkpoint:
         # No kernel reads fp16, and fp32 holds it exactly.
         return tensor.float() if tensor.dtype == torch.float16 else tensor
 
-    def size_in_bytes(self, name: str, part: Part) -> int:
-        elements = math.prod(part.shape) // part.shape[part.dim] * len(part.span)
-        return elements * DTYPES[self._entry(name).dtype].itemsize
-
-    def _entry(self, name: str) -> Entry:
-        stored_name = self._stored_names[name]
-        return self._shards[stored_name].entries[stored_name]
-
     def _check(self, name: str, part: Part) -> None:
-        entry = self._entry(name)
+        stored_name = self._stored_names[name]
+        shard = self._shards[stored_name]
+        entry = shard.entries[stored_name]
         dtypes = ("U8",) if part.packed else _FLOATS
         if entry.dtype not in dtypes:
             problem = f"has dtype {entry.dtype}, but must be {' or '.join(dtypes)}"
@@ -54,9 +46,8 @@ class Checkpoint:
             problem = f"has shape {list(entry.shape)}, but config.json calls for {list(part.shape)}"
         else:
             return
-        stored_name = self._stored_names[name]
         raise K3Error(
-            f"Tensor {stored_name} in {self._shards[stored_name].path} {problem}. "
+            f"Tensor {stored_name} in {shard.path} {problem}. "
             "Fetch the checkpoint again, with the config that belongs to it."
         )
 

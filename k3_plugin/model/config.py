@@ -201,7 +201,7 @@ def _routing(text: Fields, experts: int) -> Routing:
 
 
 def _is_mxfp4(owner: Fields) -> bool:
-    """Only routed experts are packed. The config's `ignore` list is incomplete, so it is not read."""
+    """Only routed experts are packed. The `ignore` list is incomplete, so it is not read."""
     if "quantization_config" not in owner:
         return False
     quantization = owner.section("quantization_config")

@@ -1,4 +1,4 @@
-"""The feed-forward layers: a gated MLP, and a mixture of experts that may work in a latent space."""
+"""The feed-forward layers: a gated MLP, and a mixture of experts, latent or full-width."""
 
 import torch
 from torch import Tensor

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -11,7 +10,8 @@ from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
 
 
-class Share(NamedTuple):
+@dataclass(frozen=True)
+class Share:
     rank: int = 0
     ranks: int = 1
 
@@ -78,5 +78,6 @@ def check_degrees(config: K3Config, tensor: int, expert_groups: int = 1, stages:
         usable = [n for n in by_heads if moe.inner_size // unit % n == 0]
         raise K3Error(
             f"An expert's width of {moe.inner_size} cannot be split over {tensor // expert_groups} "
-            f"ranks in multiples of {unit}. Use a tensor-parallel size in {usable}, or expert parallelism."
+            f"ranks in multiples of {unit}. Use a tensor-parallel size in {usable}, "
+            "or expert parallelism."
         )

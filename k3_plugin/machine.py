@@ -1,0 +1,56 @@
+"""The cores and memory that this process may really use, container limits included."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def thread_count(ranks: int = 1) -> int:
+    """`OMP_NUM_THREADS` if it is set, and else a rank's share of the physical cores."""
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked) > 0:
+        return int(asked)
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    for group in _control_groups("cpu"):
+        quota = _numbers(group / "cpu.max") or (
+            _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
+        )
+        if len(quota) == 2:
+            cores = min(cores, quota[0] // quota[1])
+    return max(1, cores // ranks)
+
+
+def available_bytes() -> int:
+    """Counts the page cache as available, as the system does."""
+    available = psutil.virtual_memory().available
+    for group in _control_groups("memory"):
+        for limit in _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes"):
+            available = min(available, limit - psutil.Process().memory_info().rss)
+    return max(0, available)
+
+
+def _control_groups(controller: str) -> Iterator[Path]:
+    """This process's groups and their ancestors, in either version of cgroups."""
+    for line in _text(Path("/proc/self/cgroup")).splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            yield from (_CGROUPS / controllers / folder for folder in (group, *group.parents))
+
+
+def _numbers(path: Path) -> list[int]:
+    """Empty where the file is absent or says "no limit"."""
+    words = _text(path).split()
+    return [int(word) for word in words] if all(map(str.isdecimal, words)) else []
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

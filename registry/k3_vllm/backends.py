@@ -1,0 +1,155 @@
+"""The attention backends. They describe a step to the model, which runs the kernels."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointBuilder
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionCGSupport,
+    AttentionMetadataBuilder,
+    CommonAttentionMetadata,
+)
+from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
+
+from k3_kernels.sequences import Sequences
+
+# The KDA kernels can take a snapshot after any token.
+SNAPSHOT_ALIGNMENT = 1
+
+
+@dataclass(frozen=True)
+class MlaMetadata:
+    sequences: Sequences
+    page_table: Tensor
+
+
+@dataclass(frozen=True)
+class KdaMetadata:
+    sequences: Sequences
+    slots: Tensor
+    snapshot_after: Tensor | None = None
+    snapshot_slots: Tensor | None = None
+
+
+class _Builder(AttentionMetadataBuilder):
+    """A decode's metadata refers only to buffers that last, so a CUDA graph can replay it."""
+
+    _cudagraph_support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+    reorder_batch_threshold = 1
+
+    def __init__(
+        self,
+        kv_cache_spec: Any,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+
+    @staticmethod
+    def _sequences(common: CommonAttentionMetadata) -> Sequences:
+        count = common.num_reqs
+        prefills = np.flatnonzero(np.diff(common.query_start_loc_cpu[: count + 1].numpy()) > 1)
+        return Sequences(
+            query_start=common.query_start_loc[: count + 1],
+            lengths=common.seq_lens[:count],
+            num_decodes=int(prefills[0]) if len(prefills) else count,
+            max_query_len=common.max_query_len,
+            max_length=common.max_seq_len,
+        )
+
+
+class MlaMetadataBuilder(_Builder):
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> MlaMetadata:
+        common = common_attn_metadata
+        return MlaMetadata(self._sequences(common), common.block_table_tensor[: common.num_reqs])
+
+
+class KdaMetadataBuilder(_Builder):
+    def __init__(
+        self,
+        kv_cache_spec: Any,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        rows = max(
+            vllm_config.scheduler_config.max_num_seqs,
+            vllm_config.compilation_config.max_cudagraph_capture_size or 0,
+        )
+        self._slots = torch.zeros(rows, dtype=torch.int32, device=device)
+        # The scheduler caches a snapshot's block on trust, so its own rules must place them.
+        self._snapshots = MambaPrefillCheckpointBuilder(
+            vllm_config, kv_cache_spec, SNAPSHOT_ALIGNMENT
+        )
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> KdaMetadata:
+        common, count = common_attn_metadata, common_attn_metadata.num_reqs
+        sequences = self._sequences(common)
+        current_blocks = mamba_get_block_table_tensor(
+            common.block_table_tensor[:count],
+            sequences.lengths,
+            self.kv_cache_spec,
+            self.vllm_config.cache_config.enable_prefix_caching,
+            num_speculative_blocks=0,
+        )
+        slots = self._slots[:count].copy_(current_blocks[:, 0])
+
+        prefilling = sequences.num_decodes < count
+        if prefilling and (snapshots := self._snapshots.build(common, list(range(count)))):
+            return KdaMetadata(
+                sequences, slots, snapshots.checkpoint_offsets, snapshots.state_indices
+            )
+        return KdaMetadata(sequences, slots)
+
+
+class _Backend(AttentionBackend):
+    supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16, torch.float32]
+
+    @staticmethod
+    def get_impl_cls() -> type:
+        raise NotImplementedError("k3-plugin's layers call their kernels directly")
+
+
+class MlaBackend(_Backend):
+    @staticmethod
+    def get_name() -> str:
+        return "K3_PLUGIN_MLA"
+
+    @staticmethod
+    def get_builder_cls() -> type[MlaMetadataBuilder]:
+        return MlaMetadataBuilder
+
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True
+
+
+class KdaBackend(_Backend):
+    @staticmethod
+    def get_name() -> str:
+        return "K3_PLUGIN_KDA"
+
+    @staticmethod
+    def get_builder_cls() -> type[KdaMetadataBuilder]:
+        return KdaMetadataBuilder
+
+    @classmethod
+    def is_ssm(cls) -> bool:
+        return True

@@ -1,0 +1,99 @@
+"""What each attention layer asks of vLLM's cache, in the layout of vLLM's own K3."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec
+
+from k3_kernels.kda import KdaCache
+from k3_kernels.mla import MlaCache
+from k3_kernels.sequences import Sequences
+from k3_plugin.model.config import K3Config
+from k3_plugin.model.step import kda_slot_shapes
+from k3_vllm.backends import SNAPSHOT_ALIGNMENT, KdaBackend, MlaBackend
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+def kda_state_shapes(vllm_config: VllmConfig, config: K3Config) -> Shapes:
+    history, state = kda_slot_shapes(config, vllm_config.parallel_config.tensor_parallel_size)
+    return history[::-1] if is_conv_state_dim_first() else history, state
+
+
+def kda_state_dtypes(vllm_config: VllmConfig) -> tuple[torch.dtype, torch.dtype]:
+    return vllm_config.model_config.dtype, torch.float32
+
+
+class KdaCacheLayer(nn.Module, MambaBase):
+    mamba_type = MambaAttentionBackendEnum.GDN_ATTN
+
+    def __init__(self, vllm_config: VllmConfig, config: K3Config, prefix: str) -> None:
+        super().__init__()
+        self.prefix = prefix
+        self._shapes = kda_state_shapes(vllm_config, config)
+        self._dtypes = kda_state_dtypes(vllm_config)
+
+    def get_attn_backend(self) -> type[KdaBackend]:
+        return KdaBackend
+
+    def get_state_shape(self) -> Shapes:
+        return self._shapes
+
+    def get_state_dtype(self) -> tuple[torch.dtype, ...]:
+        return self._dtypes
+
+    def get_cache_checkpoint_alignment(self) -> int:
+        return SNAPSHOT_ALIGNMENT
+
+
+class MlaCacheLayer(nn.Module, AttentionLayerBase):
+    def __init__(self, vllm_config: VllmConfig, config: K3Config, prefix: str) -> None:
+        super().__init__()
+        self.prefix = prefix
+        self._width = config.mla.cache_width
+
+    def get_attn_backend(self) -> type[MlaBackend]:
+        return MlaBackend
+
+    def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
+        return FullAttentionManager.layer_config(
+            MLAAttentionSpec(
+                block_size=vllm_config.cache_config.block_size,
+                num_kv_heads=1,
+                max_tp_shards=1,
+                head_size=self._width,
+                dtype=vllm_config.model_config.dtype,
+            )
+        )
+
+
+@dataclass(frozen=True)
+class VllmStep:
+    """Joins each layer's cache with this step's metadata, as the model's `Step`."""
+
+    layers: Mapping[int, KdaCacheLayer | MlaCacheLayer]
+    metadata: Mapping[str, Any]
+
+    @property
+    def sequences(self) -> Sequences:
+        return next(iter(self.metadata.values())).sequences
+
+    def kda_cache(self, layer: int) -> KdaCache:
+        history, state = self.layers[layer].kv_cache
+        step = self.metadata[self.layers[layer].prefix]
+        if is_conv_state_dim_first():
+            history = history.mT
+        return KdaCache(history, state, step.slots, step.snapshot_after, step.snapshot_slots)
+
+    def mla_cache(self, layer: int) -> MlaCache:
+        step = self.metadata[self.layers[layer].prefix]
+        return MlaCache(self.layers[layer].kv_cache[:, 0], step.page_table)

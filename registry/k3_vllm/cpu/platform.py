@@ -1,0 +1,51 @@
+import os
+from typing import TYPE_CHECKING
+
+from vllm.platforms.cpu import CpuPlatform
+
+from k3_plugin.fork_safety import make_fork_safe
+from k3_vllm import compat
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+class K3CpuPlatform(CpuPlatform):
+    # Inductor would spend half a minute compiling the sampler's helpers.
+    simple_compile_backend = "eager"
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel's compiled ops all need CUDA."""
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return True
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        """Replaces the stock hook, which wants triton-cpu and turns off caching for hybrids."""
+        from vllm import envs
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        parallel, compilation = vllm_config.parallel_config, vllm_config.compilation_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "k3_vllm.cpu.worker.K3CpuWorker"
+        compilation.mode = CompilationMode.NONE
+        compilation.cudagraph_mode = CUDAGraphMode.NONE
+        compilation.cudagraph_capture_sizes = []
+        compilation.custom_ops = ["none"]
+        vllm_config.kernel_config.enable_jit_warmup = False
+        vllm_config.scheduler_config.async_scheduling = False
+        if vllm_config.model_config is not None:
+            compat.fit_context_to_memory(vllm_config.model_config)
+        if envs.VLLM_CPU_KVCACHE_SPACE and vllm_config.cache_config.kv_cache_memory_bytes is None:
+            vllm_config.cache_config.kv_cache_memory_bytes = envs.VLLM_CPU_KVCACHE_SPACE << 30
+
+        # vLLM's own default holds a core back from each rank, and wants a NUMA node for each.
+        binds_threads = os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind") != "nobind"
+        if binds_threads and parallel.distributed_executor_backend == "uni":
+            parallel.distributed_executor_backend = "mp"
+        # A binding is read only when OpenMP loads, so it needs a new process too.
+        if binds_threads or not make_fork_safe():
+            os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"

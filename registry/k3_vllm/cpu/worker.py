@@ -1,0 +1,53 @@
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from k3_plugin.errors import K3Error
+from k3_plugin.machine import available_bytes, thread_count
+from k3_plugin.memory import cache_budget, weight_bytes
+from k3_plugin.selection import ARCHITECTURES
+from k3_vllm import compat, logger
+from k3_vllm.cpu.runner_ops import RUNNER_OPS
+
+# A small model gets room for this many full-length requests, rather than all that memory allows.
+_ENOUGH_REQUESTS = 256
+
+
+class K3CpuWorker(CPUWorker):
+    def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+        if (architecture := vllm_config.model_config.architecture) not in ARCHITECTURES:
+            raise K3Error(
+                f"vLLM found no GPU, and k3-plugin's CPU platform serves only "
+                f"{' and '.join(ARCHITECTURES)}. For {architecture}, use a GPU or vLLM's CPU build."
+            )
+        compat.supply_runner_ops(RUNNER_OPS)
+        compat.sample_without_triton()
+        super().__init__(vllm_config, *args, **kwargs)
+
+    def init_device(self) -> None:
+        torch.set_num_threads(thread_count(self._ranks_here))
+        compat.keep_threads()
+        super().init_device()
+        compat.commit_memory_on_use(self.model_runner)
+
+    def determine_available_memory(self) -> int:
+        if self.cache_config.kv_cache_memory_bytes is not None:
+            return super().determine_available_memory()
+        model = self.model_runner.get_model()
+        layers = self.model_runner.get_kv_cache_layer_configs().values()
+        one_request = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
+        budget = cache_budget(
+            available=available_bytes() // self._ranks_here,
+            weights=weight_bytes(model.k3_config, model.placement),
+            fraction=self.cache_config.gpu_memory_utilization,
+        )
+        budget = min(budget, _ENOUGH_REQUESTS * one_request)
+        logger.info("The cache may grow to %.2f GiB (--kv-cache-memory-bytes)", budget / 2**30)
+        return budget
+
+    @property
+    def _ranks_here(self) -> int:
+        parallel = self.parallel_config
+        return parallel.local_world_size * max(parallel.data_parallel_size_local, 1)

@@ -1,0 +1,110 @@
+"""Checks and completes vLLM's configuration for our model, before any worker starts."""
+
+import math
+from pathlib import Path
+
+from vllm.config import CompilationMode, CUDAGraphMode, ModelConfig, VllmConfig
+
+from k3_plugin.checkpoint.folder import lacks_tokenizer
+from k3_plugin.checkpoint.reader import Checkpoint
+from k3_plugin.errors import K3Error
+from k3_plugin.loading import check_dtype
+from k3_plugin.model.config import K3Config
+from k3_plugin.model.parallel import check_degrees
+from k3_vllm import compat, logger
+
+# A cache block holds thousands of tokens at K3's widths. Hits land on multiples of this instead.
+PREFIX_MATCH_UNIT = 16
+
+
+def read_config(model_config: ModelConfig) -> K3Config:
+    """From vLLM's copy, so that `--hf-overrides` applies."""
+    return K3Config.from_dict(model_config.hf_config.to_dict())
+
+
+def expert_groups(vllm_config: VllmConfig) -> int:
+    parallel = vllm_config.parallel_config
+    return parallel.tensor_parallel_size if parallel.enable_expert_parallel else 1
+
+
+def adapt_model_config(model_config: ModelConfig) -> None:
+    read_config(model_config)
+    check_dtype(model_config.dtype)
+    if model_config.quantization not in (None, "mxfp4", "compressed-tensors"):
+        raise K3Error(
+            f"--quantization {model_config.quantization} is not supported: k3-plugin runs the "
+            "weights as they are stored. Drop the flag."
+        )
+    compat.hide_quantization(model_config)
+    if not model_config.skip_tokenizer_init and lacks_tokenizer(model_config.tokenizer):
+        logger.info("%s has no tokenizer, so prompts must be token ids", model_config.tokenizer)
+        model_config.skip_tokenizer_init = True
+
+
+def adapt_engine_config(vllm_config: VllmConfig) -> None:
+    model_config, parallel = vllm_config.model_config, vllm_config.parallel_config
+    config = read_config(model_config)
+    _refuse_unsupported(vllm_config)
+    check_degrees(
+        config,
+        parallel.tensor_parallel_size,
+        expert_groups(vllm_config),
+        parallel.pipeline_parallel_size,
+    )
+    # Workers check it too, but only an error raised here reaches the caller of `LLM(...)`.
+    if Path(model_config.model).is_dir():
+        Checkpoint(Path(model_config.model), config)
+    _prefer_fine_hits(vllm_config, config)
+    _capture_only_decodes(vllm_config)
+
+
+def _refuse_unsupported(vllm_config: VllmConfig) -> None:
+    model, cache = vllm_config.model_config, vllm_config.cache_config
+    parallel, load_format = vllm_config.parallel_config, vllm_config.load_config.load_format
+    native = ("auto", str(model.dtype).removeprefix("torch."))
+    asked = {
+        f"--load-format {load_format}": load_format not in ("auto", "hf", "safetensors"),
+        f"--kv-cache-dtype {cache.cache_dtype}": cache.cache_dtype not in native,
+        f"--mamba-cache-dtype {cache.mamba_cache_dtype}": cache.mamba_cache_dtype not in native,
+        f"--mamba-ssm-cache-dtype {cache.mamba_ssm_cache_dtype}": (
+            cache.mamba_ssm_cache_dtype not in ("auto", "float32")
+        ),
+        f"--runner {model.runner_type}": model.runner_type != "generate",
+        "--speculative-config": vllm_config.speculative_config is not None,
+        "--enable-lora": vllm_config.lora_config is not None,
+        "--use-replayssm": cache.use_replayssm,
+        "--enable-eplb": parallel.enable_eplb,
+        "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
+        "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
+        "--enable-expert-parallel with --data-parallel-size": (
+            parallel.enable_expert_parallel and parallel.data_parallel_size > 1
+        ),
+    }
+    if refused := [flag for flag, given in asked.items() if given]:
+        raise K3Error(
+            f"k3-plugin's model does not support {', '.join(refused)}. Drop that, or on a GPU set "
+            "K3_PLUGIN=off to use vLLM's own model."
+        )
+
+
+def _prefer_fine_hits(vllm_config: VllmConfig, config: K3Config) -> None:
+    cache = vllm_config.cache_config
+    hybrid = 0 < len(config.kda_layers) < config.num_layers
+    if cache.enable_prefix_caching and hybrid:
+        if cache.prefix_match_unit is None:
+            cache.prefix_match_unit = math.gcd(PREFIX_MATCH_UNIT, cache.block_size)
+        # Else requests that share less than a block, such as a system prompt, would never hit.
+        cache.enable_mamba_shared_prefix_checkpoint = True
+
+
+def _capture_only_decodes(vllm_config: VllmConfig) -> None:
+    """The kernels are already fused, so there is nothing to compile, and no piecewise graph."""
+    compilation = vllm_config.compilation_config
+    asked = compilation.cudagraph_mode
+    compilation.mode = CompilationMode.NONE
+    if asked != CUDAGraphMode.NONE:
+        compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+    if asked not in (None, compilation.cudagraph_mode):
+        logger.warning(
+            "k3-plugin captures only decode steps, so cudagraph_mode %s is ignored", asked
+        )
