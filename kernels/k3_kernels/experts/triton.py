@@ -1,0 +1,149 @@
+"""Grouped experts: sort the choices, run gate and up with the activation, run down, and sum."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from k3_kernels.activation import Activation
+from k3_kernels.experts import Expert, Matrix
+from k3_kernels.experts.triton_matmul import multiply_tiles
+from k3_kernels.experts.triton_sort import sort_choices
+from k3_kernels.library import library_op
+from k3_kernels.triton_layout import rows
+from k3_kernels.triton_numerics import store
+from k3_kernels.triton_runtime import current_gpu
+
+_SUM_BLOCK = 1024
+
+
+class PackedExperts(NamedTuple):
+    """The checkpoint's bytes, stacked densely with the expert first."""
+
+    gate_up: Matrix  # [E, 2 · inner, width]
+    down: Matrix  # [E, width, inner]
+
+
+class _Blocks(NamedTuple):
+    tile: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+
+
+def pack_experts(experts: Sequence[Expert], device: torch.device) -> PackedExperts:
+    def stacked(parts: list[Tensor]) -> Tensor:
+        # Copied one by one, so that no second copy of a layer is ever held.
+        whole = torch.empty(len(parts), *parts[0].shape, dtype=parts[0].dtype, device=device)
+        for place, part in zip(whole, parts, strict=True):
+            place.copy_(part)
+        return whole.view(len(experts), -1, whole.shape[-1])
+
+    def pack(matrices: list[Matrix]) -> Matrix:
+        scales = [matrix.scales for matrix in matrices if matrix.scales is not None]
+        values = stacked([matrix.values for matrix in matrices])
+        return Matrix(values, stacked(scales) if scales else None)
+
+    return PackedExperts(
+        gate_up=pack([matrix for expert in experts for matrix in (expert.gate, expert.up)]),
+        down=pack([expert.down for expert in experts]),
+    )
+
+
+def run_experts(
+    x: Tensor, experts: PackedExperts, ids: Tensor, weights: Tensor, activation: Activation
+) -> Tensor:
+    out = x.new_empty(x.shape)
+    choices = (ids.to(torch.int32).contiguous(), weights.contiguous())
+    caps = (activation.gate_cap, activation.up_cap)
+    _launch(out, x, *experts.gate_up, *experts.down, *choices, *caps)
+    return out
+
+
+def _choose_blocks(x: Tensor, values: Tensor, choices_per_expert: float) -> _Blocks:
+    if torch.float32 in (x.dtype, values.dtype):
+        return _Blocks(tile=16, outputs=64, inputs=32, warps=4, stages=2)
+    stages = 4 if current_gpu().is_roomy else 2
+    if choices_per_expert <= 16:
+        # Bound by memory: each step reads one whole cache line of each row.
+        inputs = 256 if values.dtype == torch.uint8 else 64
+        return _Blocks(tile=16, outputs=64, inputs=inputs, warps=4, stages=stages)
+    return _Blocks(tile=64, outputs=128, inputs=64, warps=8, stages=stages)
+
+
+@library_op("triton_experts", mutates=("out",))
+def _launch(
+    out: Tensor,
+    x: Tensor,
+    gate_up: Tensor,
+    gate_up_scales: Tensor | None,
+    down: Tensor,
+    down_scales: Tensor | None,
+    ids: Tensor,
+    weights: Tensor,
+    gate_cap: float | None,
+    up_cap: float | None,
+) -> None:
+    (tokens, width), top_k = x.shape, ids.shape[1]
+    experts, inner = len(gate_up), gate_up.shape[1] // 2
+    if tokens == 0:
+        return
+    blocks = _choose_blocks(x, gate_up, ids.numel() / experts)
+    tiles = sort_choices(ids, experts, blocks.tile)
+
+    def multiply(
+        source: Tensor, matrix: Matrix, outputs: int, choice_weights: Tensor | None
+    ) -> Tensor:
+        product = x.new_empty(ids.numel(), outputs)
+        inputs = source.shape[1]
+        # A block that divides the width needs no mask; a rank's 384 columns take 128.
+        divisor = inputs & -inputs
+        multiply_tiles[(len(tiles.experts) * triton.cdiv(outputs, blocks.outputs),)](
+            product,
+            rows(source),
+            *matrix,
+            tiles,
+            choice_weights,
+            CHOICES_PER_ROW=ids.numel() // len(source),
+            GATE_CAP=gate_cap,
+            UP_CAP=up_cap,
+            N=outputs,
+            K=inputs,
+            TILE=blocks.tile,
+            BLOCK_N=blocks.outputs,
+            BLOCK_K=min(blocks.inputs, max(divisor, 64)),
+            num_warps=blocks.warps,
+            num_stages=blocks.stages,
+        )
+        return product
+
+    hidden = multiply(x, Matrix(gate_up, gate_up_scales), inner, None)
+    terms = multiply(hidden, Matrix(down, down_scales), width, weights)
+    _sum_choices[(tokens, triton.cdiv(width, _SUM_BLOCK))](
+        out, terms, ids, experts, top_k, width, _SUM_BLOCK
+    )
+
+
+@triton.jit
+def _sum_choices(
+    out: tl.tensor,
+    terms: tl.tensor,
+    ids: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    for rank in tl.static_range(TOP_K):
+        choice = token * TOP_K + rank
+        expert = tl.load(ids + choice)
+        written = (expert >= 0) & (expert < EXPERTS) & (columns < WIDTH)
+        total += tl.load(terms + choice * WIDTH + columns, written, 0.0).to(tl.float32)
+    store(out + token * WIDTH + columns, total, columns < WIDTH)

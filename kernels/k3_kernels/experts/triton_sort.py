@@ -1,0 +1,84 @@
+"""Sorts a batch's choices of expert into tiles that each belong to one expert, on the device.
+
+A *choice* is an index into the flattened ids: `token * top_k + rank`. No atomics are used, so the
+order is the same in every run.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_EXPERTS_PER_COUNTER = 8
+
+
+class Tiles(NamedTuple):
+    choices: Tensor  # int32 [tiles, size]; -1 fills an expert's last tile
+    experts: Tensor  # int32 [tiles]
+    used: Tensor  # int32 [1]; the tiles from here on are undefined
+
+
+def sort_choices(ids: Tensor, experts: int, tile_size: int) -> Tiles:
+    """`ids` is dense. Ids outside `range(experts)` are left out."""
+    total = ids.numel()
+    most = min(total, total // tile_size + experts)
+    tiles = Tiles(ids.new_empty(most, tile_size), ids.new_empty(most), ids.new_empty(1))
+    counts = ids.new_empty(experts)
+    _count_choices[(triton.cdiv(experts, _EXPERTS_PER_COUNTER),)](
+        counts, ids, total, experts, _EXPERTS_PER_COUNTER, BLOCK=512
+    )
+    _place_choices[(experts,)](
+        tiles, counts, ids, total, experts, triton.next_power_of_2(experts), tile_size, BLOCK=1024
+    )
+    return tiles
+
+
+@triton.jit(do_not_specialize=["total"])
+def _count_choices(
+    counts: tl.tensor,
+    ids: tl.tensor,
+    total: tl.int32,
+    EXPERTS: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    experts = tl.program_id(0) * BLOCK_E + tl.arange(0, BLOCK_E)
+    hits = tl.zeros([BLOCK_E, BLOCK], tl.int32)
+    for first in range(0, total, BLOCK):
+        choices = first + tl.arange(0, BLOCK)[None, :]
+        hits += (tl.load(ids + choices, choices < total, -1) == experts[:, None]).to(tl.int32)
+    tl.store(counts + experts, tl.sum(hits, 1), experts < EXPERTS)
+
+
+@triton.jit(do_not_specialize=["total"])
+def _place_choices(
+    tiles: Tiles,
+    counts: tl.tensor,
+    ids: tl.tensor,
+    total: tl.int32,
+    EXPERTS: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    expert = tl.program_id(0)
+    others = tl.arange(0, BLOCK_E)
+    first_tile = tl.sum(tl.cdiv(tl.load(counts + others, others < expert, 0), TILE))
+    count = tl.load(counts + expert)
+    end_tile = first_tile + tl.cdiv(count, TILE)
+    if expert == EXPERTS - 1:
+        tl.store(tiles.used, end_tile)
+    if count == 0:
+        return
+
+    placed = first_tile * TILE
+    for first in range(0, total, BLOCK):
+        choices = first + tl.arange(0, BLOCK)
+        mine = tl.load(ids + choices, choices < total, -1) == expert
+        places = placed + tl.cumsum(mine.to(tl.int32), 0) - 1
+        tl.store(tiles.choices + places, choices, mine)
+        tl.store(tiles.experts + places // TILE, expert, mine & (places % TILE == 0))
+        placed += tl.sum(mine.to(tl.int32))
+    rest = placed + tl.arange(0, TILE)
+    tl.store(tiles.choices + rest, -1, rest < end_tile * TILE)

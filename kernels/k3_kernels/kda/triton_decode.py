@@ -1,0 +1,157 @@
+"""One token of KDA in one launch.
+
+A program owns one head of one slot: its state and its channels of the history. It reads and
+writes each once, and no other program touches them.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from k3_kernels.kda import KdaCache, KdaInputs, KdaWeights
+from k3_kernels.kda.triton_head import (
+    History,
+    load_sequence,
+    load_snapshot,
+    load_window,
+    retention,
+    store_history,
+    unit,
+)
+from k3_kernels.triton_layout import Rows, rows
+from k3_kernels.triton_numerics import store
+from k3_kernels.triton_runtime import current_gpu
+
+
+def decode(
+    out: Tensor,
+    inputs: KdaInputs,
+    weights: KdaWeights,
+    cache: KdaCache,
+    query_start: Tensor,
+    lengths: Tensor,
+) -> None:
+    _, heads, value_size, key_size = cache.state.shape
+    block_k, block_v = triton.next_power_of_2(key_size), triton.next_power_of_2(value_size)
+    _decode[(len(lengths), heads)](
+        out,
+        *map(rows, inputs),
+        weights.conv,
+        weights.a_log,
+        weights.dt_bias,
+        weights.norm_weight,
+        History(cache.history, *cache.history.stride()),
+        rows(cache.state),
+        query_start,
+        lengths,
+        cache.slots,
+        cache.snapshot_after,
+        cache.snapshot_slots,
+        weights.eps,
+        LOWER_BOUND=weights.lower_bound,
+        H=heads,
+        K=key_size,
+        V=value_size,
+        TAPS=len(weights.conv),
+        BLOCK_K=block_k,
+        BLOCK_V=block_v,
+        BLOCK_TAPS=triton.next_power_of_2(len(weights.conv)),
+        num_warps=current_gpu().warps(block_k * block_v, per_thread=64),
+    )
+
+
+@triton.jit(
+    do_not_specialize=["query_start", "lengths", "slots", "snapshot_after", "snapshot_slots"]
+)
+def _decode(
+    out: tl.tensor,
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    decay: Rows,
+    beta: Rows,
+    gate: Rows,
+    conv: tl.tensor,
+    a_log: tl.tensor,
+    dt_bias: tl.tensor,
+    norm_weight: tl.tensor,
+    history: History,
+    states: Rows,
+    query_start: tl.tensor,
+    lengths: tl.tensor,
+    slots: tl.tensor,
+    snapshot_after: tl.tensor,
+    snapshot_slots: tl.tensor,
+    eps: tl.float32,
+    LOWER_BOUND: tl.constexpr,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    TAPS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    BLOCK_TAPS: tl.constexpr,
+) -> None:
+    row, head = tl.program_id(0), tl.program_id(1)
+    token, count, slot, has_past = load_sequence(query_start, lengths, slots, row)
+    if count <= 0:
+        return
+    after, snapshot = load_snapshot(snapshot_after, snapshot_slots, row)
+
+    keys, values = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_V)[None, :]
+    is_key, is_value = keys < K, values < V
+    keys, values = head * K + keys, head * V + values
+    cells = head * V * K + tl.arange(0, BLOCK_V)[:, None] * K + tl.arange(0, BLOCK_K)[None, :]
+    is_cell = (tl.arange(0, BLOCK_V)[:, None] < V) & is_key
+    state = tl.load(states.base + slot * states.stride + cells, is_cell & has_past, 0.0)
+
+    k_channels, v_channels = H * K + keys, 2 * H * K + values
+    q_window = load_window(
+        q, history, token, slot, has_past, 1, keys, keys, is_key, TAPS, BLOCK_TAPS
+    )
+    k_window = load_window(
+        k, history, token, slot, has_past, 1, keys, k_channels, is_key, TAPS, BLOCK_TAPS
+    )
+    v_window = load_window(
+        v, history, token, slot, has_past, 1, values, v_channels, is_value, TAPS, BLOCK_TAPS
+    )
+    z = tl.load(decay.base + token * decay.stride + keys, is_key, 0.0).to(tl.float32)
+    z += tl.load(dt_bias + keys, is_key, 0.0)
+    strength = tl.sigmoid(tl.load(beta.base + token * beta.stride + head).to(tl.float32))
+    opening = tl.load(gate.base + token * gate.stride + values, is_value, 0.0).to(tl.float32)
+    scale = tl.load(norm_weight + values - head * V, is_value, 0.0) * tl.sigmoid(opening)
+
+    CHANNELS: tl.constexpr = H * (2 * K + V)
+    query = unit(_convolve(q_window, conv + keys, is_key, CHANNELS, TAPS)) * K**-0.5
+    key = unit(_convolve(k_window, conv + k_channels, is_key, CHANNELS, TAPS))
+    value = _convolve(v_window, conv + v_channels, is_value, CHANNELS, TAPS)
+
+    state *= retention(z, tl.load(a_log + head), LOWER_BOUND)
+    state += strength * (tl.trans(value) - tl.sum(state * key, 1, keep_dims=True)) * key
+    read = tl.sum(state * query, 1)[None, :]
+
+    # Every thread has read the slot before any overwrites it.
+    tl.debug_barrier()
+    for copy in range(1 + (after > 0).to(tl.int32)):
+        target = slot if copy == 0 else snapshot
+        tl.store(states.base + target * states.stride + cells, state, is_cell)
+        store_history(history, target, q_window, keys, is_key, TAPS)
+        store_history(history, target, k_window, k_channels, is_key, TAPS)
+        store_history(history, target, v_window, v_channels, is_value, TAPS)
+
+    read *= tl.rsqrt(tl.sum(read * read, 1, keep_dims=True) / V + eps)
+    store(out + token * (H * V) + values, read * scale, is_value)
+
+
+@triton.jit
+def _convolve(
+    window: tl.tensor,
+    first_tap: tl.tensor,
+    inside: tl.tensor,
+    CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr,
+) -> tl.tensor:
+    taps = tl.arange(0, window.shape[0])[:, None]
+    weights = tl.load(first_tap + taps * CHANNELS, (taps < TAPS) & inside, 0.0)
+    mixed = tl.sum(weights * window.to(tl.float32), 0, keep_dims=True)
+    return mixed * tl.sigmoid(mixed)

@@ -1,0 +1,134 @@
+"""The second launch of a KDA prefill: one program carries one head's state along one sequence.
+
+The state [V, K] stays in registers and is always a product's left operand. So each warp keeps its
+own value rows throughout, and only the output norm crosses warps.
+"""
+
+import triton
+import triton.language as tl
+
+from k3_kernels.kda.triton_chunks import SPARE_CHUNKS, Chunks
+from k3_kernels.kda.triton_head import (
+    History,
+    load_sequence,
+    load_snapshot,
+    load_window,
+    store_history,
+)
+from k3_kernels.triton_layout import Rows
+from k3_kernels.triton_numerics import dot, store
+
+
+@triton.jit(
+    do_not_specialize=[
+        "query_start",
+        "lengths",
+        "slots",
+        "snapshot_after",
+        "snapshot_slots",
+        "tokens",
+    ]
+)
+def scan_chunks(
+    out: tl.tensor,
+    chunks: Chunks,
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    gate: Rows,
+    norm_weight: tl.tensor,
+    history: History,
+    states: Rows,
+    query_start: tl.tensor,
+    lengths: tl.tensor,
+    slots: tl.tensor,
+    snapshot_after: tl.tensor,
+    snapshot_slots: tl.tensor,
+    tokens: tl.int32,
+    eps: tl.float32,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    TAPS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    BLOCK_TAPS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    row, head = tl.program_id(0), tl.program_id(1)
+    start, count, slot, has_past = load_sequence(query_start, lengths, slots, row)
+    if count <= 0:
+        return
+    cut, snapshot = load_snapshot(snapshot_after, snapshot_slots, row)
+    cut = tl.minimum(cut, count)
+
+    steps = tl.arange(0, CHUNK)
+    keys, values = tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_V)
+    cells = (head * V + values[:, None]) * K + keys[None, :]
+    is_cell = (values[:, None] < V) & (keys[None, :] < K)
+    state = tl.load(states.base + slot * states.stride + cells, is_cell & has_past, 0.0)
+    scale = tl.load(norm_weight + values[None, :], values[None, :] < V, 0.0)
+    operand: tl.constexpr = chunks.keys.dtype.element_ty
+
+    # Segment 0 ends at the snapshot, and segment 1 with the sequence.
+    for segment in range((cut == 0).to(tl.int32), 2):
+        begin, end = tl.where(segment == 0, 0, cut), tl.where(segment == 0, cut, count)
+        first_chunk = start // CHUNK + SPARE_CHUNKS * row + tl.cdiv(begin, CHUNK)
+        for index in tl.range(tl.cdiv(end - begin, CHUNK), num_stages=STAGES):
+            positions = begin + index * CHUNK + steps[:, None]
+            real, token = positions < end, start + positions
+            places = head.to(tl.int64) * tokens + token
+            key_cells = places * BLOCK_K + keys[None, :]
+            erases = tl.load(chunks.erases + key_cells, real, 0.0)
+            queries = tl.load(chunks.queries + key_cells, real, 0.0)
+            decayed_keys = tl.load(chunks.keys + key_cells, real, 0.0)
+            writes = tl.load(chunks.writes + places * BLOCK_V + values[None, :], real, 0.0)
+            attention = tl.load(chunks.attention + places * CHUNK + steps[None, :], real, 0.0)
+            retained = tl.load(
+                chunks.retained + ((first_chunk + index) * H + head) * BLOCK_K + keys
+            )
+            columns, wanted = head * V + values[None, :], real & (values[None, :] < V)
+            opening = tl.load(gate.base + token * gate.stride + columns, wanted, 0.0)
+
+            before = state.to(operand)
+            updates = (tl.trans(writes).to(tl.float32) - dot(before, tl.trans(erases))).to(operand)
+            read = dot(updates, tl.trans(attention), dot(before, tl.trans(queries)))
+            state = dot(updates, decayed_keys, state * retained[None, :])
+
+            read = tl.trans(read) * K**-0.5
+            read *= tl.rsqrt(tl.sum(read * read, 1, keep_dims=True) / V + eps)
+            read *= scale * tl.sigmoid(opening.to(tl.float32))
+            store(out + token * (H * V) + columns, read, wanted)
+
+        target = tl.where(segment == 0, snapshot, slot)
+        span = (start, end, slot, has_past)
+        _save_history(q, history, span, target, head, 0, K, TAPS, BLOCK_K, BLOCK_TAPS)
+        _save_history(k, history, span, target, head, H * K, K, TAPS, BLOCK_K, BLOCK_TAPS)
+        _save_history(v, history, span, target, head, 2 * H * K, V, TAPS, BLOCK_V, BLOCK_TAPS)
+        tl.store(states.base + target * states.stride + cells, state, is_cell)
+
+
+@triton.jit
+def _save_history(
+    x: Rows,
+    history: History,
+    span: tuple[tl.tensor, ...],
+    target: tl.tensor,
+    head: tl.tensor,
+    FIRST_CHANNEL: tl.constexpr,
+    SIZE: tl.constexpr,
+    TAPS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCK_TAPS: tl.constexpr,
+) -> None:
+    start, end, slot, has_past = span
+    columns = head * SIZE + tl.arange(0, BLOCK)[None, :]
+    inside = tl.arange(0, BLOCK)[None, :] < SIZE
+    channels = FIRST_CHANNEL + columns
+    window = load_window(
+        x, history, start, slot, has_past, end, columns, channels, inside, TAPS, BLOCK_TAPS
+    )
+    # After fewer tokens than taps, old rows move within the slot.
+    tl.debug_barrier()
+    store_history(history, target, window, channels, inside, TAPS)

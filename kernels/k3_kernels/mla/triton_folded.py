@@ -1,0 +1,186 @@
+"""MLA for few new tokens: all heads attend to the cached latents themselves.
+
+`kv_b` is folded into the query and the output, so a cached row is read once for a block of heads.
+A token's context is split over several programs. The grid depends on the batch's shape only, and
+each program finds its share from the true length, so a captured graph serves any length.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from k3_kernels.mla.triton_pages import BATCH, Batch, find_token, locate
+from k3_kernels.mla.triton_project import project_heads
+from k3_kernels.triton_layout import Stack, dot_size, stack
+from k3_kernels.triton_numerics import dot, narrow, store
+from k3_kernels.triton_runtime import current_gpu
+
+# A shorter share would write nearly as many bytes of partial results as it reads.
+_SHORTEST_SHARE = tl.constexpr(256)
+# Even a batch that fills the GPU is split a little, as one context may be far longer than the rest.
+_FEWEST_SPLITS = 4
+
+
+def attend_folded(
+    out: Tensor, query: Tensor, kv_b: Tensor, gate: Tensor | None, pages: Tensor, batch: Batch
+) -> None:
+    gpu = current_gpu()
+    tokens, heads, query_size = query.shape
+    rank, (_, page_size, width) = kv_b.shape[-1], pages.shape
+    nope = query_size - (width - rank)
+    is_bf16 = query.dtype == torch.bfloat16
+    block_h = 32 if heads > 16 and is_bf16 and gpu.is_roomy else 16
+    block_t = (64 if gpu.is_roomy else 32) if is_bf16 else 16
+    head_blocks = triton.cdiv(heads, block_h)
+    longest = batch.page_table.shape[1] * page_size
+    splits = max(gpu.processors // (tokens * head_blocks), _FEWEST_SPLITS)
+    splits = min(splits, triton.cdiv(longest, _SHORTEST_SHARE.value))
+
+    folded = query.new_empty(tokens, heads, rank)
+    partials = query.new_empty(tokens, heads, splits, rank, dtype=torch.float32)
+    log_masses = query.new_empty(tokens, heads, splits, dtype=torch.float32)
+    project_heads(folded, query[..., :nope], kv_b[:, :nope])
+    _attend_share[(tokens * head_blocks, splits)](
+        partials,
+        log_masses,
+        folded,
+        stack(query[..., nope:]),
+        stack(pages),
+        *batch.arguments(),
+        SCALE=query_size**-0.5 * math.log2(math.e),
+        PAGE=page_size,
+        H=heads,
+        L=rank,
+        R=width - rank,
+        BLOCK_H=block_h,
+        BLOCK_L=dot_size(rank),
+        BLOCK_R=dot_size(width - rank),
+        BLOCK_T=block_t,
+        num_warps=4,
+        num_stages=3 if gpu.is_roomy else 2,
+    )
+    attended = folded  # whose queries are no longer needed
+    _merge_shares[(tokens, heads, triton.cdiv(rank, 128))](
+        attended,
+        partials,
+        log_masses,
+        batch.query_start,
+        batch.lengths,
+        len(batch.lengths),
+        splits,
+        H=heads,
+        L=rank,
+        BLOCK_L=128,
+        BLOCK_S=32,
+        BLOCK_T=block_t,
+    )
+    project_heads(out, attended, kv_b[:, nope:].mT, gate)
+
+
+@triton.jit
+def _share_size(seen: tl.tensor, splits: tl.tensor, BLOCK_T: tl.constexpr) -> tl.tensor:
+    return tl.maximum(tl.cdiv(seen, splits * BLOCK_T) * BLOCK_T, _SHORTEST_SHARE)
+
+
+@triton.jit(do_not_specialize=BATCH)
+def _attend_share(
+    partials: tl.tensor,
+    log_masses: tl.tensor,
+    folded: tl.tensor,
+    rope_query: Stack,
+    pages: Stack,
+    page_table: tl.tensor,
+    table_stride: tl.int64,
+    query_start: tl.tensor,
+    lengths: tl.tensor,
+    sequences: tl.int32,
+    SCALE: tl.constexpr,
+    PAGE: tl.constexpr,
+    H: tl.constexpr,
+    L: tl.constexpr,
+    R: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_L: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+) -> None:
+    """Heads are the columns of every product: tensor cores want 64 rows, and a rank has 12."""
+    HEAD_BLOCKS: tl.constexpr = (H + BLOCK_H - 1) // BLOCK_H
+    token, split, splits = tl.program_id(0) // HEAD_BLOCKS, tl.program_id(1), tl.num_programs(1)
+    row, seen = find_token(query_start, lengths, sequences, token)
+    share = _share_size(seen, splits, BLOCK_T)
+    end = tl.minimum((split + 1) * share, seen)
+    if split * share >= end:
+        return
+
+    token = token.to(tl.int64)
+    heads = tl.program_id(0) % HEAD_BLOCKS * BLOCK_H + tl.arange(0, BLOCK_H)[None, :]
+    ranks, ropes = tl.arange(0, BLOCK_L), tl.arange(0, BLOCK_R)
+    is_output = (ranks[:, None] < L) & (heads < H)
+    q_c = tl.load(folded + (token * H + heads) * L + ranks[:, None], is_output, 0.0)
+    rope_rows = rope_query.base + token * rope_query.outer_stride
+    rope_rows += heads.to(tl.int64) * rope_query.stride
+    q_r = tl.load(rope_rows + ropes[:, None], (ropes[:, None] < R) & (heads < H), 0.0)
+
+    peak = tl.full([1, BLOCK_H], -float("inf"), tl.float32)
+    masses = tl.zeros([BLOCK_T, BLOCK_H], tl.float32)
+    attended = tl.zeros([BLOCK_L, BLOCK_H], tl.float32)
+    for first in range(split * share, end, BLOCK_T):
+        positions = first + tl.arange(0, BLOCK_T)
+        cached = locate(pages, page_table + row * table_stride, positions, positions < end, PAGE)
+        real = positions[:, None] < end
+        c = tl.load(cached[:, None] + ranks[None, :], real & (ranks[None, :] < L), 0.0)
+        r = tl.load(cached[:, None] + L + ropes[None, :], real & (ropes[None, :] < R), 0.0)
+        scores = tl.where(real, dot(c, q_c, dot(r, q_r)) * SCALE, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 0, keep_dims=True))
+        kept, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak)
+        attended = dot(tl.trans(c), narrow(weights, c.dtype), attended * kept)
+        masses = masses * kept + weights
+        peak = new_peak
+
+    mass = tl.sum(masses, 0, keep_dims=True)
+    places = (token * H + heads) * splits + split
+    tl.store(partials + places * L + ranks[:, None], attended * (1 / mass), is_output)
+    tl.store(log_masses + places, peak + tl.log2(mass), heads < H)
+
+
+@triton.jit(do_not_specialize=["query_start", "lengths", "sequences", "splits"])
+def _merge_shares(
+    attended: tl.tensor,
+    partials: tl.tensor,
+    log_masses: tl.tensor,
+    query_start: tl.tensor,
+    lengths: tl.tensor,
+    sequences: tl.int32,
+    splits: tl.int32,
+    H: tl.constexpr,
+    L: tl.constexpr,
+    BLOCK_L: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    _row, seen = find_token(query_start, lengths, sequences, token)
+    if seen <= 0:
+        return
+    used = tl.cdiv(seen, _share_size(seen, splits, BLOCK_T))
+    place = token.to(tl.int64) * H + tl.program_id(1)
+    ranks = tl.program_id(2) * BLOCK_L + tl.arange(0, BLOCK_L)
+
+    peak, mass = -float("inf"), 0.0
+    total = tl.zeros([BLOCK_L], tl.float32)
+    for first in range(0, used, BLOCK_S):
+        split = first + tl.arange(0, BLOCK_S)
+        shares, real = place * splits + split, split < used
+        scores = tl.load(log_masses + shares, real, -float("inf"))
+        pointers = partials + shares[:, None] * L + ranks[None, :]
+        values = tl.load(pointers, real[:, None] & (ranks[None, :] < L), 0.0)
+        new_peak = tl.maximum(peak, tl.max(scores))
+        kept, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak)
+        total = total * kept + tl.sum(weights[:, None] * values, 0)
+        mass = mass * kept + tl.sum(weights)
+        peak = new_peak
+    store(attended + place * L + ranks, total / mass, ranks < L)

@@ -1,0 +1,83 @@
+"""Whether the Triton kernels can run, and the facts about the GPU that size their tiles."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+from k3_kernels.kernel_set import KernelsUnavailableError
+
+_OLDEST_TRITON = (3, 6)
+_OLDEST_CAPABILITY = (8, 0)  # the first with bf16 tensor cores
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    processors: int
+    shared_memory: int  # bytes that one program may use
+    warp_size: int = 32
+    overlaps_launches: bool = False  # has programmatic dependent launch
+
+    @property
+    def is_roomy(self) -> bool:
+        """Whether the largest tiles fit, as from Hopper on in the data-centre line."""
+        return self.shared_memory >= 200 * 1024
+
+    def warps(self, elements: int, per_thread: int) -> int:
+        """Warps that leave each thread about `per_thread` of a power-of-two count of elements."""
+        return min(max(elements // (per_thread * self.warp_size), 1), 512 // self.warp_size)
+
+
+# The interpreter runs an H100's tiles, but one program at a time: more splits would gain nothing.
+INTERPRETER = Gpu(processors=8, shared_memory=227 * 1024)
+
+
+def current_gpu() -> Gpu:
+    import triton
+
+    if triton.knobs.runtime.interpret:
+        return INTERPRETER
+    driver = triton.runtime.driver.active
+    return _query(driver, driver.get_current_device())
+
+
+@cache
+def _query(driver: Any, index: int) -> Gpu:
+    target, properties = driver.get_current_target(), driver.utils.get_device_properties(index)
+    return Gpu(
+        processors=properties["multiprocessor_count"],
+        shared_memory=properties["max_shared_mem"],
+        warp_size=target.warp_size,
+        overlaps_launches=target.backend == "cuda" and target.arch >= 90,
+    )
+
+
+def describe(device: torch.device) -> str:
+    try:
+        import triton
+    except ImportError as error:
+        raise KernelsUnavailableError(
+            f"Triton cannot be imported ({error}). Install a GPU build of torch, which brings it."
+        ) from error
+
+    version = f"Triton {triton.__version__}"
+    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+        raise KernelsUnavailableError(
+            f"{version} is too old for these kernels. Install torch 2.11 or later, with its Triton."
+        )
+    if triton.knobs.runtime.interpret:
+        return f"{version}, interpreted: slow, for checks only"
+    if device.type != "cuda":
+        raise KernelsUnavailableError(
+            f"The Triton kernels need an NVIDIA or AMD GPU, and the device is {device}. Choose the "
+            "cpu kernels, or set TRITON_INTERPRET=1 to check these slowly without a GPU."
+        )
+
+    name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
+    if torch.version.hip is None and capability < _OLDEST_CAPABILITY:
+        raise KernelsUnavailableError(
+            f"{name} (compute capability {capability[0]}.{capability[1]}) has no bf16 tensor "
+            "cores. Use an Ampere or later GPU, or choose the reference kernels."
+        )
+    return f"{version} on {name}"
