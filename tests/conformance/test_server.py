@@ -1,0 +1,60 @@
+"""The host's own `serve` command, over HTTP."""
+
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.checkpoints import TINY, WIDE, golden
+from tests.hosts.expected import TOLERANCE, assert_golden, tokens
+from tests.hosts.server import Server
+
+
+def test_serve_needs_no_flag(host):
+    with Server(host, WIDE, dtype=None) as server:
+        server.wait_until_ready()
+        answers = [server.api.complete(case.prompt, 1) for case in golden(WIDE)]
+        assert "with kernels: cpu (" in server.log
+    # This is bf16, so it is only near the golden values.
+    for case, answer in zip(golden(WIDE), answers, strict=True):
+        assert answer.logprobs[0] == pytest.approx(case.logprobs[0], abs=0.1)
+
+
+@pytest.fixture(scope="module")
+def server(host):
+    with Server(host, TINY, chunk=128, cramped=True) as server:
+        yield server.wait_until_ready()
+
+
+def test_golden(server):
+    assert_golden(golden(TINY), [server.api.complete(case.prompt, 16) for case in golden(TINY)])
+
+
+def test_200_requests_from_16_clients_with_cancellation_and_preemption(server):
+    rng = random.Random(0)
+    stems = [tokens(length, length) for length in (1, 60, 118, 250)]
+    distinct = [
+        (rng.choice(stems) + tokens(rng.randint(1, 9), seed), rng.randint(1, 30))
+        for seed in range(40)
+    ]
+    solo = [server.api.complete(*request) for request in distinct]
+    preemptions = server.api.preemptions()
+
+    def client(number):
+        prompt, max_tokens = distinct[number % len(distinct)]
+        if number % 7 == 0:
+            server.api.abandon(prompt, 200)
+            return
+        answer, expected = server.api.complete(prompt, max_tokens), solo[number % len(distinct)]
+        assert answer.tokens == expected.tokens
+        assert answer.logprobs == pytest.approx(expected.logprobs, abs=TOLERANCE)
+
+    with ThreadPoolExecutor(16) as clients:
+        list(clients.map(client, range(200)))
+
+    assert server.api.preemptions() > preemptions
+    deadline = time.monotonic() + 60
+    while (leaks := server.api.leaks()) and time.monotonic() < deadline:
+        time.sleep(0.5)
+    assert not leaks

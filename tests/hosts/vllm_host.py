@@ -1,0 +1,166 @@
+import json
+import os
+import re
+from typing import ClassVar
+
+from tests.hosts.options import Answer
+
+
+def engine_arguments(options):
+    arguments = {}
+    if options.dtype:
+        arguments["dtype"] = options.dtype
+    if options.chunk:
+        arguments |= {"max_num_batched_tokens": options.chunk, "max_num_seqs": 16}
+    if options.cramped:
+        arguments |= {"max_model_len": 512, "num_gpu_blocks_override": 16}
+    if options.one_slot:
+        arguments |= {"max_num_seqs": 1, "enable_prefix_caching": False}
+    if options.tp > 1 or options.pp > 1:
+        arguments |= {"tensor_parallel_size": options.tp, "pipeline_parallel_size": options.pp}
+    if options.ep:
+        arguments["enable_expert_parallel"] = True
+    return arguments | options.extra
+
+
+class Probe:
+    """Mixed into each worker."""
+
+    def fill_caches_with_nan(self):
+        for layer in self.model_runner.get_model().cache_layers.values():
+            for pool in layer.kv_cache if isinstance(layer.kv_cache, tuple) else [layer.kv_cache]:
+                pool.fill_(float("nan"))
+
+    def describe(self):
+        import torch
+
+        model = self.model_runner.get_model()
+        return {
+            "runner": type(self.model_runner).__name__,
+            "threads": torch.get_num_threads(),
+            "layers": list(model.placement.layers),
+            "expert_groups": model.placement.expert_groups,
+            "tensor_ranks": model.placement.tensor.ranks,
+            "backends": sorted(
+                {layer.get_attn_backend().get_name() for layer in model.cache_layers.values()}
+            ),
+        }
+
+
+class Driver:
+    def __init__(self, folder, options):
+        # In one process, a batch reaches the scheduler whole and steps can be counted.
+        os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+        from vllm import LLM
+
+        defaults = {"skip_tokenizer_init": True, "kv_cache_memory_bytes": 1 << 28}
+        self.llm = LLM(
+            folder,
+            disable_log_stats=False,
+            worker_extension_cls=f"{__name__}.Probe",
+            **defaults | engine_arguments(options),
+        )
+
+    def generate(self, prompts, max_tokens, **sampling):
+        return [self._answer(output) for output in self.outputs(prompts, max_tokens, **sampling)]
+
+    def outputs(self, prompts, max_tokens, **sampling):
+        inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+        return self.llm.generate(inputs, self._sampling(max_tokens, sampling), use_tqdm=False)
+
+    def generate_with_preemption(self, prompts, max_tokens):
+        engine, finished, preempted = self.llm.llm_engine, {}, set()
+        for index, prompt in enumerate(prompts):
+            engine.add_request(str(index), {"prompt_token_ids": prompt}, self._sampling(max_tokens))
+        while engine.has_unfinished_requests():
+            for output in engine.step():
+                if output.finished:
+                    finished[int(output.request_id)] = self._answer(output)
+                elif len(output.outputs[0].token_ids) == 3 and output.request_id not in preempted:
+                    preempted.add(output.request_id)
+                    assert engine.reset_prefix_cache(reset_running_requests=True)
+        return [finished[index] for index in range(len(prompts))]
+
+    def prompt_logprobs(self, prompt):
+        (output,) = self.outputs([prompt], 1, prompt_logprobs=0)
+        pairs = zip(prompt[1:], output.prompt_logprobs[1:], strict=True)
+        return [entry[token].logprob for token, entry in pairs]
+
+    def preemptions(self):
+        return sum(m.value for m in self.llm.get_metrics() if m.name == "vllm:num_preemptions")
+
+    def forget(self):
+        assert self.llm.reset_prefix_cache()
+        self.llm.collective_rpc("fill_caches_with_nan")
+
+    def geometry(self):
+        """The block that H2 speaks of, and the grid that hits land on."""
+        cache = self.llm.llm_engine.vllm_config.cache_config
+        return {"block": cache.block_size, "hit_unit": cache.prefix_match_unit}
+
+    def ranks(self):
+        return self.llm.collective_rpc("describe")
+
+    @staticmethod
+    def _sampling(max_tokens, sampling=None):
+        from vllm import SamplingParams
+
+        greedy = {"temperature": 0, "logprobs": 0, "ignore_eos": True}
+        return SamplingParams(max_tokens=max_tokens, **greedy | (sampling or {}))
+
+    @staticmethod
+    def _answer(output):
+        (choice,) = output.outputs
+        pairs = zip(choice.token_ids, choice.logprobs, strict=True)
+        logprobs = [entry[token].logprob for token, entry in pairs]
+        return Answer(list(choice.token_ids), logprobs, output.num_cached_tokens)
+
+
+class Api:
+    ENV: ClassVar = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+
+    def __init__(self, http):
+        self.http = http
+
+    @staticmethod
+    def serve_arguments(folder, options):
+        words = ["serve", folder]
+        for name, value in engine_arguments(options).items():
+            flag = name.replace("_", "-")
+            if isinstance(value, bool):
+                words.append(f"--{flag}" if value else f"--no-{flag}")
+            else:
+                words += [f"--{flag}", json.dumps(value) if isinstance(value, dict) else value]
+        return words
+
+    def complete(self, prompt, max_tokens):
+        body = self._body(prompt, max_tokens) | {"logprobs": 0, "return_tokens_as_token_ids": True}
+        response = self.http.post("/v1/completions", json=body)
+        assert response.is_success, response.text
+        (choice,) = response.json()["choices"]
+        return Answer(choice["token_ids"], choice["logprobs"]["token_logprobs"])
+
+    def abandon(self, prompt, max_tokens):
+        """Hang up on a stream after its first event."""
+        body = self._body(prompt, max_tokens) | {"stream": True}
+        with self.http.stream("POST", "/v1/completions", json=body) as response:
+            assert next(response.iter_lines()).startswith("data: ")
+
+    def preemptions(self):
+        return self._metric("num_preemptions_total")
+
+    def leaks(self):
+        """What is still held. Once the server is idle, nothing should be."""
+        held = {
+            name: self._metric(name) for name in ("num_requests_running", "kv_cache_usage_perc")
+        }
+        return {name: value for name, value in held.items() if value}
+
+    def _metric(self, name):
+        (value,) = re.findall(rf"^vllm:{name}{{.*}} (\S+)$", self.http.get("/metrics").text, re.M)
+        return float(value)
+
+    @staticmethod
+    def _body(prompt, max_tokens):
+        greedy = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
+        return {"prompt": prompt, "max_tokens": max_tokens, **greedy}
