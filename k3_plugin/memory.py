@@ -1,6 +1,9 @@
 """How much of a CPU machine's memory the cache takes."""
 
 import math
+import mmap
+
+import torch
 
 from k3_plugin.checkpoint.layout import plan
 from k3_plugin.errors import K3Error
@@ -30,3 +33,8 @@ def cache_budget(available: int, weights: int, fraction: float | None = None) ->
             f"{weights / 2**30:.1f} GiB of weights. Raise the memory fraction, or leave it unset."
         )
     return budget
+
+
+def untouched_zeros(size: int) -> torch.Tensor:
+    """Bytes that take no memory until they are written."""
+    return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)

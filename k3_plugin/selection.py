@@ -44,6 +44,13 @@ def choose_model(mode: PluginMode, device_type: str) -> ModelChoice:
     )
 
 
+def gpu_needed(host: str, architecture: str) -> K3Error:
+    return K3Error(
+        f"{host} found no GPU, and k3-plugin's CPU platform serves only "
+        f"{' and '.join(ARCHITECTURES)}. For {architecture}, use a GPU or {host}'s CPU build."
+    )
+
+
 def choose_kernels(choice: KernelChoice, device: torch.device) -> KernelSelection:
     fastest: KernelName = "cpu" if device.type == "cpu" else "triton"
     try:

@@ -1,9 +1,8 @@
-"""Every use of vLLM's internals, with its reason. tests/vllm/test_compat.py pins each one.
+"""Every use of vLLM's internals, with its reason. tests/vllm runs each against the real host.
 
 vLLM is imported inside each function, as one of them runs before vLLM knows its platform.
 """
 
-import mmap
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -84,13 +83,11 @@ def keep_threads() -> None:
 
 def commit_memory_on_use(model_runner: Any) -> None:
     """vLLM writes zeros over its cache and its token table, which is 1 GiB at K3's context."""
-    import torch
     from vllm.v1.worker import utils
 
-    def untouched_zeros(size: int, device: object = None) -> torch.Tensor:
-        return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
+    from k3_plugin.memory import untouched_zeros
 
-    utils._allocate_kv_cache_buffer = untouched_zeros
+    utils._allocate_kv_cache_buffer = lambda size, device=None: untouched_zeros(size)
     table = model_runner.req_states.all_token_ids
     model_runner.req_states.all_token_ids = (
         untouched_zeros(table.nbytes).view(table.dtype).view(table.shape)

@@ -4,10 +4,9 @@ import torch
 from vllm.config import VllmConfig
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from k3_plugin.errors import K3Error
 from k3_plugin.machine import available_bytes, thread_count
 from k3_plugin.memory import cache_budget, weight_bytes
-from k3_plugin.selection import ARCHITECTURES
+from k3_plugin.selection import ARCHITECTURES, gpu_needed
 from k3_vllm import compat, logger
 from k3_vllm.cpu.runner_ops import RUNNER_OPS
 
@@ -18,10 +17,7 @@ _ENOUGH_REQUESTS = 256
 class K3CpuWorker(CPUWorker):
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         if (architecture := vllm_config.model_config.architecture) not in ARCHITECTURES:
-            raise K3Error(
-                f"vLLM found no GPU, and k3-plugin's CPU platform serves only "
-                f"{' and '.join(ARCHITECTURES)}. For {architecture}, use a GPU or vLLM's CPU build."
-            )
+            raise gpu_needed("vLLM", architecture)
         compat.supply_runner_ops(RUNNER_OPS)
         compat.sample_without_triton()
         super().__init__(vllm_config, *args, **kwargs)
