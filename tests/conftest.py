@@ -5,6 +5,8 @@ import torch
 
 from k3_kernels.kernel_set import load_kernels
 
+pytest.register_assert_rewrite("tests.hosts", "tests.kernels.checks")
+
 GPU = torch.cuda.is_available()
 if not GPU:
     # Triton reads this when a kernel is defined.

@@ -11,7 +11,6 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec
 
 from k3_kernels.kda import KdaCache
@@ -20,6 +19,7 @@ from k3_kernels.sequences import Sequences
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.step import kda_slot_shapes
 from k3_vllm.backends import SNAPSHOT_ALIGNMENT, KdaBackend, MlaBackend
+from k3_vllm.page_index import MlaPageManager
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -65,7 +65,7 @@ class MlaCacheLayer(nn.Module, AttentionLayerBase):
         return MlaBackend
 
     def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
-        return FullAttentionManager.layer_config(
+        return MlaPageManager.layer_config(
             MLAAttentionSpec(
                 block_size=vllm_config.cache_config.block_size,
                 num_kv_heads=1,
@@ -76,11 +76,32 @@ class MlaCacheLayer(nn.Module, AttentionLayerBase):
         )
 
 
+CacheLayer = KdaCacheLayer | MlaCacheLayer
+
+
+def declare_cache_layers(
+    vllm_config: VllmConfig, config: K3Config, indices: range
+) -> dict[int, CacheLayer]:
+    declared = vllm_config.compilation_config.static_forward_context
+    layers: dict[int, CacheLayer] = {}
+    for index in indices:
+        kind = KdaCacheLayer if index in config.kda_layers else MlaCacheLayer
+        name = f"model.layers.{index}.self_attn"
+        layers[index] = declared[name] = kind(vllm_config, config, name)
+
+    # vLLM sizes blocks from a stage's MLA layers and asserts that it has a state layer. A spare
+    # cache of the kind that a stage lacks lets a pipeline be cut anywhere.
+    for kind in {KdaCacheLayer, MlaCacheLayer} - set(map(type, layers.values())):
+        name = f"model.layers.{indices.start}.spare"
+        declared[name] = kind(vllm_config, config, name)
+    return layers
+
+
 @dataclass(frozen=True)
 class VllmStep:
     """Joins each layer's cache with this step's metadata, as the model's `Step`."""
 
-    layers: Mapping[int, KdaCacheLayer | MlaCacheLayer]
+    layers: Mapping[int, CacheLayer]
     metadata: Mapping[str, Any]
 
     @property

@@ -54,7 +54,7 @@ def adapt_engine_config(vllm_config: VllmConfig) -> None:
     # Workers check it too, but only an error raised here reaches the caller of `LLM(...)`.
     if Path(model_config.model).is_dir():
         Checkpoint(Path(model_config.model), config)
-    _prefer_fine_hits(vllm_config, config)
+    _prefer_fine_hits(vllm_config)
     _capture_only_decodes(vllm_config)
 
 
@@ -87,10 +87,9 @@ def _refuse_unsupported(vllm_config: VllmConfig) -> None:
         )
 
 
-def _prefer_fine_hits(vllm_config: VllmConfig, config: K3Config) -> None:
+def _prefer_fine_hits(vllm_config: VllmConfig) -> None:
     cache = vllm_config.cache_config
-    hybrid = 0 < len(config.kda_layers) < config.num_layers
-    if cache.enable_prefix_caching and hybrid:
+    if cache.enable_prefix_caching:
         if cache.prefix_match_unit is None:
             cache.prefix_match_unit = math.gcd(PREFIX_MATCH_UNIT, cache.block_size)
         # Else requests that share less than a block, such as a system prompt, would never hit.

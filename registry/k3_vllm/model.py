@@ -23,10 +23,9 @@ from k3_plugin.selection import choose_kernels, choose_model
 from k3_plugin.settings import Settings
 from k3_vllm import logger
 from k3_vllm.cache_layers import (
-    KdaCacheLayer,
-    MlaCacheLayer,
     Shapes,
     VllmStep,
+    declare_cache_layers,
     kda_state_dtypes,
     kda_state_shapes,
 )
@@ -47,13 +46,7 @@ class KimiLinearForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP):
             tensor=Share(tensor.rank_in_group, tensor.world_size),
             expert_groups=expert_groups(vllm_config),
         )
-
-        self.cache_layers: dict[int, KdaCacheLayer | MlaCacheLayer] = {}
-        for index in self.placement.layers:
-            kind = KdaCacheLayer if index in config.kda_layers else MlaCacheLayer
-            layer = kind(vllm_config, config, f"model.layers.{index}.self_attn")
-            self.cache_layers[index] = layer
-            vllm_config.compilation_config.static_forward_context[layer.prefix] = layer
+        self.cache_layers = declare_cache_layers(vllm_config, config, self.placement.layers)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Maps the checkpoint itself. vLLM's stream, which would read it all, is never started."""

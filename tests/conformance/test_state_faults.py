@@ -20,6 +20,7 @@ class TestOddModel:
         config = checkpoints.read_config(**ODD)
         tensors = checkpoints.random_tensors(config)
         tensors[f"{PREFIX}embed_tokens.weight"][POISON] = torch.nan
+        tensors["language_model.lm_head.weight"][POISON] = 0  # so that it is never generated
         for name in [name for name in tensors if name.endswith("A_log")]:
             tensors[name] = torch.cat([tensors[name], torch.full([17], torch.nan)])  # M7
         source = checkpoints.write(tmp_path_factory.mktemp("odd"), config, tensors, shards=3)
@@ -94,6 +95,8 @@ def test_h3_a_600_token_prompt_hits_at_real_widths(host, tmp_path):
     folder, prompt = checkpoints.write(tmp_path, config), tokens(600, 1)
     with Engine(host, folder) as engine:
         (cold,), (warm,) = (engine.generate([prompt]) for _ in range(2))
+        forks = [engine.generate([prompt[:200] + tokens(30, seed)], 1)[0] for seed in (2, 3)]
+    assert forks[1].cached == 192  # H1 holds inside such a block too
     assert cold.cached == 0
     assert warm.cached >= 576
     assert warm.tokens == cold.tokens
