@@ -1,0 +1,139 @@
+"""The attention backends. They describe a step to the model, which runs the kernels.
+
+Under a CUDA graph, a batch's tensors are views of SGLang's lasting input buffers, and all that is
+derived from them in `init_forward_metadata_in_graph` is replayed with the graph. Nothing here reads
+a value back from the device. Capture has never run on a GPU.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.layers.attention.hybrid_linear_attn_backend import MambaAttnBackendBase
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from torch import Tensor
+
+from k3_kernels.kda import KdaCache
+from k3_kernels.mla import MlaCache
+from k3_kernels.sequences import Sequences
+
+
+class MlaMetadata(NamedTuple):
+    sequences: Sequences
+    page_table: Tensor
+
+
+class KdaMetadata(NamedTuple):
+    slots: Tensor
+    snapshot_after: Tensor | None = None
+    snapshot_slots: Tensor | None = None
+
+
+class MlaBackend(AttentionBackend):
+    forward_metadata: MlaMetadata
+
+    def __init__(self, runner: Any) -> None:
+        super().__init__()
+        self.req_to_token_pool = runner.req_to_token_pool
+        self.token_to_kv_pool = runner.token_to_kv_pool
+        self.runner_ids = runner.runner_ids
+        self.page_size = runner.page_size
+        self.context_length = runner.model_config.context_len
+
+    def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
+        sequences = _sequences(forward_batch, int(forward_batch.seq_lens_cpu.max()))
+        self.forward_metadata = MlaMetadata(sequences, self._page_table(forward_batch))
+
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        table = self.req_to_token_pool.req_to_token
+        self._graph_table = table.new_zeros(max_bs, -(-self.context_length // self.page_size))
+
+    def get_cuda_graph_seq_len_fill_value(self) -> int:
+        """The kernels take a sequence of length 0 for padding."""
+        return 0
+
+    def init_forward_metadata_out_graph(
+        self, forward_batch: ForwardBatch, in_capture: bool = False
+    ) -> None:
+        """A graph would copy the whole context's pages each step, so this is kept outside it."""
+        table = self._page_table(forward_batch)
+        self._graph_table[: len(table), : table.shape[1]] = table
+
+    def init_forward_metadata_in_graph(self, forward_batch: ForwardBatch) -> None:
+        self.forward_metadata = MlaMetadata(
+            _sequences(forward_batch, self.context_length),
+            self._graph_table[: forward_batch.batch_size],
+        )
+
+    def cache(self, layer: int) -> MlaCache:
+        rows = self.kv_layers.read(layer).key()  # waits for a layer that HiCache is loading back
+        pages = rows.view(-1, self.page_size, rows.shape[-1])
+        return MlaCache(pages, self.forward_metadata.page_table)
+
+    def _page_table(self, batch: ForwardBatch) -> Tensor:
+        longest = int(batch.seq_lens_cpu.max())
+        first_slots = self.req_to_token_pool.req_to_token[:, : longest : self.page_size]
+        return first_slots[batch.req_pool_indices] // self.page_size
+
+
+class KdaBackend(MambaAttnBackendBase):
+    """The kernels write the radix cache's snapshots as they pass them, in prefill and in decode."""
+
+    forward_metadata: KdaMetadata
+
+    def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
+        slots = self.req_to_token_pool.get_mamba_indices(forward_batch.req_pool_indices).int()
+        wanted = forward_batch.mamba_track_mask
+        if wanted is None:
+            self.forward_metadata = KdaMetadata(slots)
+            return
+        decoding = forward_batch.forward_mode.is_decode()
+        after = wanted if decoding else forward_batch.mamba_track_aligned_lens() * wanted
+        self.forward_metadata = KdaMetadata(
+            slots, after.int(), forward_batch.mamba_track_indices.int()
+        )
+
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        """SGLang's input buffers are all that a replay needs."""
+
+    def init_forward_metadata_out_graph(
+        self, forward_batch: ForwardBatch, in_capture: bool = False
+    ) -> None:
+        """The snapshot mask is not in the batch that a replay passes here."""
+
+    def init_forward_metadata_in_graph(self, forward_batch: ForwardBatch) -> None:
+        self.init_forward_metadata(forward_batch)
+
+    def cache(self, layer: int) -> KdaCache:
+        pools = self.state_layer_cache(layer)  # waits for a layer that HiCache is loading back
+        return KdaCache(pools.conv[0], pools.temporal, *self.forward_metadata)
+
+
+@dataclass(frozen=True)
+class SglangStep:
+    """The two backends as the model's `Step`."""
+
+    mla: MlaBackend
+    kda: KdaBackend
+
+    @property
+    def sequences(self) -> Sequences:
+        return self.mla.forward_metadata.sequences
+
+    def kda_cache(self, layer: int) -> KdaCache:
+        return self.kda.cache(layer)
+
+    def mla_cache(self, layer: int) -> MlaCache:
+        return self.mla.cache(layer)
+
+
+def _sequences(batch: ForwardBatch, max_length: int) -> Sequences:
+    count, lengths = batch.batch_size, batch.seq_lens.int()
+    if batch.forward_mode.is_decode():
+        starts = torch.arange(count + 1, dtype=torch.int32, device=lengths.device)
+        return Sequences(starts, lengths, count, 1, max_length)
+    # A mixed batch has its decodes last, so none of them counts as leading.
+    starts = F.pad(batch.extend_seq_lens.cumsum(0, dtype=torch.int32), (1, 0))
+    return Sequences(starts, lengths, 0, max(batch.extend_seq_lens_cpu), max_length)

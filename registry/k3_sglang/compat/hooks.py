@@ -1,0 +1,76 @@
+"""Where the plugin attaches itself, on any device.
+
+SGLang is imported inside each function, as one of them runs before SGLang knows its platform.
+"""
+
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+_BUILT_IN_PLATFORMS = ("cpu", "cuda", "rocm", "npu", "xpu", "musa", "mps", "mlu")
+
+
+def another_platform_works(ours: Callable[[], str | None]) -> bool:
+    """SGLang does not tell a platform plugin what else it found, so run its detectors again."""
+    from sglang.srt import platforms
+    from sglang.srt.plugins import PLATFORM_PLUGINS_GROUP, load_plugins_by_group
+
+    def offers(detect: Callable[[], str | None]) -> bool:
+        try:
+            return detect() is not None
+        except Exception:  # SGLang also takes a failed detector to mean "not here"
+            return False
+
+    if any(getattr(platforms, f"_is_{name}_available")() for name in _BUILT_IN_PLATFORMS):
+        return True
+    if find_spec("habana_frameworks"):  # SGLang serves on Gaudi with no platform class
+        return True
+    plugins = load_plugins_by_group(PLATFORM_PLUGINS_GROUP).values()
+    return any(offers(detect) for detect, _ in plugins if detect is not ours)
+
+
+def after_publish(prepare: Callable[[Any, str], None]) -> None:
+    """A plugin is loaded before its process knows the model, or its own role. `publish` knows both.
+
+    An error raised there stops the process, and what a role does not need is never imported.
+    """
+    from sglang.srt import runtime_context
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    def hook(_: Any, server_args: Any, *, role: str, **others: Any) -> None:
+        prepare(server_args, role)
+
+    original = runtime_context.publish
+    HookRegistry.register("sglang.srt.runtime_context.publish", hook, HookType.AFTER)
+    HookRegistry.apply_hooks()
+    if runtime_context.publish is original:  # the registry only logs its failures
+        raise RuntimeError("the hook on runtime_context.publish was not applied")
+
+
+def register_models(package: str) -> None:
+    """`ModelRegistry.register` imports all 300 built-in models first, which takes seconds.
+
+    A registry that starts from an external package imports them only when one is asked for.
+    """
+    from sglang.srt.environ import envs
+
+    variable = envs.SGLANG_EXTERNAL_MODEL_PACKAGE
+    with variable.override(variable.get() or package):
+        registry = import_module("sglang.srt.models.registry")
+    registry.ModelRegistry.models.update(registry.import_model_classes(package, strict=True))
+
+
+def replace_linear_backend(backend: Callable[[Any], Any]) -> None:
+    """For a Kimi config SGLang builds its own KDA backend, and asks only out-of-tree platforms."""
+    from sglang.srt.layers.attention import attention_registry
+
+    replace(
+        attention_registry, "_create_linear_attention_backend", lambda runner, _: backend(runner)
+    )
+
+
+def replace(owner: Any, name: str, replacement: Any) -> None:
+    """Fails if SGLang has renamed the attribute, where assigning would do nothing."""
+    getattr(owner, name)
+    setattr(owner, name, replacement)

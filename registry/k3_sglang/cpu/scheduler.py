@@ -1,0 +1,34 @@
+"""Gives a scheduler its share of the machine's cores and memory."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.runtime_context import get_parallel
+
+from k3_plugin.machine import available_bytes, thread_count
+from k3_plugin.memory import cache_budget, weight_bytes
+from k3_sglang.compat import cpu as compat
+from k3_sglang.cpu import on_our_platform
+
+
+def fit_to_cpu(server_args: Any) -> None:
+    args = resolving_view(server_args)
+    ranks_here = max(args.dp_size * args.tp_size * args.pp_size // args.nnodes, 1)
+    # The record keeps what the user gave, where the view has SGLang's estimate for a GPU.
+    compat.size_pools_by(partial(_agreed_budget, ranks_here, server_args.mem_fraction_static))
+    compat.commit_pools_on_use()
+    if on_our_platform():
+        compat.run_without_native_kernels()
+        compat.skip_pinning()
+        torch.set_num_threads(thread_count(ranks_here))
+
+
+def _agreed_budget(ranks_here: int, fraction: float | None, model: Any) -> int:
+    """Every rank schedules for itself, so all must have pools of one size."""
+    weights = weight_bytes(model.k3_config, model.placement)
+    budget = torch.tensor(cache_budget(available_bytes() // ranks_here, weights, fraction))
+    ranks = get_parallel().world_group.cpu_group
+    torch.distributed.all_reduce(budget, torch.distributed.ReduceOp.MIN, ranks)
+    return int(budget)

@@ -1,0 +1,55 @@
+"""Reads the model's config apart from SGLang, whose copy is padded and loses the quantisation."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from k3_plugin.byte_order_mark import tolerate_in_configs
+from k3_plugin.checkpoint.folder import locate, read_json
+from k3_plugin.model.config import K3Config
+from k3_plugin.model.fields import Fields
+from k3_plugin.model.transformers_dialect import in_released_spelling
+
+
+def peek_architecture(args: Any) -> str | None:
+    """None if the config cannot be read, which is left for SGLang to report."""
+    from transformers import PreTrainedConfig
+
+    tolerate_in_configs()
+    try:
+        stored, _ = PreTrainedConfig.get_config_dict(args.model_path, revision=args.revision)
+    except (OSError, ValueError):
+        return None
+    return next(iter(_overridden(stored, _overrides(args)).get("architectures") or ()), None)
+
+
+def find_checkpoint(args: Any) -> tuple[Path, K3Config]:
+    folder = locate(args.model_path, args.revision, args.download_dir)
+    stored = read_json(folder / "config.json")
+    return folder, K3Config.from_dict(_overridden(stored, _overrides(args)))
+
+
+def overrides_for_host(args: Any, folder: Path) -> str:
+    """The user's `--json-model-override-args`, and what SGLang needs to size our caches."""
+    # SGLang would look for MXFP4 kernels of its own, and refuse fp32.
+    ours: dict[str, Any] = {"quantization_config": None}
+    stored = Fields(read_json(folder / "config.json"))
+    if "linear_attn_config" not in stored and "text_config" not in stored:
+        ours["linear_attn_config"] = in_released_spelling(stored).get("linear_attn_config")
+    return json.dumps(ours | _overrides(args))
+
+
+def _overrides(args: Any) -> dict[str, Any]:
+    overrides = json.loads(args.json_model_override_args)
+    if overrides.get("quantization_config") is None:
+        overrides.pop("quantization_config", None)
+    return overrides
+
+
+def _overridden(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """As in SGLang, an override of the text config changes only the fields that it names."""
+    merged = {**stored, **overrides}
+    if "text_config" in stored and "text_config" in overrides:
+        merged["text_config"] = stored["text_config"] | overrides["text_config"]
+    return merged

@@ -1,0 +1,1 @@
+"""SGLang's registry takes a package, and the `EntryClass` of each module in it."""

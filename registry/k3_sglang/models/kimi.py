@@ -1,0 +1,105 @@
+"""The model classes that SGLang builds. They translate, and hold no maths."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.distributed import get_pp_indices
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch, PPProxyTensors
+from sglang.srt.model_executor.forward_context import get_attn_backend
+from sglang.srt.runtime_context import get_parallel, get_server_args
+from torch import Tensor, nn
+
+from k3_plugin.errors import K3Error
+from k3_plugin.loading import load_model
+from k3_plugin.model.parallel import Collectives, Placement, Share
+from k3_plugin.model.stack import K3Model
+from k3_plugin.model.step import Residual
+from k3_plugin.selection import choose_kernels, choose_model
+from k3_plugin.settings import Settings
+from k3_sglang import logger
+from k3_sglang.backends import SglangStep
+from k3_sglang.compat.logits import HeadLogitsProcessor
+from k3_sglang.model_config import find_checkpoint
+
+# SGLang's graph runner keeps buffers under these names for what one stage passes to the next.
+RUNNING_SUM, BANK = "hidden_states", "attn_res_bank"
+
+
+class KimiLinearForCausalLM(nn.Module):
+    core: K3Model
+
+    def __init__(self, config: Any, quant_config: None = None, prefix: str = "") -> None:
+        super().__init__()
+        self.config = config
+        self.device, self.dtype = torch.get_default_device(), torch.get_default_dtype()
+        self.folder, self.k3_config = find_checkpoint(resolving_view(get_server_args()))
+        parallel = get_parallel()
+        self.start_layer, self.end_layer = get_pp_indices(
+            self.k3_config.num_layers, parallel.pp_rank, parallel.pp_size
+        )
+        self.placement = Placement(
+            layers=range(self.start_layer, self.end_layer),
+            tensor=Share(parallel.tp_rank, parallel.tp_size),
+            expert_groups=parallel.moe_ep_size,
+        )
+        self.logits_processor = HeadLogitsProcessor(config.get_text_config())
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Maps the checkpoint itself. SGLang's stream, which would read it all, never starts."""
+        if hasattr(self, "core"):
+            raise K3Error("k3-plugin cannot replace its weights while it runs. Restart the engine.")
+        settings, parallel = Settings.from_environment(), get_parallel()
+        selection = choose_kernels(settings.kernels, self.device)
+        self.core = load_model(
+            self.folder,
+            self.k3_config,
+            selection.kernels,
+            self.device,
+            self.dtype,
+            self.placement,
+            Collectives(parallel.tp_group.all_reduce, parallel.tp_group.all_gather),
+        )
+        if parallel.tp_rank == parallel.pp_rank == 0 or selection.fallback_reason:
+            choice = choose_model(settings.plugin, self.device.type)
+            selection.announce(logger, type(self).__name__, choice)
+
+    @torch.no_grad()
+    def forward(
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        forward_batch: ForwardBatch,
+        input_embeds: Tensor | None = None,
+        pp_proxy_tensors: PPProxyTensors | None = None,
+    ) -> LogitsProcessorOutput | PPProxyTensors:
+        inputs: Tensor | Residual
+        if not self.core.is_first:
+            inputs = self._received(pp_proxy_tensors)
+        elif input_embeds is not None:
+            inputs = input_embeds.to(self.dtype, copy=True)
+        else:
+            inputs = self.core.embed(input_ids)
+
+        backends = get_attn_backend()
+        step = SglangStep(backends.full_attn_backend, backends.linear_attn_backend)
+        outputs = self.core(inputs, step)
+        if not isinstance(outputs, Residual):
+            return self.logits_processor(input_ids, outputs, self.core.head, forward_batch)
+        bank = {BANK: outputs.bank} if self.k3_config.residual_block_size else {}
+        return PPProxyTensors({RUNNING_SUM: outputs.running_sum, **bank})
+
+    def _received(self, tensors: PPProxyTensors) -> Residual:
+        running_sum = tensors[RUNNING_SUM]
+        if self.k3_config.residual_block_size:
+            return Residual(running_sum, tensors[BANK])
+        return Residual(running_sum, running_sum[:, None][:, :0])
+
+
+class KimiK3ForConditionalGeneration(KimiLinearForCausalLM):
+    """Text only: the vision tower is not loaded, and SGLang refuses a request with an image."""
+
+
+EntryClass = [KimiLinearForCausalLM, KimiK3ForConditionalGeneration]

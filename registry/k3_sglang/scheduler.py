@@ -1,0 +1,22 @@
+"""Readies a scheduler process that is about to build our model."""
+
+from typing import Any
+
+from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.environ import envs
+from sglang.srt.layers.attention.attention_registry import register_attention_backend
+
+from k3_sglang.backends import KdaBackend, MlaBackend
+from k3_sglang.compat import hooks
+from k3_sglang.cpu.scheduler import fit_to_cpu
+from k3_sglang.server_args import BACKEND
+
+
+def prepare_scheduler(server_args: Any) -> None:
+    args = resolving_view(server_args)
+    register_attention_backend(BACKEND)(MlaBackend)
+    hooks.replace_linear_backend(KdaBackend)
+    # No flag sets the convolution history's dtype, and it does not follow the model's.
+    envs.SGLANG_MAMBA_CONV_DTYPE.set(args.dtype)
+    if args.device == "cpu":
+        fit_to_cpu(server_args)

@@ -1,0 +1,177 @@
+"""Checks and completes SGLang's arguments for our model, before any other process starts."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.environ import envs
+
+from k3_plugin.checkpoint.folder import lacks_tokenizer
+from k3_plugin.checkpoint.reader import Checkpoint
+from k3_plugin.errors import K3Error
+from k3_plugin.loading import check_dtype
+from k3_plugin.model.parallel import check_degrees
+from k3_plugin.selection import ARCHITECTURES, choose_kernels, choose_model, gpu_needed
+from k3_plugin.settings import Settings
+from k3_sglang import logger
+from k3_sglang.cpu import on_our_platform
+from k3_sglang.model_config import find_checkpoint, overrides_for_host, peek_architecture
+
+BACKEND = "k3_plugin"
+
+# Hits land on SGLang's snapshot grid of 64 tokens, so smaller pages only make tables longer.
+PAGE_SIZE = 64
+# Each running request has a row of logits, and a row of a million token slots.
+CPU_RUNNING_REQUESTS = 256
+
+_DTYPE_ALIASES = {"auto": "bfloat16", "float": "float32", "half": "float16"}
+
+
+def names_a_model(server_args: Any) -> bool:
+    return resolving_view(server_args).model_path.lower() not in ("none", "dummy")
+
+
+def adapt_server_args(server_args: Any, settings: Settings) -> None:
+    from sglang.srt.utils import get_device
+
+    args = resolving_view(server_args)
+    architecture = peek_architecture(args) if names_a_model(server_args) else None
+    if architecture not in ARCHITECTURES:
+        if args.attention_backend == BACKEND:
+            raise K3Error(
+                f"--attention-backend {BACKEND} is only for {' and '.join(ARCHITECTURES)}."
+            )
+        if architecture and args.device is None and on_our_platform():
+            raise gpu_needed("SGLang", architecture)
+        return
+    device = (args.device or get_device()).partition(":")[0]
+    if not choose_model(settings.plugin, device).ours:
+        return
+
+    dtype = _DTYPE_ALIASES.get(args.dtype, args.dtype)
+    check_dtype(getattr(torch, dtype, dtype))
+    _refuse_unsupported(args, dtype)
+    folder, config = find_checkpoint(args)
+    check_degrees(config, args.tp_size, args.ep_size, args.pp_size)
+    # The schedulers check these too, but only an error raised here reaches the caller of `Engine`.
+    Checkpoint(folder, config)
+    if device == "cpu":
+        choose_kernels(settings.kernels, torch.device(device))
+
+    declare_resolution(
+        server_args,
+        "k3-plugin",
+        attention_backend=BACKEND,
+        dtype=dtype,
+        **_defaults(args, architecture, folder),
+        **_cpu_defaults(args) if device == "cpu" else {},
+    )
+
+
+def _defaults(args: Any, architecture: str, folder: Path) -> dict[str, Any]:
+    defaults: dict[str, Any] = {
+        "json_model_override_args": overrides_for_host(args, folder),
+        "disable_prefill_cuda_graph": True,
+    }
+    if architecture == "KimiK3ForConditionalGeneration":
+        defaults["language_model_only"] = True
+    if args.page_size is None and args.mamba_radix_cache_strategy != "no_buffer":
+        defaults["page_size"] = PAGE_SIZE
+    tokenizer = args.tokenizer_path or args.model_path
+    if not args.skip_tokenizer_init and lacks_tokenizer(tokenizer):
+        logger.info("%s has no tokenizer, so prompts must be token ids", tokenizer)
+        defaults["skip_tokenizer_init"] = True
+    return defaults
+
+
+def _cpu_defaults(args: Any) -> dict[str, Any]:
+    defaults: dict[str, Any] = {"disable_decode_cuda_graph": True, "sleep_on_idle": True}
+    # With no radix cache, SGLang would set aside a state for each, whatever the memory.
+    if args.max_running_requests is None and not args.disable_radix_cache:
+        defaults["max_running_requests"] = CPU_RUNNING_REQUESTS
+    return defaults
+
+
+def _refuse_unsupported(args: Any, dtype: str) -> None:
+    backends = (None, BACKEND)
+    honoured = {
+        "attention_backend": backends,
+        "prefill_attention_backend": backends,
+        "decode_attention_backend": backends,
+        "linear_attn_backend": ("triton",),
+        "linear_attn_prefill_backend": (None,),
+        "linear_attn_decode_backend": (None,),
+        "moe_runner_backend": ("auto",),
+        "moe_a2a_backend": (None, "none"),
+        "cuda_graph_backend_prefill": (None, "disabled"),
+        "model_impl": ("auto", "sglang"),
+        "load_format": ("auto", "safetensors"),
+        "weight_cache_mode": (None, "off"),
+        "quantization": (None,),
+        "kv_cache_dtype": ("auto", "bf16", "bfloat16") if dtype == "bfloat16" else ("auto",),
+        "mamba_ssm_dtype": (None, "float32"),
+        "disaggregation_mode": ("null",),
+        **dict.fromkeys(_DEGREES_HELD_AT_ONE, (None, 1)),
+    }
+    refused = [
+        f"{_flag(name)} {getattr(args, name)}"
+        for name, values in honoured.items()
+        if getattr(args, name) not in values
+    ]
+    refused += [_flag(name) for name in _FEATURES_WE_LACK if getattr(args, name)]
+    for variable, needed in (
+        (envs.SGLANG_MAMBA_CONV_DTYPE, dtype),
+        (envs.SGLANG_MAMBA_SSM_DTYPE, "float32"),
+    ):
+        if variable.is_set() and variable.get() != needed:
+            refused.append(f"{variable.name}={variable.get()}")
+    if refused:
+        raise K3Error(
+            f"k3-plugin's model does not support {', '.join(refused)}. Drop that, or on a GPU set "
+            "K3_PLUGIN=off to use SGLang's own model."
+        )
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+_DEGREES_HELD_AT_ONE = (
+    "attn_dp_size",
+    "attn_cp_size",
+    "dcp_size",
+    "moe_dp_size",
+    "dwdp_size",
+    "lm_head_vp_size",
+)
+_FEATURES_WE_LACK = (
+    "speculative_algorithm",
+    "dllm_algorithm",
+    "enable_lora",
+    "lora_paths",
+    "is_embedding",
+    "enable_multimodal",
+    "encoder_only",
+    "language_only",
+    "enable_mis",
+    "enable_deterministic_inference",
+    "enable_return_routed_experts",
+    "enable_torch_compile",
+    "enable_prefill_cp",
+    "enable_dp_lm_head",
+    "enable_layernorm_sp",
+    "enable_two_batch_overlap",
+    "enable_eplb",
+    "ep_num_redundant_experts",
+    "elastic_ep_backend",
+    "enable_paged_experts",
+    "kt_weight_path",
+    "cpu_offload_gb",
+    "enable_unified_memory",
+    "enable_page_major_kv_layout",
+    "enable_kv_cache_sharding",
+    "enable_int8_mamba_checkpoint",
+    "enable_linear_replayssm",
+)

@@ -1,0 +1,160 @@
+import json
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import ClassVar
+
+from tests.hosts import sglang_probe
+from tests.hosts.options import Answer
+
+# SGLang's own rendezvous would listen on every interface. The child has a folder of its own.
+RENDEZVOUS = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
+GREEDY = {"temperature": 0, "ignore_eos": True}
+
+
+def engine_arguments(options):
+    arguments = {}
+    if options.dtype:
+        arguments["dtype"] = options.dtype
+    if options.chunk:
+        arguments |= {"chunked_prefill_size": options.chunk, "enable_mixed_chunk": True}
+    if options.cramped:
+        # By default SGLang admits only what it expects to finish, and so seldom preempts.
+        arguments |= {"context_length": 512, "max_total_tokens": 832}
+        arguments["schedule_conservativeness"] = 0.01
+    if options.one_slot:
+        arguments |= {"max_running_requests": 1, "disable_radix_cache": True}
+    if options.tp > 1 or options.pp > 1:
+        arguments |= {"tp_size": options.tp, "pp_size": options.pp}
+    if options.ep:
+        arguments["ep_size"] = options.tp
+    return arguments | options.extra
+
+
+def as_answer(output):
+    info = output["meta_info"]
+    logprobs = [entry[0] for entry in info["output_token_logprobs"]]
+    return Answer(output["output_ids"], logprobs, info["cached_tokens"])
+
+
+class Driver:
+    def __init__(self, folder, options):
+        os.environ[RENDEZVOUS] = Path("rendezvous").resolve().as_uri()
+        from sglang.srt.entrypoints.engine import Engine
+
+        class ProbedEngine(Engine):
+            run_scheduler_process_func = staticmethod(sglang_probe.run_scheduler)
+
+        # `forget` writes to every page and slot, so there are few of them.
+        defaults = {"skip_tokenizer_init": True, "max_total_tokens": 16384}
+        if not options.one_slot:
+            defaults["max_mamba_cache_size"] = 80
+        self.engine = ProbedEngine(model_path=folder, **defaults | engine_arguments(options))
+        self.world_size, self.retractions = options.tp * options.pp, 0
+
+    def generate(self, prompts, max_tokens, **sampling):
+        return [as_answer(output) for output in self.outputs(prompts, max_tokens, sampling)]
+
+    def outputs(self, prompts, max_tokens, sampling, **request):
+        outputs = self.engine.generate(
+            input_ids=prompts,
+            sampling_params=GREEDY | {"max_new_tokens": max_tokens} | sampling,
+            return_logprob=True,
+            **request,
+        )
+        self.retractions += sum(output["meta_info"]["num_retractions"] for output in outputs)
+        return outputs
+
+    def generate_with_preemption(self, prompts, max_tokens):
+        self.probe("retract_every", steps=5)
+        try:
+            return self.generate(prompts, max_tokens)
+        finally:
+            self.probe("retract_every", steps=None)
+
+    def prompt_logprobs(self, prompt):
+        (output,) = self.outputs([prompt], 1, {}, logprob_start_len=0)
+        return [entry[0] for entry in output["meta_info"]["input_token_logprobs"][1:]]
+
+    def preemptions(self):
+        return self.retractions
+
+    def forget(self):
+        # The last answer arrives before the scheduler has finished the step that overlaps it.
+        wait_for(lambda: self.engine.flush_cache().success)
+        self.probe("fill_caches_with_nan")
+
+    def geometry(self):
+        """The block that H2 speaks of, and the grid that hits land on."""
+        return self.probe("geometry")[0]
+
+    def ranks(self):
+        return self.probe("describe")
+
+    def probe(self, function, **arguments):
+        """Each rank's result of a function in `sglang_probe`, or of one given by its full name."""
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            self.engine.collective_rpc("probe", function=function, folder=name, arguments=arguments)
+            wait_for(lambda: len(list(folder.glob("*.json"))) == self.world_size)
+            results = [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
+        for result in results:
+            assert "error" not in result, result["error"]
+        return [result["value"] for result in results]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+class Api:
+    ENV: ClassVar = {RENDEZVOUS: "file:///proc/self/cwd/rendezvous"}
+
+    def __init__(self, http):
+        self.http = http
+        self.retractions = []
+
+    @staticmethod
+    def serve_arguments(folder, options):
+        words = ["serve", "--model-path", folder]
+        for name, value in engine_arguments(options).items():
+            flag = f"--{name.replace('_', '-')}"
+            words += [flag] if value is True else [flag, value]
+        return words
+
+    def complete(self, prompt, max_tokens):
+        body = self._body(prompt, max_tokens) | {"return_logprob": True}
+        response = self.http.post("/generate", json=body)
+        assert response.is_success, response.text
+        self.retractions.append(response.json()["meta_info"]["num_retractions"])
+        return as_answer(response.json())
+
+    def abandon(self, prompt, max_tokens):
+        """Hang up on a stream after its first event."""
+        body = self._body(prompt, max_tokens) | {"stream": True}
+        with self.http.stream("POST", "/generate", json=body) as response:
+            assert next(response.iter_lines()).startswith("data: ")
+
+    def preemptions(self):
+        return sum(self.retractions)
+
+    def leaks(self):
+        """What is still held. Once the server is idle, nothing should be.
+
+        An idle scheduler also counts its pages and state slots, and dies if any is lost. The
+        request at the end shows that it has not.
+        """
+        (load,) = self.http.get("/v1/loads").json()["loads"]
+        names = ("num_running_reqs", "num_waiting_reqs", "num_used_tokens", "token_usage")
+        if held := {name: load[name] for name in names if load[name]}:
+            return held
+        self.complete([1], 1)
+        return {}
+
+    @staticmethod
+    def _body(prompt, max_tokens):
+        return {"input_ids": prompt, "sampling_params": GREEDY | {"max_new_tokens": max_tokens}}

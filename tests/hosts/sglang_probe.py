@@ -1,0 +1,81 @@
+"""Runs inside each SGLang scheduler, and answers the driver's questions about it."""
+
+import json
+import sys
+import traceback
+from importlib import import_module
+from pathlib import Path
+
+
+def run_scheduler(*args, **kwargs):
+    from sglang.srt.managers import scheduler
+
+    handle = scheduler.Scheduler.handle_rpc_request
+
+    def handle_ours_too(self, request):
+        if request.method != "probe":
+            return handle(self, request)
+        answer(self, **request.parameters)
+        return scheduler.RpcReqOutput(success=True, message="")
+
+    scheduler.Scheduler.handle_rpc_request = handle_ours_too
+    scheduler.run_scheduler_process(*args, **kwargs)
+
+
+def answer(scheduler, function, folder, arguments):
+    """A reply carries no value, and only the first rank's arrives, so answers go to files."""
+    import torch
+
+    module, _, name = function.rpartition(".")
+    try:
+        result = {"value": getattr(import_module(module or __name__), name)(scheduler, **arguments)}
+    except Exception:
+        result = {"error": traceback.format_exc()}
+    draft = Path(folder, f"{torch.distributed.get_rank():03}")
+    draft.write_text(json.dumps(result))
+    draft.rename(draft.with_suffix(".json"))
+
+
+def fill_caches_with_nan(scheduler):
+    runner = scheduler.tp_worker.model_runner
+    model, backends = runner.model, runner.attn_backend
+    for layer in model.placement.layers:
+        if layer in model.k3_config.kda_layers:
+            state = backends.linear_attn_backend.state_layer_cache(layer)
+            pools = [*state.conv, state.temporal]
+        else:
+            pools = [backends.kv_layers.read(layer).key()]
+        for pool in pools:
+            pool.fill_(float("nan"))
+
+
+def retract_every(scheduler, steps):
+    """SGLang's own test switch. None turns it off."""
+    module = sys.modules[type(scheduler).__module__]
+    module.TEST_RETRACT, module.TEST_RETRACT_INTERVAL = steps is not None, steps
+
+
+def geometry(scheduler):
+    from sglang.srt.runtime_context import mamba_checkpoint_grid
+
+    page = scheduler.tp_worker.model_runner.page_size
+    return {"block": page, "hit_unit": mamba_checkpoint_grid(page)}
+
+
+def describe(scheduler):
+    import torch
+
+    runner = scheduler.tp_worker.model_runner
+    placement = runner.model.placement
+    (loop,) = [f.name for f in traceback.extract_stack() if f.name.startswith("event_loop_")]
+    return {
+        "loop": loop,
+        "threads": torch.get_num_threads(),
+        "layers": list(placement.layers),
+        "expert_groups": placement.expert_groups,
+        "tensor_ranks": placement.tensor.ranks,
+        "backends": [
+            f"{type(backend).__module__}.{type(backend).__name__}"
+            for backend in runner.attn_backend.attn_backend_list
+        ],
+    }
