@@ -93,5 +93,7 @@ K3_EXPORT_OP(attn_res)
 K3_EXPORT_OP(experts)
 K3_EXPORT_OP(kda)
 K3_EXPORT_OP(mla)
+K3_EXPORT_OP(read_limit)
+K3_EXPORT_OP(fma_limit)
 
 }  // namespace k3

@@ -70,6 +70,19 @@ struct MlaArgs {
   Sequences sequences;
 };
 
+// out[i] is the sum of row i of x. Both are fp32.
+struct ReadLimitArgs {
+  Tensor out, x;
+};
+
+// Each element of out takes `count` multiply-adds, rounded down to whole tiles. With a factor of 1,
+// it says how many were done.
+struct FmaLimitArgs {
+  Tensor out;
+  Index count;
+  double factor;
+};
+
 // The ops, as compiled for one instruction set.
 struct Kernels {
   const char* name;
@@ -80,6 +93,8 @@ struct Kernels {
   void (*experts)(const ExpertsArgs&, int threads);
   void (*kda)(const KdaArgs&, int threads);
   void (*mla)(const MlaArgs&, int threads);
+  void (*read_limit)(const ReadLimitArgs&, int threads);
+  void (*fma_limit)(const FmaLimitArgs&, int threads);
 };
 
 }  // namespace k3

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import count, takewhile
 from pathlib import Path
@@ -24,7 +24,6 @@ DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.uint8: 2, torch.int32:
 _TENSOR = struct.Struct("Pq4q4q")
 _ERRORS = {1: ValueError, 2: MemoryError, 3: KernelsUnavailableError}
 
-_OPS = ("linear", "rms_norm", "activate", "attn_res", "experts", "kda", "mla")
 _LIBRARY_NAME = "libk3_cpu.so"
 
 
@@ -89,11 +88,15 @@ def require_sequences(sequences: Sequences) -> int:
 def launch(op: str, *arguments: Tensor | int | float | None) -> None:
     """Run an op on the fields of its struct in kernels.h. A `double` must be given as a float."""
     packed = b"".join(map(_pack, arguments))
-    library = _library()
-    if status := getattr(library, f"k3_{op}")(
-        _chosen(), torch.get_num_threads(), packed, len(packed)
-    ):
-        raise _ERRORS[status](f"{op}: {library.k3_last_error().decode()}")
+    if status := _entry(op)(_chosen(), torch.get_num_threads(), packed, len(packed)):
+        raise _ERRORS[status](f"{op}: {_library().k3_last_error().decode()}")
+
+
+@cache
+def _entry(op: str) -> Callable[[int, int, bytes, int], int]:
+    entry = getattr(_library(), f"k3_{op}")
+    entry.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_char_p, ctypes.c_int64]
+    return entry
 
 
 def _pack(argument: Tensor | int | float | None) -> bytes:
@@ -158,7 +161,4 @@ def _library() -> ctypes.CDLL:
     library.k3_name.argtypes = [ctypes.c_void_p]
     library.k3_name.restype = library.k3_last_error.restype = ctypes.c_char_p
     library.k3_has_openmp.restype = library.k3_has_bf16_products.restype = ctypes.c_bool
-    signature = [ctypes.c_void_p, ctypes.c_int, ctypes.c_char_p, ctypes.c_int64]
-    for op in _OPS:
-        getattr(library, f"k3_{op}").argtypes = signature
     return library

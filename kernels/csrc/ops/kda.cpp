@@ -14,6 +14,7 @@ namespace {
 constexpr Index kChunk = 16;
 constexpr Index kBandRows = 32;
 constexpr int kTileRows = 4;
+constexpr Index kPrefetchBytes = 4096;
 
 // One token, ready for the recurrence. With d the decay, the update is
 //   error = beta · (v - S (d ⊙ k))     out = S (d ⊙ q) + error · (k · q)     S = S d + error kᵀ
@@ -24,34 +25,44 @@ struct Step {
   float beta, overlap;
 };
 
-template <int Rows>
+// Cold says that the state is still in memory, not in cache.
+template <int Rows, bool Cold>
 K3_INLINE void advance_rows(float* state, Index row, Index key_size, const Step& step) {
   const float *q = step.q, *k = step.k, *decay = step.decay, *decayed_k = step.decayed_k;
   state += row * key_size;
-  Vec recalled[Rows] = {}, read[Rows] = {};
+  Vec recalled[kTileRows] = {}, read[kTileRows] = {};
   for_each_vector(key_size, [&](Index i, Index n) K3_INLINE_LAMBDA {
     const Vec key = load(decayed_k + i, n), query = load(q + i, n);
     K3_UNROLL for (int r = 0; r < Rows; ++r) {
-      const Vec old = load(state + r * key_size + i, n);
+      if (Cold) prefetch(state + r * key_size + i, kPrefetchBytes);
+      const Vec old = in_register(load(state + r * key_size + i, n));
       recalled[r] = fma(old, key, recalled[r]);
       read[r] = fma(old, query, read[r]);
     }
   });
 
-  Vec errors[Rows];
-  K3_UNROLL for (int r = 0; r < Rows; ++r) {
-    const float error = step.beta * (step.v[row + r] - sum(recalled[r]));
-    step.out[row + r] = sum(read[r]) + error * step.overlap;
-    errors[r] = splat(error);
-  }
+  Quad values = {};
+  __builtin_memcpy(&values, step.v + row, Rows * sizeof(float));
+  const Quad errors = step.beta * (values - sum_four(recalled));
+  const Quad outputs = sum_four(read) + errors * step.overlap;
+  __builtin_memcpy(step.out + row, &outputs, Rows * sizeof(float));
 
   for_each_vector(key_size, [&](Index i, Index n) K3_INLINE_LAMBDA {
     const Vec key = load(k + i, n), kept = load(decay + i, n);
     K3_UNROLL for (int r = 0; r < Rows; ++r) {
       float* cell = state + r * key_size + i;
-      store(cell, fma(errors[r], key, load(cell, n) * kept), n);
+      store(cell, fma(splat(errors[r]), key, load(cell, n) * kept), n);
     }
   });
+}
+
+template <bool Cold>
+void advance_band(float* state, Range rows, Index key_size, const Step& step) {
+  Index row = rows.start;
+  for (; row + kTileRows <= rows.end(); row += kTileRows) {
+    advance_rows<kTileRows, Cold>(state, row, key_size, step);
+  }
+  for (; row < rows.end(); ++row) advance_rows<1, Cold>(state, row, key_size, step);
 }
 
 struct Sizes {
@@ -94,6 +105,7 @@ class Head {
 
   void run(Span span, Index slot, Index snapshot_after, Index snapshot_slot) {
     float* state = args_.state.at<float>(slot, head_);
+    prefetch_weights();
     if (span.past == 0) {
       fill_zero(state, size_.value * size_.key);
       fill_zero(window_, (size_.taps - 1) * size_.channels());
@@ -105,6 +117,9 @@ class Head {
       const Index stop = done < snapshot_after ? snapshot_after : span.count;
       const Range tokens = {span.start + done, min(kChunk, stop - done)};
       prepare(tokens);
+      for (Index t = done + tokens.size; t < min(done + tokens.size + kChunk, span.count); ++t) {
+        prefetch_inputs(span.start + t);
+      }
       advance(state, tokens.size);
       finish(tokens);
       done += tokens.size;
@@ -144,6 +159,23 @@ class Head {
     for_each_history_cell(slot, [](T* stored, float* held) {
       __builtin_memcpy(stored, reinterpret_cast<Byte*>(held + 1) - sizeof(T), sizeof(T));
     });
+  }
+
+  // A head's data lies in many short runs, which the CPU would otherwise wait for one by one.
+  void prefetch_inputs(Index token) const {
+    for (const Part& part : parts_) {
+      prefetch_bytes(part.input.at(token, head_ * part.size), part.size * sizeof(T));
+    }
+    prefetch_bytes(args_.decay.at(token, head_ * size_.key), size_.key * sizeof(T));
+    prefetch_bytes(args_.gate.at(token, head_ * size_.value), size_.value * sizeof(T));
+  }
+
+  void prefetch_weights() const {
+    for (Index tap = 0; tap < size_.taps; ++tap) {
+      for (const Part& part : parts_) {
+        prefetch_bytes(args_.conv.at(tap, part.global), part.size * sizeof(float));
+      }
+    }
   }
 
   void prepare(Range tokens) {
@@ -194,16 +226,10 @@ class Head {
   }
 
   void advance(float* state, Index count) const {
-    const Index key_size = size_.key;
-    for (Index band = 0; band < size_.value; band += kBandRows) {
-      const Index end = min(band + kBandRows, size_.value);
-      for (Index t = 0; t < count; ++t) {
-        Index row = band;
-        for (; row + kTileRows <= end; row += kTileRows) {
-          advance_rows<kTileRows>(state, row, key_size, steps_[t]);
-        }
-        for (; row < end; ++row) advance_rows<1>(state, row, key_size, steps_[t]);
-      }
+    const Partition bands(size_.value, kTileRows, kBandRows);
+    for (Index b = 0; b < bands.size(); ++b) {
+      advance_band<true>(state, bands[b], size_.key, steps_[0]);
+      for (Index t = 1; t < count; ++t) advance_band<false>(state, bands[b], size_.key, steps_[t]);
     }
   }
 

@@ -12,5 +12,7 @@ void attn_res(const AttnResArgs& args, int threads);
 void experts(const ExpertsArgs& args, int threads);
 void kda(const KdaArgs& args, int threads);
 void mla(const MlaArgs& args, int threads);
+void read_limit(const ReadLimitArgs& args, int threads);
+void fma_limit(const FmaLimitArgs& args, int threads);
 
 }  // namespace k3::K3_ISA

@@ -11,7 +11,7 @@
 
 namespace k3::K3_ISA {
 
-constexpr Index kMaxStreamedTokens = 16;
+constexpr Index kMaxStreamedTokens = 20;
 constexpr Index kMaxTokens = 320;
 constexpr Index kRowUnit = 12;  // every tile's height divides this
 constexpr Index kMaxRows = 144;

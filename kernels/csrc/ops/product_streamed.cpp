@@ -39,12 +39,21 @@ K3_INLINE void add_tile(Sums* sums, int stream, const Row* streams, Range groups
         prefetch(rows[r].values, group * Format::kGroupBytes + line + kPrefetchBytes);
       }
     }
-    K3_UNROLL for (int part = 0; part < kParts; ++part) {
-      Vec weights[Rows];
-      K3_UNROLL for (int r = 0; r < Rows; ++r) weights[r] = Format::decode(rows[r], group, part);
-      K3_UNROLL for (int t = 0; t < Tokens; ++t) {
-        const Vec inputs = load(x + t * kGroup + part * kLanes);
-        K3_UNROLL for (int r = 0; r < Rows; ++r) tile[r][t] = fma(weights[r], inputs, tile[r][t]);
+    // A scaled group's parts share their decoding, so there it pays to finish one row at a time.
+    constexpr int kTogether = Format::kScaled && Tokens <= 2 ? 1 : Rows;
+    K3_UNROLL for (int first = 0; first < Rows; first += kTogether) {
+      K3_UNROLL for (int part = 0; part < kParts; ++part) {
+        Vec weights[kTogether];
+        K3_UNROLL for (int r = 0; r < kTogether; ++r) {
+          weights[r] = Format::decode(rows[first + r], group, part);
+        }
+        K3_UNROLL for (int t = 0; t < Tokens; ++t) {
+          Vec inputs = load(x + t * kGroup + part * kLanes);
+          if (kTogether > 1) inputs = in_register(inputs);
+          K3_UNROLL for (int r = 0; r < kTogether; ++r) {
+            tile[first + r][t] = fma(weights[r], inputs, tile[first + r][t]);
+          }
+        }
       }
     }
   }
@@ -86,6 +95,9 @@ void multiply_as(Product& out, const PackedTokens& x, const Matrix& weight, Rang
     Row streams[kStreams];
     for (int s = 0; s < kStreams; ++s) {
       streams[s] = weight.row(rows.start + min(s * run + step, rows.size - 1));
+      if (Format::kScaled && s * run + step + 1 < rows.size) {
+        prefetch_bytes(streams[s].scales + weight.scale_stride, groups);
+      }
     }
     Sums sums[kMaxStreamedTokens];
     __builtin_memset(sums, 0, x.tokens * sizeof(Sums));
@@ -101,7 +113,10 @@ void multiply_as(Product& out, const PackedTokens& x, const Matrix& weight, Rang
     }
 
     for (Index t = 0; t < x.tokens; ++t) {
-      for (int s = 0; s < kStreams; ++s) out.of[t][s * run + step] = sum(sums[t][s]);
+      for (int s = 0; s < kStreams; s += 4) {
+        const Quad totals = sum_four(sums[t] + s);
+        K3_UNROLL for (int i = 0; i < 4; ++i) out.of[t][(s + i) * run + step] = totals[i];
+      }
     }
   }
 }

@@ -6,7 +6,8 @@
 namespace k3::K3_ISA {
 
 extern const Kernels kKernels = {
-    K3_NAME_OF(K3_ISA), linear, rms_norm, activate, attn_res, experts, kda, mla,
+    K3_NAME_OF(K3_ISA), linear,    rms_norm, activate, attn_res, experts, kda, mla,
+    read_limit,         fma_limit,
 };
 
 }  // namespace k3::K3_ISA

@@ -13,15 +13,17 @@ using Vec = float __attribute__((vector_size(32)));
 
 K3_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 
-// Copying 16 bytes to both halves is free in a load, and lets one in-lane shuffle do the rest.
-K3_INLINE __m256i load_twice(const void* source) {
-  return _mm256_broadcastsi128_si256(_mm_loadu_si128(static_cast<const __m128i_u*>(source)));
+K3_INLINE __m128i load_16_bytes(const void* source) {
+  return _mm_loadu_si128(static_cast<const __m128i_u*>(source));
 }
 
 K3_INLINE Vec widen_bf16(const void* source) {
-  const __m256i spread = _mm256_setr_epi32(0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
-                                           0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff);
-  return Vec(_mm256_shuffle_epi8(load_twice(source), spread));
+  return Vec(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_16_bytes(source)), 16));
+}
+
+// A byte shuffle stays within each half of a register. Filling both halves is free in a load.
+K3_INLINE __m256i load_twice(const void* source) {
+  return _mm256_broadcastsi128_si256(load_16_bytes(source));
 }
 
 // Every scaled MXFP4 value is a bf16, so two byte look-ups find 32 of them with no arithmetic.
@@ -46,11 +48,11 @@ K3_INLINE Vec decode_mxfp4(const Byte* group, Byte scale, int part) {
   const __m256i high = _mm256_shuffle_epi8(load_twice(kMxfp4Bytes.of[scale][1]), codes);
   const __m256i pairs =
       part < 2 ? _mm256_unpacklo_epi8(low, high) : _mm256_unpackhi_epi8(low, high);
-  return Vec(part % 2 ? pairs & _mm256_set1_epi32(0xffff0000) : _mm256_slli_epi32(pairs, 16));
+  return Vec(part % 2 ? _mm256_slli_epi32(pairs, 16) : pairs & _mm256_set1_epi32(0xffff0000));
 }
 
 constexpr int mxfp4_column(int part, int lane) {
-  return part / 2 * 16 + lane % 4 * 4 + part % 2 * 2 + lane / 4;
+  return part / 2 * 16 + lane % 4 * 4 + (1 - part % 2) * 2 + lane / 4;
 }
 
 }  // namespace k3::avx2

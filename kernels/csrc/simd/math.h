@@ -9,6 +9,7 @@ namespace k3::K3_ISA {
 K3_INLINE Vec abs(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
 
 // e^x = power · (1 + rest), where power is a power of two, or zero once it would be denormal.
+// x must be below 88. No op takes the exponential of much more than zero.
 struct Exponential {
   Vec power, rest;
 
@@ -16,16 +17,17 @@ struct Exponential {
     constexpr float kLog2E = 1.44269504f, kLn2High = 0x1.62e4p-1f, kLn2Low = 0x1.7f7d1cp-20f;
     // Adding this rounds to an integer, and leaves its biased exponent in the lowest bits.
     constexpr float kRounder = 0x1.8p23f + 127;
-    x = min(max(x, splat(-88.f)), splat(88.f));
+    x = max(x, splat(-88.f));
     const Vec biased = fma(x, splat(kLog2E), splat(kRounder));
     const Vec n = biased - kRounder;
     const Vec r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));
 
-    constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2};
-    Vec series = splat(1.f / 5040);
-    for (float coefficient : kTaylor) series = fma(series, r, splat(coefficient));
+    // The Taylor series to r⁷, in pairs of terms, which shortens the chain of dependent steps.
+    const auto pair = [&](float a, float b) { return fma(r, splat(1 / b), splat(1 / a)); };
+    const Vec square = r * r;
+    const Vec series = fma(fma(pair(720, 5040), square, pair(24, 120)), square, pair(2, 6));
     power = Vec(Bits(biased) << 23);
-    rest = fma(series, r * r, r);
+    rest = fma(series, square, r);
   }
 };
 

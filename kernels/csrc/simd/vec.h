@@ -16,6 +16,7 @@
 namespace k3::K3_ISA {
 
 using Bits = std::uint32_t __attribute__((vector_size(sizeof(Vec))));
+using Quad = float __attribute__((vector_size(16)));
 enum class Bf16 : std::uint16_t {};
 
 constexpr Index kCacheLine = 64;
@@ -29,17 +30,37 @@ constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 // Subtracting zero, unlike adding it, changes no value, so this is a bare broadcast.
 K3_INLINE Vec splat(float x) { return x - Vec{}; }
 
-// Where either is NaN, these return the first.
-K3_INLINE Vec min(Vec a, Vec b) { return b < a ? b : a; }
+// Stops the compiler from loading a value anew for each FMA that uses it.
+K3_INLINE Vec in_register(Vec v) {
+#ifdef __AVX2__
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
+// Where either is NaN, this returns the first.
 K3_INLINE Vec max(Vec a, Vec b) { return b > a ? b : a; }
 
-K3_INLINE float sum(Vec v) {
-  using Quad = float __attribute__((vector_size(16)));
+K3_INLINE Quad fold(Vec v) {
   Quad quads[kLanes / 4];
   __builtin_memcpy(quads, &v, sizeof v);
   Quad total = quads[0];
   for (int i = 1; i < kLanes / 4; ++i) total += quads[i];
-  return (total[0] + total[2]) + (total[1] + total[3]);
+  return total;
+}
+
+K3_INLINE float sum(Vec v) {
+  const Quad q = fold(v);
+  return (q[0] + q[2]) + (q[1] + q[3]);
+}
+
+// The sums of four vectors, with the same bits as `sum` gives, for half the shuffles.
+K3_INLINE Quad sum_four(const Vec* v) {
+  const auto interleave = [](Quad a, Quad b) {
+    return Quad{a[0], b[0], a[1], b[1]} + Quad{a[2], b[2], a[3], b[3]};
+  };
+  const Quad a = interleave(fold(v[0]), fold(v[1])), b = interleave(fold(v[2]), fold(v[3]));
+  return Quad{a[0], a[1], b[0], b[1]} + Quad{a[2], a[3], b[2], b[3]};
 }
 
 // Loads and stores need no alignment. Given a count, they touch no memory past it, and the other
@@ -78,7 +99,12 @@ K3_INLINE void store(Bf16* target, Vec v, Index count = kLanes) {
 
 template <class T>
 K3_INLINE float load_one(const T* source) {
-  return load(source, 1)[0];
+  std::uint32_t bits = 0;
+  __builtin_memcpy(&bits, static_cast<const void*>(source), sizeof(T));
+  bits <<= 32 - 8 * sizeof(T);
+  float value;
+  __builtin_memcpy(&value, &bits, sizeof value);
+  return value;
 }
 
 // Calls body(start, count) for each vector of a row. Only the last count is not a constant.
@@ -116,6 +142,12 @@ inline void fill_zero(float* target, Index size) {
 // A prefetch cannot fault, so the address may lie past the end of an array.
 K3_INLINE void prefetch(const void* base, Index offset = 0) {
   __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(base) + offset));
+}
+
+K3_INLINE void prefetch_bytes(const void* base, Index size) {
+  for (Index offset = 0; offset < size + kCacheLine - 1; offset += kCacheLine) {
+    prefetch(base, offset);
+  }
 }
 
 K3_INLINE void prefetch_to_l2(const void* base, Index offset = 0) {

@@ -1,0 +1,50 @@
+// The fastest that this machine reads and multiplies, for benchmarks to time beside the ops.
+#include "ops/ops.h"
+#include "ops/parallel.h"
+#include "simd/tile.h"
+
+namespace k3::K3_ISA {
+namespace {
+
+// A core keeps more reads in flight when it follows several streams.
+constexpr int kStreams = 8;
+constexpr Index kPrefetchBytes = 1024;
+
+}  // namespace
+
+void read_limit(const ReadLimitArgs& args, int threads) {
+  constexpr Index kLine = kCacheLine / sizeof(float);
+  const Index width = args.x.shape[1], run = width / (kStreams * kLine) * kLine;
+  parallel_for(args.x.shape[0], threads, [&](Index row, int) {
+    const float* x = args.x.at<float>(row);
+    Vec totals[kStreams] = {};
+    for (Index line = 0; line < run; line += kLine) {
+      K3_UNROLL for (int s = 0; s < kStreams; ++s) {
+        const float* source = x + s * run + line;
+        prefetch(source, kPrefetchBytes);
+        K3_UNROLL for (int i = 0; i < kLine; i += kLanes) totals[s] += load(source + i);
+      }
+    }
+    float total = 0;
+    for (Index i = kStreams * run; i < width; ++i) total += x[i];
+    K3_UNROLL for (int s = 0; s < kStreams; ++s) total += sum(totals[s]);
+    *args.out.at<float>(row) = total;
+  });
+}
+
+void fma_limit(const FmaLimitArgs& args, int threads) {
+  constexpr int kChains = 2 * kTileRows;
+  parallel_for(args.out.shape[0], threads, [&](Index task, int) {
+    const Vec factor = splat(args.factor);
+    Vec chains[kChains];
+    K3_UNROLL for (int c = 0; c < kChains; ++c) chains[c] = splat(c);
+    for (Index round = args.count / (kChains * kLanes); round > 0; --round) {
+      K3_UNROLL for (int c = 0; c < kChains; ++c) chains[c] = fma(chains[c], factor, factor);
+    }
+    float total = 0;
+    K3_UNROLL for (int c = 0; c < kChains; ++c) total += sum(chains[c] - float(c));
+    *args.out.at<float>(task) = total;
+  });
+}
+
+}  // namespace k3::K3_ISA
