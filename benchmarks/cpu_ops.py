@@ -91,15 +91,21 @@ def experts_cases() -> Iterator[Case]:
 
 
 def attn_res_cases() -> Iterator[Case]:
-    def run(sites: Sites, states: Iterator[Tensor], kernels: KernelSet) -> Tensor:
-        state = next(states)
-        return kernels.residual_stream(sites, state[0], state[2:].transpose(0, 1)).mix(0, state[1])
+    count = 24  # the sites of one block, which all see the same bank
 
-    for tokens, banked in [(1, 4), (256, 4), (2048, 4), (2048, 8)]:
-        sites = Sites(torch.randn(1, WIDTH) / 85, torch.ones(1, WIDTH), (False,), 1e-5, banked)
+    def run(sites: Sites, states: Iterator[Tensor], kernels: KernelSet) -> None:
+        state = next(states)
+        stream = kernels.residual_stream(sites, state[0], state[2:].transpose(0, 1))
+        for site in range(count):
+            stream.mix(site, state[1])
+
+    queries, norm_weights = torch.randn(count, WIDTH) / 85, torch.ones(count, WIDTH)
+    for tokens, banked in [(1, 4), (512, 1), (512, 4), (512, 8)]:
+        sites = Sites(queries, norm_weights, (False,) * count, 1e-5, banked)
         call = partial(run, sites, rotating(banked + 2, tokens, WIDTH))
-        size = tokens * WIDTH
-        yield Case(f"{banked} banked, T={tokens}", 2 * size * (banked + 4), 6 * size * banked, call)
+        size = count * tokens * WIDTH  # the bytes are those of one pass for each site
+        label = f"{count} sites on {banked}, T={tokens}"
+        yield Case(label, 2 * size * (banked + 4), 6 * size * (banked + 1), call)
 
 
 def kda_cases() -> Iterator[Case]:

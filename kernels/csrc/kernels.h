@@ -26,7 +26,10 @@ struct ActivationArgs {
 };
 
 struct AttnResArgs {
-  Tensor out, running_sum, bank, delta, query, norm_weight;
+  Tensor out, running_sum, bank, delta, norm_weight;
+  Tensor queries;   // this site's, then one for each summary in `ahead`
+  Tensor prepared;  // fp32 [T, D + 2]: this site's summary of the bank, if an earlier site made it
+  Tensor ahead;     // fp32 [T, sites, D + 2]: takes the summaries for the sites that follow
   Index banked, appends;
   double eps;
 };

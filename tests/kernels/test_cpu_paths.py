@@ -182,6 +182,30 @@ def test_attn_res_on_any_shape(kernels, dtype, appends, tokens, data):
     check_stream(kernels.residual_stream, CPU, dtype, appends, tokens, width, banked)
 
 
+@pytest.mark.parametrize("width", [40, 203])
+def test_attn_res_gives_the_same_bits_on_any_schedule(kernels, dtype, monkeypatch, width):
+    def run(room):
+        monkeypatch.setattr(
+            "k3_kernels.attn_res.cpu._MAX_SUMMARY_BYTES", room * 5 * (width + 16) * 4
+        )
+        torch.manual_seed(0)
+        outputs, served = [], []
+
+        class Recorded(kernels.residual_stream):
+            def mix(self, site, delta):
+                served.append(site in self.summarized)
+                outputs.append(super().mix(site, delta))
+                return outputs[-1]
+
+        appends = [site in (1, 7, 10, 11) for site in range(16)]
+        check_stream(Recorded, CPU, dtype, appends, 5, width, banked_before=2)
+        return torch.stack(outputs), sum(served)
+
+    outputs, served = zip(*map(run, range(5)), strict=True)
+    assert served == (0, 6, 8, 9, 9)
+    assert all(torch.equal(out, outputs[0]) for out in outputs)
+
+
 @pytest.mark.parametrize(("count", "snapshot_after"), [(1, 1), (16, 16), (17, 16), (50, 17)])
 @pytest.mark.parametrize("bound", [-5.0, None])
 def test_kda_over_chunks_and_bands(kernels, dtype, count, snapshot_after, bound):
