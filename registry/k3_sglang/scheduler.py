@@ -7,7 +7,7 @@ from sglang.srt.environ import envs
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
 from k3_sglang.backends import KdaBackend, MlaBackend
-from k3_sglang.compat import hooks
+from k3_sglang.compat import hooks, snapshots
 from k3_sglang.cpu.scheduler import fit_to_cpu
 from k3_sglang.server_args import BACKEND
 
@@ -16,6 +16,7 @@ def prepare_scheduler(server_args: Any) -> None:
     args = resolving_view(server_args)
     register_attention_backend(BACKEND)(MlaBackend)
     hooks.replace_linear_backend(KdaBackend)
+    snapshots.keep_on_page_boundaries(args.page_size)
     # No flag sets the convolution history's dtype, and it does not follow the model's.
     envs.SGLANG_MAMBA_CONV_DTYPE.set(args.dtype)
     if args.device == "cpu":

@@ -1,5 +1,6 @@
 """Checks and completes SGLang's arguments for our model, before any other process starts."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -50,8 +51,9 @@ def adapt_server_args(server_args: Any, settings: Settings) -> None:
     if not choose_model(settings.plugin, device).ours:
         return
 
-    dtype = _DTYPE_ALIASES.get(args.dtype, args.dtype)
-    check_dtype(getattr(torch, dtype, dtype))
+    dtype = str(args.dtype).removeprefix("torch.").lower()
+    dtype = _DTYPE_ALIASES.get(dtype, dtype)
+    check_dtype(vars(torch).get(dtype, dtype))
     _refuse_unsupported(args, dtype)
     folder, config = find_checkpoint(args)
     check_degrees(config, args.tp_size, args.ep_size, args.pp_size)
@@ -78,7 +80,8 @@ def _defaults(args: Any, architecture: str, folder: Path) -> dict[str, Any]:
     if architecture == "KimiK3ForConditionalGeneration":
         defaults["language_model_only"] = True
     if args.page_size is None and args.mamba_radix_cache_strategy != "no_buffer":
-        defaults["page_size"] = PAGE_SIZE
+        chunk = max(args.chunked_prefill_size or 0, 0)
+        defaults["page_size"] = math.gcd(PAGE_SIZE, chunk, args.mamba_track_interval or 0)
     tokenizer = args.tokenizer_path or args.model_path
     if not args.skip_tokenizer_init and lacks_tokenizer(tokenizer):
         logger.info("%s has no tokenizer, so prompts must be token ids", tokenizer)
@@ -124,6 +127,7 @@ def _refuse_unsupported(args: Any, dtype: str) -> None:
     for variable, needed in (
         (envs.SGLANG_MAMBA_CONV_DTYPE, dtype),
         (envs.SGLANG_MAMBA_SSM_DTYPE, "float32"),
+        (envs.SGLANG_ENABLE_METADATA_GLUE_GRAPH, False),  # would freeze the page table's width
     ):
         if variable.is_set() and variable.get() != needed:
             refused.append(f"{variable.name}={variable.get()}")

@@ -10,7 +10,6 @@ from tests.hosts.options import Answer
 
 # SGLang's own rendezvous would listen on every interface. The child has a folder of its own.
 RENDEZVOUS = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
-GREEDY = {"temperature": 0, "ignore_eos": True}
 
 
 def engine_arguments(options):
@@ -18,11 +17,16 @@ def engine_arguments(options):
     if options.dtype:
         arguments["dtype"] = options.dtype
     if options.chunk:
-        arguments |= {"chunked_prefill_size": options.chunk, "enable_mixed_chunk": True}
+        arguments["chunked_prefill_size"] = options.chunk
+        # Decodes come out of the chunk, so a chunk of one page would admit nothing beside them.
+        if options.chunk > 64:
+            arguments["enable_mixed_chunk"] = True
     if options.cramped:
-        # By default SGLang admits only what it expects to finish, and so seldom preempts.
         arguments |= {"context_length": 512, "max_total_tokens": 832}
+        # SGLang admits only what it expects to finish, and is sure of a request with `ignore_eos`.
+        # To make it preempt, it must be hopeful, and the model must have no end-of-text token.
         arguments["schedule_conservativeness"] = 0.01
+        arguments["json_model_override_args"] = '{"eos_token_id": null}'
     if options.one_slot:
         arguments |= {"max_running_requests": 1, "disable_radix_cache": True}
     if options.tp > 1 or options.pp > 1:
@@ -52,15 +56,21 @@ class Driver:
             defaults["max_mamba_cache_size"] = 80
         self.engine = ProbedEngine(model_path=folder, **defaults | engine_arguments(options))
         self.world_size, self.retractions = options.tp * options.pp, 0
+        self.greedy = {"temperature": 0, "ignore_eos": not options.cramped}
 
     def generate(self, prompts, max_tokens, **sampling):
         return [as_answer(output) for output in self.outputs(prompts, max_tokens, sampling)]
 
-    def outputs(self, prompts, max_tokens, sampling, **request):
+    def tokens_only(self, prompts, max_tokens):
+        """SGLang mixes decodes with a chunk only if none of them wants log-probabilities."""
+        outputs = self.outputs(prompts, max_tokens, {}, return_logprob=False)
+        return [output["output_ids"] for output in outputs]
+
+    def outputs(self, prompts, max_tokens, sampling, return_logprob=True, **request):
         outputs = self.engine.generate(
             input_ids=prompts,
-            sampling_params=GREEDY | {"max_new_tokens": max_tokens} | sampling,
-            return_logprob=True,
+            sampling_params=self.greedy | {"max_new_tokens": max_tokens} | sampling,
+            return_logprob=return_logprob,
             **request,
         )
         self.retractions += sum(output["meta_info"]["num_retractions"] for output in outputs)
@@ -157,4 +167,5 @@ class Api:
 
     @staticmethod
     def _body(prompt, max_tokens):
-        return {"input_ids": prompt, "sampling_params": GREEDY | {"max_new_tokens": max_tokens}}
+        sampling = {"temperature": 0, "max_new_tokens": max_tokens}
+        return {"input_ids": prompt, "sampling_params": sampling}

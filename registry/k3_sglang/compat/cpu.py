@@ -8,6 +8,7 @@ from sglang.srt.distributed import bootstrap, parallel_state
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from torch.overrides import TorchFunctionMode
 
+from k3_plugin.errors import K3Error
 from k3_plugin.memory import untouched_zeros
 from k3_sglang.compat.hooks import replace
 
@@ -30,7 +31,12 @@ def size_pools_by(budget: Callable[[Any], int]) -> None:
     """SGLang takes all free memory, and mapped weights look free. `budget` is given the model."""
 
     def bytes_for_pages(configurator: Any, pre_model_load_memory: float) -> int:
-        left = configurator._handle_max_mamba_cache(budget(configurator.model) / _GIB)
+        total = budget(configurator.model) / _GIB
+        if (left := configurator._handle_max_mamba_cache(total)) <= 0:
+            raise K3Error(
+                f"The KDA states take all {total:.1f} GiB of the cache. Raise "
+                "--mem-fraction-static, or lower --max-mamba-cache-size or --max-running-requests."
+            )
         return int(left * _GIB)
 
     replace(KVCacheConfigurator, "_profile_available_bytes", bytes_for_pages)
@@ -53,7 +59,7 @@ class _UntouchedZeros(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is torch.zeros:
-            like = torch.empty(*args, **kwargs | {"device": "meta"})
+            like = func(*args, **kwargs | {"device": "meta"})
             if size := like.nbytes:
                 return untouched_zeros(size).view(like.dtype).view(like.shape)
         return func(*args, **kwargs)

@@ -1,0 +1,35 @@
+"""Generate with SGLang's offline engine, twice, to show the second run resume from the cache.
+
+    python examples/offline_sglang.py [MODEL] [--prompt TEXT]
+
+The default model is a tiny K3 with random weights and no tokenizer, so it answers in token ids.
+"""
+
+import argparse
+from pathlib import Path
+
+import sglang
+
+TINY_K3 = Path(__file__).resolve().parents[1] / "tests" / "fixtures" / "tiny-k3-wide"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", nargs="?", default=str(TINY_K3), help="a folder or a hub name")
+    parser.add_argument("--prompt", help="text, for a model that has a tokenizer")
+    parser.add_argument("--trust-remote-code", action="store_true")
+    args = parser.parse_args()
+
+    prompt = {"prompt": args.prompt} if args.prompt else {"input_ids": list(range(200))}
+    sampling = {"temperature": 0, "max_new_tokens": 12}
+    with sglang.Engine(model_path=args.model, trust_remote_code=args.trust_remote_code) as engine:
+        for run in ("cold", "warm"):
+            result = engine.generate(**prompt, sampling_params=sampling)
+            answer, info = result.get("text") or result["output_ids"], result["meta_info"]
+            cached, total = info["cached_tokens"], info["prompt_tokens"]
+            print(f"{run}: {cached} of {total} prompt tokens from the cache -> {answer}")
+
+
+# SGLang's processes import this file again.
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""Run in SGLang's environment by the start-up tests. Each mode prints one line of JSON."""
+
+import json
+import os
+import sys
+from unittest.mock import patch
+
+
+def registrations():
+    from sglang.srt.arg_groups import choices, resolution_hooks
+    from sglang.srt.platforms import current_platform
+    from sglang.srt.plugins import HookRegistry, load_plugins
+
+    load_plugins()
+    return {
+        "platform": type(current_platform).__name__,
+        "hooks": [*HookRegistry._hooks, *resolution_hooks._HOOKS],
+        "backends": choices.ATTENTION_BACKEND_CHOICES,
+    }
+
+
+def refusals(cases):
+    """Names in capitals are environment variables."""
+    from sglang import Engine
+
+    messages = {}
+    for name, case in json.loads(cases).items():
+        variables = {key: case.pop(key) for key in list(case) if key.isupper()}
+        with patch.dict(os.environ, variables):
+            messages[name] = _outcome(Engine, **case)
+    return messages
+
+
+def choices(cases):
+    """What the launching process settles for each case, just before it would start others."""
+    from sglang.srt.arg_groups.model_override_base import resolving_view
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import ServerArgs
+    from sglang.srt.utils import configure_logger
+
+    load_plugins()
+    from sglang.srt.runtime_context import publish
+
+    found = []
+    for case in json.loads(cases):
+        with patch.dict(os.environ, K3_PLUGIN=case.pop("K3_PLUGIN")):
+            server_args = ServerArgs(log_level="error", **case)
+            configure_logger(server_args)
+            server_args.resolve_once()
+            publish(server_args, role="tokenizer")
+        args = resolving_view(server_args)
+        graphs = args.cuda_graph_config
+        found.append(
+            {
+                "backend": args.attention_backend,
+                "page_size": args.page_size,
+                "sleeps": args.sleep_on_idle,
+                "prefill_graphs": graphs.prefill.backend,
+                "overrides": json.loads(args.json_model_override_args),
+            }
+        )
+    return found
+
+
+def loaded_late(model):
+    """As `launch_server` does when it is called from Python."""
+    from sglang.srt import runtime_context
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import ServerArgs
+
+    server_args = ServerArgs(model_path=model)
+    server_args.resolve_once()
+    load_plugins()
+    return _outcome(runtime_context.publish, server_args, role="tokenizer")
+
+
+def renamed_internal():
+    from sglang.srt import runtime_context
+    from sglang.srt.plugins import load_plugins
+
+    del runtime_context.publish
+    load_plugins()
+
+
+def _outcome(function, *args, **kwargs):
+    try:
+        function(*args, **kwargs)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return "started"
+
+
+if __name__ == "__main__":
+    print("RESULT", json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
