@@ -4,10 +4,13 @@ The interpreter truncates when it casts to bf16, and multiplies bf16 matrices as
 integers. On a GPU, a product of fp32 matrices defaults to tf32. So kernels use these instead.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -31,3 +34,10 @@ def dot(a: tl.tensor, b: tl.tensor, addend: tl.tensor = None) -> tl.tensor:
     if INTERPRETED:
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, addend, input_precision="ieee")
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """Within a few ulps. `tl.sigmoid` takes twice the instructions, to keep subnormals."""
+    root = tl.rsqrt(1 + tl.exp2(x * -LOG2_E))
+    return root * root

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
+import numpy
 import torch
+from packaging.version import Version
 
 from k3_kernels.kernel_set import KernelsUnavailableError
 
@@ -17,12 +18,18 @@ class Gpu:
     processors: int
     shared_memory: int  # bytes that one program may use
     warp_size: int = 32
+    is_amd: bool = False
     overlaps_launches: bool = False  # has programmatic dependent launch
 
     @property
     def is_roomy(self) -> bool:
         """Whether the largest tiles fit, as from Hopper on in the data-centre line."""
         return self.shared_memory >= 200 * 1024
+
+    @property
+    def all_registers(self) -> dict[str, int]:
+        """Launch options that stop ptxas from spilling to fit a second program on a processor."""
+        return {} if self.is_amd else {"maxnreg": 255}
 
     def warps(self, elements: int, per_thread: int) -> int:
         """Warps that leave each thread about `per_thread` of a power-of-two count of elements."""
@@ -38,19 +45,26 @@ def current_gpu() -> Gpu:
 
     if triton.knobs.runtime.interpret:
         return INTERPRETER
-    driver = triton.runtime.driver.active
-    return _query(driver, driver.get_current_device())
+    return _query(triton.runtime.driver.active.get_current_device())
 
 
 @cache
-def _query(driver: Any, index: int) -> Gpu:
+def _query(index: int) -> Gpu:
+    import triton
+
+    driver = triton.runtime.driver.active
     target, properties = driver.get_current_target(), driver.utils.get_device_properties(index)
     return Gpu(
         processors=properties["multiprocessor_count"],
         shared_memory=properties["max_shared_mem"],
         warp_size=target.warp_size,
+        is_amd=target.backend == "hip",
         overlaps_launches=target.backend == "cuda" and target.arch >= 90,
     )
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return Version(version).release[:2]
 
 
 def describe(device: torch.device) -> str:
@@ -62,11 +76,16 @@ def describe(device: torch.device) -> str:
         ) from error
 
     version = f"Triton {triton.__version__}"
-    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+    if _release(triton.__version__) < _OLDEST_TRITON:
         raise KernelsUnavailableError(
             f"{version} is too old for these kernels. Install torch 2.11 or later, with its Triton."
         )
     if triton.knobs.runtime.interpret:
+        if _release(triton.__version__) == (3, 6) and _release(numpy.__version__) >= (2, 4):
+            raise KernelsUnavailableError(
+                f"The interpreter of {version} cannot run a loop under NumPy {numpy.__version__}. "
+                "Install 'numpy<2.4', or a later Triton."
+            )
         return f"{version}, interpreted: slow, for checks only"
     if device.type != "cuda":
         raise KernelsUnavailableError(

@@ -5,7 +5,7 @@ from torch import Tensor
 from k3_kernels.activation import Activation
 from k3_kernels.library import library_op
 from k3_kernels.triton_layout import Rows, rows
-from k3_kernels.triton_numerics import store
+from k3_kernels.triton_numerics import sigmoid, store
 
 _BLOCK = 1024
 
@@ -47,7 +47,7 @@ def _activate(
 def gated(
     gate: tl.tensor, up: tl.tensor, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr
 ) -> tl.tensor:
-    return _cap(gate, GATE_CAP) * tl.sigmoid(gate) * _cap(up, UP_CAP)
+    return _cap(gate, GATE_CAP) * sigmoid(gate) * _cap(up, UP_CAP)
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from torch import Tensor
 from k3_kernels.activation import Activation
 from k3_kernels.experts import Expert, Matrix
 from k3_kernels.experts.triton_matmul import multiply_tiles
+from k3_kernels.experts.triton_mxfp4 import to_panels
 from k3_kernels.experts.triton_sort import sort_choices
 from k3_kernels.library import library_op
 from k3_kernels.triton_layout import rows
@@ -21,37 +22,38 @@ _SUM_BLOCK = 1024
 
 
 class PackedExperts(NamedTuple):
-    """The checkpoint's bytes, stacked densely with the expert first."""
+    """Dense experts as [E, rows, columns], and MXFP4 ones as E stacks of panels."""
 
-    gate_up: Matrix  # [E, 2 · inner, width]
-    down: Matrix  # [E, width, inner]
+    gate_up: Matrix  # an expert's gate rows, then its up rows
+    down: Matrix
 
 
 class _Blocks(NamedTuple):
     tile: int
     outputs: int
-    inputs: int
+    dense_inputs: int
     warps: int
     stages: int
 
 
 def pack_experts(experts: Sequence[Expert], device: torch.device) -> PackedExperts:
-    def stacked(parts: list[Tensor]) -> Tensor:
-        # Copied one by one, so that no second copy of a layer is ever held.
-        whole = torch.empty(len(parts), *parts[0].shape, dtype=parts[0].dtype, device=device)
-        for place, part in zip(whole, parts, strict=True):
-            place.copy_(part)
-        return whole.view(len(experts), -1, whole.shape[-1])
-
-    def pack(matrices: list[Matrix]) -> Matrix:
-        scales = [matrix.scales for matrix in matrices if matrix.scales is not None]
-        values = stacked([matrix.values for matrix in matrices])
-        return Matrix(values, stacked(scales) if scales else None)
-
     return PackedExperts(
-        gate_up=pack([matrix for expert in experts for matrix in (expert.gate, expert.up)]),
-        down=pack([expert.down for expert in experts]),
+        gate_up=_stack([(expert.gate, expert.up) for expert in experts], device),
+        down=_stack([(expert.down,) for expert in experts], device),
     )
+
+
+def _stack(experts: Sequence[Sequence[Matrix]], device: torch.device) -> Matrix:
+    """Joins each expert's matrices by rows. One moves at a time, so a layer is never held twice."""
+    stacks: list[Tensor] = []
+    for index, matrices in enumerate(experts):
+        parts = [torch.cat([matrix.values.to(device) for matrix in matrices])]
+        if scales := [matrix.scales.to(device) for matrix in matrices if matrix.scales is not None]:
+            parts = list(to_panels(parts[0], torch.cat(scales)))
+        stacks = stacks or [part.new_empty(len(experts), *part.shape) for part in parts]
+        for whole, part in zip(stacks, parts, strict=True):
+            whole[index] = part
+    return Matrix(*stacks)
 
 
 def run_experts(
@@ -66,13 +68,11 @@ def run_experts(
 
 def _choose_blocks(x: Tensor, values: Tensor, choices_per_expert: float) -> _Blocks:
     if torch.float32 in (x.dtype, values.dtype):
-        return _Blocks(tile=16, outputs=64, inputs=32, warps=4, stages=2)
+        return _Blocks(tile=16, outputs=64, dense_inputs=32, warps=4, stages=2)
     stages = 4 if current_gpu().is_roomy else 2
     if choices_per_expert <= 16:
-        # Bound by memory: each step reads one whole cache line of each row.
-        inputs = 256 if values.dtype == torch.uint8 else 64
-        return _Blocks(tile=16, outputs=64, inputs=inputs, warps=4, stages=stages)
-    return _Blocks(tile=64, outputs=128, inputs=64, warps=8, stages=stages)
+        return _Blocks(tile=16, outputs=64, dense_inputs=64, warps=4, stages=stages)
+    return _Blocks(tile=64, outputs=128, dense_inputs=64, warps=8, stages=stages)
 
 
 @library_op("triton_experts", mutates=("out",))
@@ -89,7 +89,7 @@ def _launch(
     up_cap: float | None,
 ) -> None:
     (tokens, width), top_k = x.shape, ids.shape[1]
-    experts, inner = len(gate_up), gate_up.shape[1] // 2
+    experts, inner = len(gate_up), gate_up.shape[-2] // 2
     if tokens == 0:
         return
     blocks = _choose_blocks(x, gate_up, ids.numel() / experts)
@@ -99,9 +99,6 @@ def _launch(
         source: Tensor, matrix: Matrix, outputs: int, choice_weights: Tensor | None
     ) -> Tensor:
         product = x.new_empty(ids.numel(), outputs)
-        inputs = source.shape[1]
-        # A block that divides the width needs no mask; a rank's 384 columns take 128.
-        divisor = inputs & -inputs
         multiply_tiles[(len(tiles.experts) * triton.cdiv(outputs, blocks.outputs),)](
             product,
             rows(source),
@@ -112,10 +109,10 @@ def _launch(
             GATE_CAP=gate_cap,
             UP_CAP=up_cap,
             N=outputs,
-            K=inputs,
+            K=source.shape[1],
             TILE=blocks.tile,
             BLOCK_N=blocks.outputs,
-            BLOCK_K=min(blocks.inputs, max(divisor, 64)),
+            BLOCK_K=blocks.dense_inputs,
             num_warps=blocks.warps,
             num_stages=blocks.stages,
         )

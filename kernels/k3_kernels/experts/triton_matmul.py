@@ -8,12 +8,10 @@ import triton
 import triton.language as tl
 
 from k3_kernels.activation.triton import gated
-from k3_kernels.experts import mxfp4
+from k3_kernels.experts.triton_mxfp4 import GROUP, PANEL, decode_group, load_panel
 from k3_kernels.experts.triton_sort import Tiles
 from k3_kernels.triton_layout import Rows
-from k3_kernels.triton_numerics import INTERPRETED, dot, narrow, store
-
-_GROUP = tl.constexpr(mxfp4.GROUP_SIZE)
+from k3_kernels.triton_numerics import dot, narrow, store
 
 
 @triton.jit
@@ -46,17 +44,34 @@ def multiply_tiles(
     choices = tl.load(tiles.choices + tile * TILE + tl.arange(0, TILE)).to(tl.int64)[None, :]
     outputs = tl.program_id(0) % BLOCKS * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
     x_rows = x.base + choices // CHOICES_PER_ROW * x.stride
+    dtype: tl.constexpr = x.base.dtype.element_ty
 
+    ROWS: tl.constexpr = 2 * N if choice_weights is None else N
     # Rows past the end wrap around, which spares the weights a mask. Their results are dropped.
-    weight_rows = expert * (2 * N if choice_weights is None else N) + outputs % N
+    rows = outputs % N
     total = tl.zeros([BLOCK_N, TILE], tl.float32)
     up = tl.zeros([BLOCK_N, TILE], tl.float32)
-    for first in range(0, K, BLOCK_K):
-        inputs = first + tl.arange(0, BLOCK_K)[:, None]
-        block = tl.load(x_rows + inputs, (choices >= 0) & (inputs < K), 0.0)
-        total = _accumulate(total, values, scales, weight_rows, first, block, K)
-        if choice_weights is None:
-            up = _accumulate(up, values, scales, weight_rows + N, first, block, K)
+    if scales is None:
+        weights = values + (expert * ROWS + rows) * K
+        for first in range(0, K, BLOCK_K):
+            columns = first + tl.arange(0, BLOCK_K)[None, :]
+            inputs = _load_inputs(x_rows, choices, first, K, BLOCK_K)
+            total = dot(narrow(tl.load(weights + columns, columns < K, 0.0), dtype), inputs, total)
+            if choice_weights is None:
+                up_weights = tl.load(weights + N * K + columns, columns < K, 0.0)
+                up = dot(narrow(up_weights, dtype), inputs, up)
+    else:
+        PANELS: tl.constexpr = (K + PANEL - 1) // PANEL
+        for panel in range(PANELS):
+            places = (expert * PANELS + panel) * ROWS + rows
+            codes, exponents = load_panel(values, scales, places)
+            if choice_weights is None:
+                up_codes, up_exponents = load_panel(values, scales, places + N)
+            for group in tl.static_range(PANEL // GROUP):
+                inputs = _load_inputs(x_rows, choices, panel * PANEL + group * GROUP, K, GROUP)
+                total = dot(decode_group(codes, exponents, group, dtype), inputs, total)
+                if choice_weights is None:
+                    up = dot(decode_group(up_codes, up_exponents, group, dtype), inputs, up)
 
     if choice_weights is None:
         total = gated(total, up, GATE_CAP, UP_CAP)
@@ -66,48 +81,8 @@ def multiply_tiles(
 
 
 @triton.jit
-def _accumulate(
-    total: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
-    weight_rows: tl.tensor,
-    first: tl.tensor,
-    x: tl.tensor,
-    K: tl.constexpr,
+def _load_inputs(
+    x_rows: tl.tensor, choices: tl.tensor, first: tl.tensor, K: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    BLOCK_K: tl.constexpr = x.shape[0]
-    if scales is None:
-        weights = _load_columns(values, weight_rows, first, K, BLOCK_K)
-        total = dot(narrow(weights, x.dtype), x, total)
-    else:
-        codes = _load_columns(values, weight_rows, first // 2, K // 2, BLOCK_K // 2)
-        exponents = _load_columns(
-            scales, weight_rows, first // _GROUP, K // _GROUP, BLOCK_K // _GROUP
-        )
-        if x.dtype == tl.bfloat16 and not INTERPRETED:
-            total = tl.dot_scaled(codes, exponents, "e2m1", x, None, "bf16", total, fast_math=True)
-        else:
-            total = dot(narrow(_decode(codes, exponents), x.dtype), x, total)
-    return total
-
-
-@triton.jit
-def _load_columns(
-    matrix: tl.tensor, rows: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-) -> tl.tensor:
-    columns = tl.multiple_of(first, BLOCK) + tl.arange(0, BLOCK)[None, :]
-    if WIDTH // BLOCK * BLOCK == WIDTH:
-        block = tl.load(matrix + rows * WIDTH + columns)
-    else:
-        block = tl.load(matrix + rows * WIDTH + columns, columns < WIDTH, 0.0)
-    return block
-
-
-@triton.jit
-def _decode(codes: tl.tensor, exponents: tl.tensor) -> tl.tensor:
-    """fp32 from MXFP4. Placed in an fp16, a code's bits give its value times 2**-14."""
-    nibbles = tl.interleave(codes & 0xF, codes >> 4).to(tl.uint16)
-    halves = ((nibbles & 8) << 12 | (nibbles & 7) << 9).to(tl.float16, bitcast=True)
-    factors = (exponents.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
-    groups = tl.reshape(halves.to(tl.float32) * 2.0**14, [codes.shape[0], factors.shape[1], _GROUP])
-    return tl.reshape(groups * factors[:, :, None], nibbles.shape)
+    columns = first + tl.arange(0, BLOCK)[:, None]
+    return tl.load(x_rows + columns, (choices >= 0) & (columns < K), 0.0)

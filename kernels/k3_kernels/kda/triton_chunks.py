@@ -6,14 +6,15 @@ From the state S at the chunk's start, token i writes u_i k_iᵀ and reads o_i:
     u_i = β_i (v_i - S (k_i D(i, start)) - Σ_{j<i} (k_i · k_j D(i, j)) u_j)
     o_i = S (q_i D(i, start)) + Σ_{j≤i} (q_i · k_j D(i, j)) u_j
 
-The first line is a triangular system, with the solution u = writes - erases Sᵀ.
+The first line is a triangular system. With its inverse and β in one matrix, `solver`, the chunk's
+updates are u = solver v + erases Sᵀ.
 
 Tensor cores need D(i, j) as a factor of i times a factor of j. The usual quotient of running
 products overflows within 18 tokens at K3's bound, and sooner with none. Instead, blocks of 1, 2,
 4, … tokens are merged in pairs. For j in the earlier block and i in the later, D splits at their
-border into two factors of at most 1. The same merge extends the system's inverse by block
-substitution, which stays accurate where nearly equal keys ruin a power series. No step divides,
-subtracts logarithms, or depends on the form of the decay.
+border into two factors of at most 1. Each is the exponential of a plain sum of g, so nothing
+overflows or cancels, whatever the decay. The same merge extends the inverse by block substitution,
+which stays accurate where nearly equal keys ruin a power series.
 """
 
 from typing import NamedTuple
@@ -27,23 +28,26 @@ from k3_kernels.kda.triton_head import (
     history_at,
     load_sequence,
     load_snapshot,
-    retention,
+    log2_decay,
     unit,
 )
 from k3_kernels.triton_layout import Rows, find_tile
-from k3_kernels.triton_numerics import dot
+from k3_kernels.triton_numerics import dot, sigmoid
 
 # A snapshot cuts a sequence into two segments, and each may end with a partial chunk.
 SPARE_CHUNKS = tl.constexpr(2)
+# 2 to this power is 0 in fp32, and a lower g might be infinite in fp16.
+_NOTHING_RETAINED = tl.constexpr(-200.0)
 
 
 class Chunks(NamedTuple):
     """What the scan needs. Rows are padded with zeros to the kernels' blocks."""
 
-    queries: Tensor  # [H, T, K]: q_i D(i, start), not yet divided by sqrt(K)
-    keys: Tensor  # [H, T, K]: k_j D(end, j)
+    q: Tensor  # [H, T, K]: q_i D(i, start), not yet divided by sqrt(K)
+    k: Tensor  # [H, T, K]: k_j D(end, j)
     erases: Tensor  # [H, T, K]
-    writes: Tensor  # [H, T, V]
+    v: Tensor  # [H, T, V]
+    solver: Tensor  # [H, T, chunk]
     attention: Tensor  # [H, T, chunk]: q_i · k_j D(i, j)
     retained: Tensor  # fp32 [chunks, H, K]: D(end, start)
 
@@ -103,65 +107,67 @@ def prepare_chunks(
     keys, values = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_V)[None, :]
     CHANNELS: tl.constexpr = H * (2 * K + V)
     span = (start, first, end, slot, has_past)
-    query = _convolve(q, history, conv, span, head, 0, K, CHANNELS, TAPS, BLOCK_K, CHUNK)
-    key = _convolve(k, history, conv, span, head, H * K, K, CHANNELS, TAPS, BLOCK_K, CHUNK)
-    z = tl.load(decay.base + token * decay.stride + head * K + keys, real & (keys < K), 0.0)
-    z = z.to(tl.float32) + tl.load(dt_bias + head * K + keys, keys < K, 0.0)
-    retained = tl.where(real, retention(z, tl.load(a_log + head), LOWER_BOUND), 1.0)
-    strength = tl.load(beta.base + token * beta.stride + head, real, 0.0)
-    strength = tl.sigmoid(strength.to(tl.float32))
-
-    operand: tl.constexpr = chunks.keys.dtype.element_ty
-    query, reading_key, key, retained, attention, inverse = _merge_blocks(
-        unit(query), unit(key), retained, strength, operand
-    )
+    operand: tl.constexpr = chunks.k.dtype.element_ty
     places = head.to(tl.int64) * tokens + token
-    tl.store(chunks.queries + places * BLOCK_K + keys, query, real)
-    tl.store(chunks.keys + places * BLOCK_K + keys, key, real)
-    tl.store(chunks.attention + places * CHUNK + tl.arange(0, CHUNK)[None, :], attention, real)
-    tl.store(chunks.erases + places * BLOCK_K + keys, dot(inverse, reading_key.to(operand)), real)
-    # By now every row of `retained` is the whole chunk's.
-    whole = chunks.retained + tl.program_id(0).to(tl.int64) * BLOCK_K + keys + 0 * steps
-    tl.store(whole, retained, steps == 0)
 
     value = _convolve(v, history, conv, span, head, 2 * H * K, V, CHANNELS, TAPS, BLOCK_V, CHUNK)
-    writes = dot(inverse, (strength * value).to(operand))
-    tl.store(chunks.writes + places * BLOCK_V + values, writes, real)
+    tl.store(chunks.v + places * BLOCK_V + values, value, real)
+    query = unit(_convolve(q, history, conv, span, head, 0, K, CHANNELS, TAPS, BLOCK_K, CHUNK))
+    key = unit(_convolve(k, history, conv, span, head, H * K, K, CHANNELS, TAPS, BLOCK_K, CHUNK))
+    query, key = query.to(operand), key.to(operand)
+    strength = tl.load(beta.base + token * beta.stride + head, real, 0.0)
+    strength = sigmoid(strength.to(tl.float32))
+    bias = tl.load(dt_bias + head * K + tl.broadcast_to(keys, key.shape), keys < K, 0.0)
+    z = tl.load(decay.base + token * decay.stride + head * K + keys, real & (keys < K), 0.0)
+    g = tl.where(real, log2_decay(z.to(tl.float32) + bias, tl.load(a_log + head), LOWER_BOUND), 0.0)
+
+    # This factor compounds along the whole sequence, so it alone is summed before g is rounded.
+    retained = chunks.retained + tl.program_id(0).to(tl.int64) * BLOCK_K + keys
+    tl.store(retained, tl.exp2(tl.sum(g, 0, keep_dims=True)))
+    g = tl.where(g < _NOTHING_RETAINED, _NOTHING_RETAINED, g).to(operand)
+
+    attention, inverse = _merge_blocks(query, key, g, strength)
+    others = tl.arange(0, CHUNK)[None, :]
+    solver = (inverse * tl.sum(strength, 1)[None, :]).to(operand)
+    tl.store(chunks.attention + places * CHUNK + others, attention, real)
+    tl.store(chunks.solver + places * CHUNK + others, solver, real)
+
+    key_cells = places * BLOCK_K + keys
+    from_start = _decay_over(others <= steps, g)
+    tl.store(chunks.q + key_cells, query * from_start, real)
+    tl.store(chunks.erases + key_cells, dot(solver, -key * from_start), real)
+    tl.store(chunks.k + key_cells, key * _decay_over(others > steps, g), real)
+
+
+@triton.jit
+def _decay_over(chosen: tl.tensor, g: tl.tensor) -> tl.tensor:
+    """Row i is the decay over the tokens j that have `chosen[i, j]`."""
+    return tl.exp2(dot(tl.where(chosen, 1.0, 0.0).to(g.dtype), g)).to(g.dtype)
 
 
 @triton.jit
 def _merge_blocks(
-    query: tl.tensor,
-    key: tl.tensor,
-    retained: tl.tensor,
-    strength: tl.tensor,
-    operand: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """Throughout, `query` and `reading_key` are decayed from the start of their token's block,
-    `key` is decayed to its end, and `retained` is the decay over all of it.
-    """
+    query: tl.tensor, key: tl.tensor, g: tl.tensor, strength: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The chunk's attention, and the inverse of its triangular system."""
     CHUNK: tl.constexpr = query.shape[0]
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    attention = tl.where(i == j, tl.sum(query * key, 1, keep_dims=True), 0.0)
-    inverse = tl.where(i == j, 1.0, 0.0).to(operand)
-    query, reading_key = query * retained, key * retained * strength
+    attention = tl.where(i == j, dot(query, tl.trans(key)), 0.0)
+    inverse = tl.where(i == j, 1.0, 0.0).to(g.dtype)
 
     for level in tl.static_range(_log2(CHUNK)):
-        across = ((i ^ j) >> level == 1) & (i > j)
-        earlier = tl.trans(key.to(operand))
-        attention = tl.where(across, dot(query.to(operand), earlier), attention)
-        coupling = tl.where(across, dot(reading_key.to(operand), earlier), 0.0).to(operand)
-        if level > 0:
-            coupling = dot(dot(inverse, coupling).to(operand), inverse).to(operand)
-        inverse = tl.where(across, -coupling, inverse)
-
-        sibling = tl.gather(retained, tl.broadcast_to(i ^ (1 << level), retained.shape), 0)
+        # A later block's tokens decay from the border, and an earlier block's up to it.
         is_later = (i >> level) % 2 == 1
-        query *= tl.where(is_later, sibling, 1.0)
-        reading_key *= tl.where(is_later, sibling, 1.0)
-        key *= tl.where(is_later, 1.0, sibling)
-        retained *= sibling
-    return query, reading_key, key, retained, attention, inverse
+        to_border = _decay_over(((i ^ j) >> level == 0) & (is_later == (j <= i)), g)
+        queries, keys = query * to_border, key * to_border
+
+        across = ((i ^ j) >> level == 1) & is_later
+        attention = tl.where(across, dot(queries, tl.trans(keys)), attention)
+        coupling = tl.where(across, strength * dot(keys, tl.trans(keys)), 0.0).to(g.dtype)
+        if level > 0:
+            coupling = dot(dot(inverse, coupling).to(g.dtype), inverse).to(g.dtype)
+        inverse = tl.where(across, -coupling, inverse)
+    return attention, inverse
 
 
 @triton.constexpr_function
@@ -174,7 +180,7 @@ def _convolve(
     x: Rows,
     history: History,
     conv: tl.tensor,
-    span: tuple[tl.tensor, ...],
+    span: tl.tuple,
     head: tl.tensor,
     FIRST_CHANNEL: tl.constexpr,
     SIZE: tl.constexpr,
@@ -189,18 +195,21 @@ def _convolve(
     columns = head * SIZE + tl.arange(0, BLOCK)[None, :]
     inside = tl.arange(0, BLOCK)[None, :] < SIZE
     wanted = (positions < end) & inside
-    channels = FIRST_CHANNEL + columns
+    # At full height, the weights are loaded in the tile's own layout and need no exchange.
+    channels = tl.broadcast_to(FIRST_CHANNEL + columns, [CHUNK, BLOCK])
 
+    newest = x.base + (start + positions) * x.stride + columns
     mixed = tl.zeros([CHUNK, BLOCK], tl.float32)
-    for tap in tl.static_range(TAPS):
-        source = positions + (tap - (TAPS - 1))
-        raw = tl.load(x.base + (start + source) * x.stride + columns, wanted & (source >= 0), 0.0)
-        mixed += raw.to(tl.float32) * tl.load(conv + tap * CHANNELS + channels, inside, 0.0)
+    for age in tl.static_range(TAPS):
+        weight = tl.load(conv + channels + (TAPS - 1 - age) * CHANNELS, inside, 0.0)
+        raw = tl.load(newest - age * tl.cast(x.stride, tl.int64), wanted & (positions >= age), 0.0)
+        mixed += raw.to(tl.float32) * weight
     if has_past & (first < TAPS - 1):
         for old_tap in range(TAPS - 1):
             kept = positions + old_tap
+            old_weight = tl.load(conv + old_tap * CHANNELS + channels, inside, 0.0)
             old = tl.load(
                 history_at(history, slot, kept, channels), wanted & (kept < TAPS - 1), 0.0
             )
-            mixed += old.to(tl.float32) * tl.load(conv + old_tap * CHANNELS + channels, inside, 0.0)
-    return mixed * tl.sigmoid(mixed)
+            mixed += old.to(tl.float32) * old_weight
+    return mixed * sigmoid(mixed)

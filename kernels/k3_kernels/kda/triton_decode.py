@@ -14,12 +14,12 @@ from k3_kernels.kda.triton_head import (
     load_sequence,
     load_snapshot,
     load_window,
-    retention,
+    log2_decay,
     store_history,
     unit,
 )
 from k3_kernels.triton_layout import Rows, rows
-from k3_kernels.triton_numerics import store
+from k3_kernels.triton_numerics import sigmoid, store
 from k3_kernels.triton_runtime import current_gpu
 
 
@@ -103,7 +103,6 @@ def _decode(
     keys, values = head * K + keys, head * V + values
     cells = head * V * K + tl.arange(0, BLOCK_V)[:, None] * K + tl.arange(0, BLOCK_K)[None, :]
     is_cell = (tl.arange(0, BLOCK_V)[:, None] < V) & is_key
-    state = tl.load(states.base + slot * states.stride + cells, is_cell & has_past, 0.0)
 
     k_channels, v_channels = H * K + keys, 2 * H * K + values
     q_window = load_window(
@@ -117,17 +116,23 @@ def _decode(
     )
     z = tl.load(decay.base + token * decay.stride + keys, is_key, 0.0).to(tl.float32)
     z += tl.load(dt_bias + keys, is_key, 0.0)
-    strength = tl.sigmoid(tl.load(beta.base + token * beta.stride + head).to(tl.float32))
+    strength = sigmoid(tl.load(beta.base + token * beta.stride + head).to(tl.float32))
     opening = tl.load(gate.base + token * gate.stride + values, is_value, 0.0).to(tl.float32)
-    scale = tl.load(norm_weight + values - head * V, is_value, 0.0) * tl.sigmoid(opening)
+    scale = tl.load(norm_weight + values - head * V, is_value, 0.0) * sigmoid(opening)
 
     CHANNELS: tl.constexpr = H * (2 * K + V)
-    query = unit(_convolve(q_window, conv + keys, is_key, CHANNELS, TAPS)) * K**-0.5
-    key = unit(_convolve(k_window, conv + k_channels, is_key, CHANNELS, TAPS))
-    value = _convolve(v_window, conv + v_channels, is_value, CHANNELS, TAPS)
+    taps = tl.arange(0, BLOCK_TAPS)[:, None]
+    q_weights = tl.load(conv + taps * CHANNELS + keys, (taps < TAPS) & is_key, 0.0)
+    k_weights = tl.load(conv + taps * CHANNELS + k_channels, (taps < TAPS) & is_key, 0.0)
+    v_weights = tl.load(conv + taps * CHANNELS + v_channels, (taps < TAPS) & is_value, 0.0)
+    # The compiler keeps the layout of the last load, and the state is the one not to rearrange.
+    state = tl.load(states.base + slot * states.stride + cells, is_cell & has_past, 0.0)
 
-    state *= retention(z, tl.load(a_log + head), LOWER_BOUND)
-    state += strength * (tl.trans(value) - tl.sum(state * key, 1, keep_dims=True)) * key
+    query = unit(_convolve(q_window, q_weights)[None, :]) * K**-0.5
+    key = unit(_convolve(k_window, k_weights)[None, :])
+    value = _convolve(v_window, v_weights)[:, None]
+    state *= tl.exp2(log2_decay(z, tl.load(a_log + head), LOWER_BOUND))
+    state += strength * (value - tl.sum(state * key, 1, keep_dims=True)) * key
     read = tl.sum(state * query, 1)[None, :]
 
     # Every thread has read the slot before any overwrites it.
@@ -144,14 +149,6 @@ def _decode(
 
 
 @triton.jit
-def _convolve(
-    window: tl.tensor,
-    first_tap: tl.tensor,
-    inside: tl.tensor,
-    CHANNELS: tl.constexpr,
-    TAPS: tl.constexpr,
-) -> tl.tensor:
-    taps = tl.arange(0, window.shape[0])[:, None]
-    weights = tl.load(first_tap + taps * CHANNELS, (taps < TAPS) & inside, 0.0)
-    mixed = tl.sum(weights * window.to(tl.float32), 0, keep_dims=True)
-    return mixed * tl.sigmoid(mixed)
+def _convolve(window: tl.tensor, weights: tl.tensor) -> tl.tensor:
+    mixed = tl.sum(weights * window.to(tl.float32), 0)
+    return mixed * sigmoid(mixed)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from k3_kernels import kda
 from k3_kernels.triton_layout import Rows
+from k3_kernels.triton_numerics import LOG2_E, sigmoid
 
 _QK_NORM_EPS = tl.constexpr(kda.QK_NORM_EPS)
 
@@ -97,10 +98,11 @@ def unit(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def retention(z: tl.tensor, a_log: tl.tensor, LOWER_BOUND: tl.constexpr) -> tl.tensor:
-    """exp(g): the share of each key channel of the state that outlives a token."""
+def log2_decay(z: tl.tensor, a_log: tl.tensor, LOWER_BOUND: tl.constexpr) -> tl.tensor:
+    """g in base 2, which is the base that the hardware raises."""
     if LOWER_BOUND is None:
-        g = -tl.exp(a_log) * (tl.maximum(z, 0.0) + tl.log(1 + tl.exp(-tl.abs(z))))
+        softplus = tl.maximum(z * LOG2_E, 0.0) + tl.log2(1 + tl.exp2(tl.abs(z) * -LOG2_E))
+        g = -tl.exp(a_log) * softplus
     else:
-        g = LOWER_BOUND * tl.sigmoid(tl.exp(a_log) * z)
-    return tl.exp(g)
+        g = (LOWER_BOUND * LOG2_E) * sigmoid(tl.exp(a_log) * z)
+    return g

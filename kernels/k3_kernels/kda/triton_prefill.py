@@ -33,10 +33,11 @@ def prefill(
         return out.new_empty(heads, tokens, width, dtype=operand)
 
     chunks = Chunks(
-        queries=per_token(block_k),
-        keys=per_token(block_k),
+        q=per_token(block_k),
+        k=per_token(block_k),
         erases=per_token(block_k),
-        writes=per_token(block_v),
+        v=per_token(block_v),
+        solver=per_token(chunk),
         attention=per_token(chunk),
         retained=out.new_empty(count, heads, block_k, dtype=torch.float32),
     )
@@ -73,6 +74,8 @@ def prefill(
         **sizes,
         **blocks,
         BLOCK_TAPS=triton.next_power_of_2(taps),
-        STAGES=3 if gpu.is_roomy else 2,
-        num_warps=min(block_v // 16, 8),
+        STAGES=3 if gpu.is_roomy else 1 if gpu.is_amd else 2,
+        # A warp's tensor-core instructions take half as many rows as it has threads.
+        num_warps=min(triton.cdiv(2 * block_v, gpu.warp_size), 8),
+        **gpu.all_registers,
     )

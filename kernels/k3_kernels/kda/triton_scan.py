@@ -16,7 +16,7 @@ from k3_kernels.kda.triton_head import (
     store_history,
 )
 from k3_kernels.triton_layout import Rows
-from k3_kernels.triton_numerics import dot, store
+from k3_kernels.triton_numerics import dot, sigmoid, store
 
 
 @triton.jit(
@@ -69,7 +69,7 @@ def scan_chunks(
     is_cell = (values[:, None] < V) & (keys[None, :] < K)
     state = tl.load(states.base + slot * states.stride + cells, is_cell & has_past, 0.0)
     scale = tl.load(norm_weight + values[None, :], values[None, :] < V, 0.0)
-    operand: tl.constexpr = chunks.keys.dtype.element_ty
+    operand: tl.constexpr = chunks.k.dtype.element_ty
 
     # Segment 0 ends at the snapshot, and segment 1 with the sequence.
     for segment in range((cut == 0).to(tl.int32), 2):
@@ -80,25 +80,26 @@ def scan_chunks(
             real, token = positions < end, start + positions
             places = head.to(tl.int64) * tokens + token
             key_cells = places * BLOCK_K + keys[None, :]
+            chunk_cells = places * CHUNK + steps[None, :]
+            whole = ((first_chunk + index) * H + head) * BLOCK_K + keys
+
+            # Each tile is loaded where it is used: before Hopper, operands pass through registers.
+            inputs = tl.load(chunks.v + places * BLOCK_V + values[None, :], real, 0.0)
+            solver = tl.load(chunks.solver + chunk_cells, real, 0.0)
+            writes = dot(tl.trans(inputs), tl.trans(solver))
+            before = state.to(operand)
             erases = tl.load(chunks.erases + key_cells, real, 0.0)
-            queries = tl.load(chunks.queries + key_cells, real, 0.0)
-            decayed_keys = tl.load(chunks.keys + key_cells, real, 0.0)
-            writes = tl.load(chunks.writes + places * BLOCK_V + values[None, :], real, 0.0)
-            attention = tl.load(chunks.attention + places * CHUNK + steps[None, :], real, 0.0)
-            retained = tl.load(
-                chunks.retained + ((first_chunk + index) * H + head) * BLOCK_K + keys
-            )
+            updates = dot(before, tl.trans(erases), writes).to(operand)
+            read = dot(before, tl.trans(tl.load(chunks.q + key_cells, real, 0.0)))
+            read = dot(updates, tl.trans(tl.load(chunks.attention + chunk_cells, real, 0.0)), read)
+            state *= tl.load(chunks.retained + whole)[None, :]
+            state = dot(updates, tl.load(chunks.k + key_cells, real, 0.0), state)
+
             columns, wanted = head * V + values[None, :], real & (values[None, :] < V)
             opening = tl.load(gate.base + token * gate.stride + columns, wanted, 0.0)
-
-            before = state.to(operand)
-            updates = (tl.trans(writes).to(tl.float32) - dot(before, tl.trans(erases))).to(operand)
-            read = dot(updates, tl.trans(attention), dot(before, tl.trans(queries)))
-            state = dot(updates, decayed_keys, state * retained[None, :])
-
             read = tl.trans(read) * K**-0.5
             read *= tl.rsqrt(tl.sum(read * read, 1, keep_dims=True) / V + eps)
-            read *= scale * tl.sigmoid(opening.to(tl.float32))
+            read *= scale * sigmoid(opening.to(tl.float32))
             store(out + token * (H * V) + columns, read, wanted)
 
         target = tl.where(segment == 0, snapshot, slot)
@@ -113,7 +114,7 @@ def scan_chunks(
 def _save_history(
     x: Rows,
     history: History,
-    span: tuple[tl.tensor, ...],
+    span: tl.tuple,
     target: tl.tensor,
     head: tl.tensor,
     FIRST_CHANNEL: tl.constexpr,

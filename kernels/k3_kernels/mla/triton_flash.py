@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from k3_kernels.triton_layout import Rows, Stack, find_tile
-from k3_kernels.triton_numerics import dot, narrow, store
+from k3_kernels.triton_numerics import dot, narrow, sigmoid, store
 
 
 @triton.jit(do_not_specialize=["query_start", "sequences", "first_tile", "window"])
@@ -96,5 +96,5 @@ def attend_window(
     else:
         if gate is not None:
             gates = gate.base + token[:, None] * gate.stride + head * V + values[None, :]
-            attended *= tl.sigmoid(tl.load(gates, is_cell, 0.0).to(tl.float32))
+            attended *= sigmoid(tl.load(gates, is_cell, 0.0).to(tl.float32))
         store(out + cells, attended, is_cell)

@@ -36,7 +36,9 @@ def attend_folded(
     block_t = (64 if gpu.is_roomy else 32) if is_bf16 else 16
     head_blocks = triton.cdiv(heads, block_h)
     longest = batch.page_table.shape[1] * page_size
-    splits = max(gpu.processors // (tokens * head_blocks), _FEWEST_SPLITS)
+    # The large tiles fill a processor's shared memory. Two programs with small ones share it.
+    resident = gpu.processors * (1 if gpu.is_roomy else 2)
+    splits = max(resident // (tokens * head_blocks), _FEWEST_SPLITS)
     splits = min(splits, triton.cdiv(longest, _SHORTEST_SHARE.value))
 
     folded = query.new_empty(tokens, heads, rank)
@@ -56,11 +58,12 @@ def attend_folded(
         L=rank,
         R=width - rank,
         BLOCK_H=block_h,
-        BLOCK_L=dot_size(rank),
+        STRIP=min(dot_size(rank), 64),
         BLOCK_R=dot_size(width - rank),
         BLOCK_T=block_t,
         num_warps=4,
-        num_stages=3 if gpu.is_roomy else 2,
+        # One stage looks up the pages, so it takes three to keep a tile in flight.
+        num_stages=2 if gpu.is_amd else 3,
     )
     attended = folded  # whose queries are no longer needed
     _merge_shares[(tokens, heads, triton.cdiv(rank, 128))](
@@ -103,7 +106,7 @@ def _attend_share(
     L: tl.constexpr,
     R: tl.constexpr,
     BLOCK_H: tl.constexpr,
-    BLOCK_L: tl.constexpr,
+    STRIP: tl.constexpr,
     BLOCK_R: tl.constexpr,
     BLOCK_T: tl.constexpr,
 ) -> None:
@@ -118,32 +121,48 @@ def _attend_share(
 
     token = token.to(tl.int64)
     heads = tl.program_id(0) % HEAD_BLOCKS * BLOCK_H + tl.arange(0, BLOCK_H)[None, :]
-    ranks, ropes = tl.arange(0, BLOCK_L), tl.arange(0, BLOCK_R)
-    is_output = (ranks[:, None] < L) & (heads < H)
-    q_c = tl.load(folded + (token * H + heads) * L + ranks[:, None], is_output, 0.0)
+    ranks, ropes = tl.arange(0, STRIP), tl.arange(0, BLOCK_R)
+    # The latent is held as a tuple of strips. In one wide tile, each thread would have a few
+    # columns of most rows, and so look up most rows' pages.
+    STRIPS: tl.constexpr = (L + STRIP - 1) // STRIP
+    q_c, attended = (), ()
+    for strip in tl.static_range(STRIPS):
+        wanted = (strip * STRIP + ranks[:, None] < L) & (heads < H)
+        pointers = folded + (token * H + heads) * L + strip * STRIP + ranks[:, None]
+        q_c += (tl.load(pointers, wanted, 0.0),)
+        attended += (tl.zeros([STRIP, BLOCK_H], tl.float32),)
     rope_rows = rope_query.base + token * rope_query.outer_stride
     rope_rows += heads.to(tl.int64) * rope_query.stride
     q_r = tl.load(rope_rows + ropes[:, None], (ropes[:, None] < R) & (heads < H), 0.0)
 
     peak = tl.full([1, BLOCK_H], -float("inf"), tl.float32)
     masses = tl.zeros([BLOCK_T, BLOCK_H], tl.float32)
-    attended = tl.zeros([BLOCK_L, BLOCK_H], tl.float32)
     for first in range(split * share, end, BLOCK_T):
-        positions = first + tl.arange(0, BLOCK_T)
-        cached = locate(pages, page_table + row * table_stride, positions, positions < end, PAGE)
-        real = positions[:, None] < end
-        c = tl.load(cached[:, None] + ranks[None, :], real & (ranks[None, :] < L), 0.0)
-        r = tl.load(cached[:, None] + L + ropes[None, :], real & (ropes[None, :] < R), 0.0)
-        scores = tl.where(real, dot(c, q_c, dot(r, q_r)) * SCALE, -float("inf"))
+        positions = first + tl.arange(0, BLOCK_T)[:, None]
+        real = positions < end
+        cached = locate(pages, page_table + row * table_stride, positions, real, PAGE)
+        scores = dot(tl.load(cached + L + ropes[None, :], real & (ropes[None, :] < R), 0.0), q_r)
+        c = ()
+        for strip in tl.static_range(STRIPS):
+            columns = strip * STRIP + ranks[None, :]
+            c += (tl.load(cached + columns, real & (columns < L), 0.0),)
+            scores = dot(c[strip], q_c[strip], scores)
+
+        scores = tl.where(real, scores * SCALE, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 0, keep_dims=True))
         kept, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak)
-        attended = dot(tl.trans(c), narrow(weights, c.dtype), attended * kept)
-        masses = masses * kept + weights
-        peak = new_peak
+        masses, peak = masses * kept + weights, new_peak
+        rounded, updated = narrow(weights, q_r.dtype), ()
+        for strip in tl.static_range(STRIPS):
+            updated += (dot(tl.trans(c[strip]), rounded, attended[strip] * kept),)
+        attended = updated
 
     mass = tl.sum(masses, 0, keep_dims=True)
     places = (token * H + heads) * splits + split
-    tl.store(partials + places * L + ranks[:, None], attended * (1 / mass), is_output)
+    for strip in tl.static_range(STRIPS):
+        outputs = strip * STRIP + ranks[:, None]
+        wanted = (outputs < L) & (heads < H)
+        tl.store(partials + places * L + outputs, attended[strip] * (1 / mass), wanted)
     tl.store(log_masses + places, peak + tl.log2(mass), heads < H)
 
 

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from k3_kernels.triton_layout import Rows, Stack, rows, stack
-from k3_kernels.triton_numerics import dot, narrow, store
+from k3_kernels.triton_numerics import dot, narrow, sigmoid, store
 
 
 def project_heads(out: Tensor, x: Tensor, weight: Tensor, gate: Tensor | None = None) -> None:
@@ -59,5 +59,5 @@ def _project_heads(
     inside = (token < tokens) & (outputs < N)
     if gate is not None:
         opening = tl.load(gate.base + token * gate.stride + head * N + outputs, inside, 0.0)
-        total *= tl.sigmoid(opening.to(tl.float32))
+        total *= sigmoid(opening.to(tl.float32))
     store(out + (token * H + head) * N + outputs, total, inside)
