@@ -35,9 +35,9 @@ K3_INLINE void advance_rows(float* state, Index row, Index key_size, const Step&
     const Vec key = load(decayed_k + i, n), query = load(q + i, n);
     K3_UNROLL for (int r = 0; r < Rows; ++r) {
       if (Cold) prefetch(state + r * key_size + i, kPrefetchBytes);
-      const Vec old = in_register(load(state + r * key_size + i, n));
-      recalled[r] = fma(old, key, recalled[r]);
-      read[r] = fma(old, query, read[r]);
+      const Vec old = load(state + r * key_size + i, n);
+      add_product(recalled[r], old, key);
+      add_product(read[r], old, query);
     }
   });
 

@@ -14,6 +14,7 @@ constexpr Index kChunkTokens = 96;
 // When there are fewer tasks than this for each thread, long contexts are split among several.
 constexpr Index kTasksPerThread = 4;
 constexpr Index kMinSplitKeys = 4 * kKeyBlock;
+constexpr Index kPrefetchBytes = 4096;
 
 struct Token {
   Index row, sequence, length;  // it sees `length` keys, its own included
@@ -24,15 +25,17 @@ struct Worker {
   ProductScratch scratch;
 };
 
-// out [Rows][columns] = queries [Rows][depth] · panels, which are [columns /
-// kPanel][depth][kPanel].
+// A panel is [depth][kPanel]. The extra row keeps panels out of each other's cache sets.
+constexpr Index panel_floats(Index depth) { return (depth + 1) * kPanel; }
+
+// out [Rows][columns] = queries [Rows][depth] · the panels, side by side.
 template <int Rows>
 void fold_rows(float* out, Index out_stride, const float* queries, const float* panels, Index depth,
                Index columns) {
-  for (Index column = 0; column < columns; column += kPanel) {
+  for (Index column = 0; column < columns; column += kPanel, panels += panel_floats(depth)) {
     Tile<Rows, 2> tile;
     for (Index i = 0; i < depth; ++i) {
-      tile.add_outer(queries + i, depth, panels + column * depth + i * kPanel);
+      tile.add_outer(queries + i, depth, panels + i * kPanel);
     }
     tile.store_to(out + column, out_stride);
   }
@@ -58,13 +61,13 @@ class Chunk {
         results_(count * splits_ * heads_ * attention_.result_floats()) {}
 
   void fold() const {
-    const Index panel_floats = round_up(rank_, kPanel) * nope_;
-    const Index floats = round_up(panel_floats + count_ * nope_, kCacheLine);
+    const Index map_floats = ceil_div(rank_, kPanel) * panel_floats(nope_);
+    const Index floats = round_up(map_floats + count_ * nope_, kCacheLine);
     const Scratch<float> scratch(threads_ * floats);
     const float scale = inverse_sqrt(nope_ + rope_);
 
     parallel_for(heads_, threads_, [&](Index head, int thread) {
-      float *panels = scratch + thread * floats, *plain = panels + panel_floats;
+      float *panels = scratch + thread * floats, *plain = panels + map_floats;
       widen_key_map(panels, head);
       for (Index t = 0; t < count_; ++t) {
         read_row(plain + t * nope_, args_.query.at(tokens_[t].row, head), args_.query.dtype, nope_);
@@ -140,12 +143,14 @@ class Chunk {
   }
 
   void widen_key_map(float* panels, Index head) const {
-    if (rank_ % kPanel) fill_zero(panels + rank_ / kPanel * kPanel * nope_, kPanel * nope_);
+    const Index stride = panel_floats(nope_), rank = rank_;
+    if (rank % kPanel) fill_zero(panels + rank / kPanel * stride, stride);
     with_type(args_.kv_b.dtype, [&](auto type) {
       for (Index row = 0; row < nope_; ++row) {
         const auto* weights = args_.kv_b.at<decltype(type)>(head, row);
-        for_each_vector(rank_, [&](Index i, Index n) {
-          store(panels + (i / kPanel * nope_ + row) * kPanel + i % kPanel, load(weights + i, n));
+        for_each_vector(rank, [&](Index i, Index n) {
+          prefetch(weights + i, kPrefetchBytes);
+          store(panels + i / kPanel * stride + row * kPanel + i % kPanel, load(weights + i, n));
         });
       }
     });

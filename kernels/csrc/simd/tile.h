@@ -19,7 +19,7 @@ struct Tile {
     K3_UNROLL for (int v = 0; v < Vectors; ++v) parts[v] = load(row + v * kLanes);
     K3_UNROLL for (int r = 0; r < Rows; ++r) {
       const Vec factor = splat(column[r * stride]);
-      K3_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(factor, parts[v], sums[r][v]);
+      K3_UNROLL for (int v = 0; v < Vectors; ++v) add_product(sums[r][v], factor, parts[v]);
     }
   }
 

@@ -30,12 +30,14 @@ constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 // Subtracting zero, unlike adding it, changes no value, so this is a bare broadcast.
 K3_INLINE Vec splat(float x) { return x - Vec{}; }
 
-// Stops the compiler from loading a value anew for each FMA that uses it.
-K3_INLINE Vec in_register(Vec v) {
-#ifdef __AVX2__
-  asm("" : "+v"(v));
+// total += a · b, for tiles that use nearly every register. Left to itself on x86, GCC moves such
+// sums between registers and loads an operand anew for each use, which costs up to a fifth.
+K3_INLINE void add_product(Vec& total, Vec a, Vec b) {
+#ifdef __FMA__
+  asm("vfmadd231ps %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
+#else
+  total = fma(a, b, total);
 #endif
-  return v;
 }
 
 // Where either is NaN, this returns the first.

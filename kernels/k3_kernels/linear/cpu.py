@@ -6,7 +6,7 @@ from k3_kernels.cpu_runtime import FLOATS, launch, prefers_onednn, require
 from k3_kernels.library import library_op
 
 # Below this, reading the weights costs more than the arithmetic that bf16 instructions speed up.
-_ONEDNN_MIN_TOKENS = 17
+_ONEDNN_MIN_TOKENS = 21
 
 
 def linear(x: Tensor, weight: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
