@@ -17,14 +17,11 @@ def engine_arguments(options):
     if options.dtype:
         arguments["dtype"] = options.dtype
     if options.chunk:
-        arguments["chunked_prefill_size"] = options.chunk
-        # Decodes come out of the chunk, so a chunk of one page would admit nothing beside them.
-        if options.chunk > 64:
-            arguments["enable_mixed_chunk"] = True
+        arguments |= {"chunked_prefill_size": options.chunk, "enable_mixed_chunk": True}
     if options.cramped:
-        arguments |= {"context_length": 512, "max_total_tokens": 832}
+        arguments |= {"context_length": 512, "max_total_tokens": 640, "page_size": 8}
         # SGLang admits only what it expects to finish, and is sure of a request with `ignore_eos`.
-        # To make it preempt, it must be hopeful, and the model must have no end-of-text token.
+        # It preempts only if it is hopeful, has small pages and knows no end-of-text token.
         arguments["schedule_conservativeness"] = 0.01
         arguments["json_model_override_args"] = '{"eos_token_id": null}'
     if options.one_slot:

@@ -41,7 +41,7 @@ def memory(scheduler):
     pages, state = runner.token_to_kv_pool, runner.req_to_token_pool.mamba_pool.mamba_cache
     return {
         "context": runner.model_config.context_len,
-        "pools": pages.get_kv_size_bytes() + state.temporal.nbytes + state.conv[0].nbytes,
+        "pools": int(pages.get_kv_size_bytes()) + state.temporal.nbytes + state.conv[0].nbytes,
         "resident": psutil.Process().memory_info().rss,
         "sleeps": scheduler.idle_sleeper is not None,
     }

@@ -6,6 +6,11 @@ import sys
 from unittest.mock import patch
 
 
+def offer_accelerator():
+    """The entry point of another plugin."""
+    return "tests.sglang.platforms.AcceleratorPlatform"
+
+
 def registrations():
     from sglang.srt.arg_groups import choices, resolution_hooks
     from sglang.srt.platforms import current_platform

@@ -8,7 +8,6 @@ import pytest
 from tests import checkpoints
 from tests.checkpoints import PREFIX, TINY
 from tests.hosts.process import run
-from tests.sglang.plugins import install_accelerator
 from tests.vllm.plugins import install
 
 pytestmark = pytest.mark.sglang
@@ -25,6 +24,11 @@ def probe(*arguments, **env):
 @cache
 def without_plugin():
     return probe("registrations", SGLANG_PLUGINS="none")[0]
+
+
+def install_accelerator(folder):
+    entry_points = "[sglang.srt.platforms]\nother = tests.sglang.startup_probe:offer_accelerator"
+    return install(folder, "other", entry_points=entry_points)
 
 
 def other_model(folder):
