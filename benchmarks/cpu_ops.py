@@ -167,6 +167,11 @@ CASES = {
 }
 
 
+def torch_linear(x: Tensor, weight: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+    """What a host would call. The reference copies the weight to fp32 first."""
+    return F.linear(x, weight).to(out_dtype or x.dtype)
+
+
 def best_seconds(call: Callable[[], object], budget: float = 0.7) -> float:
     times: list[float] = []
     while len(times) < 2 or sum(times) < budget:
@@ -198,8 +203,7 @@ def main() -> None:
     torch.set_num_threads(options.threads)
 
     ours = load_kernels("cpu", CPU)
-    # The reference widens weights to fp32 first, so torch's own bf16 product is the fairer peer.
-    peer = replace(load_kernels("reference", CPU), linear=lambda x, weight: F.linear(x, weight))
+    peer = replace(load_kernels("reference", CPU), linear=torch_linear)
     bandwidth, peak = read_bandwidth(), fma_peak()
     print(f"{ours.description}: reads {bandwidth / 1e9:.1f} GB/s, peak {peak / 1e9:.0f} GFLOP/s\n")
     print(f"{'':36}{'ms':>10}{'GB/s':>8}{'GFLOP/s':>9}{'roofline':>10}{'torch ms':>10}{'gain':>8}")

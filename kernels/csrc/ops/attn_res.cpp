@@ -21,8 +21,9 @@ template <class Body>
 K3_INLINE void for_each_chained(Index size, Body body) {
   Index done = 0;
   for (; done + kChains * kLanes <= size; done += kChains * kLanes) {
-    K3_UNROLL for (int chain = 0; chain < kChains; ++chain)
-        body(chain, done + chain * kLanes, kLanes);
+    K3_UNROLL for (int chain = 0; chain < kChains; ++chain) {
+      body(chain, done + chain * kLanes, kLanes);
+    }
   }
   for_each_vector(size - done, [&](Index i, Index n) K3_INLINE_LAMBDA { body(0, done + i, n); });
 }
@@ -75,8 +76,9 @@ void summarize(const AttnResArgs& args, Index token, float* own, float* shares) 
       }
     }
     K3_UNROLL for (int s = 0; s < Sites; ++s) {
-      K3_UNROLL for (int v = 0; v < vectors; ++v)
-          store(summaries[s] + i + v * kLanes, totals[s][v], n);
+      K3_UNROLL for (int v = 0; v < vectors; ++v) {
+        store(summaries[s] + i + v * kLanes, totals[s][v], n);
+      }
     }
   };
   Index done = 0;

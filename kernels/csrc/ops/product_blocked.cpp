@@ -77,7 +77,7 @@ void multiply_as(Product& out, const PackedTokens& x, const Matrix& weight, Rang
       const float* next_panel = next.size > 0 || p + 1 < panels ? panel + depth * kPanel : x.data;
       const auto add = x.tokens - p * kPanel > kLanes ? add_tile<2> : add_tile<1>;
       for (Index tile = 0; tile < tiles; ++tile) {
-        for (; fetched < rows.size && fetched * panels < (p * tiles + tile + 1) * kTileRows;) {
+        while (fetched < rows.size && fetched * panels < (p * tiles + tile + 1) * kTileRows) {
           prefetch_row<Format>(weight.row(rows.start + fetched++), next);
         }
         add(scratch.sums + p * panel_sums + tile * kTileRows * kPanel,

@@ -116,8 +116,9 @@ void multiply_as(Product& out, const PackedTokens& x, const Matrix& weight, Rang
     }
     if (groups < x.groups()) {
       Remainder<Format> remainders[kMaxStreams];
-      for (int s = 0; s < streams.count; ++s)
+      for (int s = 0; s < streams.count; ++s) {
         streams.rows[s] = remainders[s].copy(streams.rows[s], x.columns);
+      }
       add_chunk<Format>(sums, streams, {0, 1}, x.data + groups * group_floats, x.tokens);
     }
 
