@@ -1,0 +1,53 @@
+# Each target installs what it needs under .venvs/. The hosts' pins conflict, so each has its own.
+PYTHON ?= python3
+VENVS := .venvs
+UV := $(VENVS)/tools/bin/uv
+INSTALL := $(UV) pip install --quiet --python
+BIN := $(VENVS)/vllm/bin
+BUILD_INPUTS := pyproject.toml $(shell find kernels/csrc -type f)
+
+# With no bytecode, every start of a host would compile it again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo demo-sglang test lint vllm sglang
+
+demo: vllm
+	$(BIN)/python examples/offline_vllm.py
+
+demo-sglang: sglang
+	$(VENVS)/sglang/bin/python examples/offline_sglang.py
+
+test: $(VENVS)/vllm/.dev sglang
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadscope $(ARGS)
+
+lint: $(VENVS)/vllm/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+vllm: $(VENVS)/vllm/.plugin
+sglang: $(VENVS)/sglang/.plugin
+
+$(UV):
+	$(PYTHON) -m venv $(VENVS)/tools
+	$(VENVS)/tools/bin/pip install --quiet uv
+
+$(VENVS)/vllm/.host: | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(VENVS)/tools/bin/python $(@D)
+	$(INSTALL) $(@D) vllm==0.35.0
+	touch $@
+
+$(VENVS)/sglang/.host: requirements/sglang-cpu.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(VENVS)/tools/bin/python $(@D)
+	$(INSTALL) $(@D) -r $<
+	$(INSTALL) $(@D) --no-deps sglang==1.0.1
+	touch $@
+
+$(VENVS)/%/.plugin: $(VENVS)/%/.host $(BUILD_INPUTS)
+	$(INSTALL) $(@D) --reinstall-package k3-plugin --editable .
+	touch $@
+
+$(VENVS)/vllm/.dev: $(VENVS)/vllm/.plugin
+	$(INSTALL) $(@D) --group test --group lint
+	touch $@
