@@ -44,3 +44,14 @@ def dtype(request):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """A failure shows the log of each server that the test shared."""
+    from tests.hosts.process import Child
+
+    report = yield
+    if report.failed:
+        report.sections += [("Captured log of a child", child.excerpt) for child in Child.running]
+    return report

@@ -30,7 +30,7 @@ class Engine(Child):
             self.stop()
             raise
 
-    def call(self, method, **arguments):
+    def call(self, method, /, **arguments):
         return self._exchange([method, arguments])
 
     def generate(self, prompts, max_tokens=6, **sampling):

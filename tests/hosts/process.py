@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
+from typing import ClassVar
 
 import psutil
 import pytest
@@ -49,6 +51,8 @@ def run(host, *arguments, env=None, timeout=600):
 
 
 class Child:
+    running: ClassVar = set()
+
     def __init__(self, command, env=None, **popen):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
@@ -63,18 +67,29 @@ class Child:
                 process_group=0,
                 **popen,
             )
+        self.running.add(self)
 
     @property
     def log(self):
         return self._log.read_text(errors="replace")
 
+    @property
+    def excerpt(self):
+        """Around the first error, which is the cause of the later ones; or else the end."""
+        log = self.log
+        first = re.search(r" ERROR .*Traceback|^Traceback", log, re.MULTILINE)
+        return log[max(0, first.start() - 500) :][:9000] if first else log[-6000:]
+
     def __enter__(self):
         return self
 
-    def __exit__(self, *error):
+    def __exit__(self, kind, error, trace):
+        if isinstance(error, Exception):
+            print(self.excerpt)
         self.stop()
 
     def stop(self):
+        self.running.discard(self)
         descendants = []
         with contextlib.suppress(psutil.NoSuchProcess):
             descendants = psutil.Process(self.process.pid).children(recursive=True)

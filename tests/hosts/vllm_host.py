@@ -31,12 +31,17 @@ class Probe:
             for pool in layer.kv_cache if isinstance(layer.kv_cache, tuple) else [layer.kv_cache]:
                 pool.fill_(float("nan"))
 
+    def untouched_buffers(self):
+        """Those that `compat.commit_memory_on_use` made: torch does not own their memory."""
+        runner = self.model_runner
+        buffers = {"cache": runner.kv_caches[0], "token table": runner.req_states.all_token_ids}
+        return [name for name, data in buffers.items() if not data.untyped_storage().resizable()]
+
     def describe(self):
         import torch
 
         model = self.model_runner.get_model()
         return {
-            "runner": type(self.model_runner).__name__,
             "threads": torch.get_num_threads(),
             "layers": list(model.placement.layers),
             "expert_groups": model.placement.expert_groups,
@@ -99,12 +104,19 @@ class Driver:
         return {"block": cache.block_size, "hit_unit": cache.prefix_match_unit}
 
     def ranks(self):
-        return self.llm.collective_rpc("describe")
+        return self.on_workers("describe")
+
+    def on_workers(self, method):
+        return self.llm.collective_rpc(method)
 
     @staticmethod
     def _sampling(max_tokens, sampling=None):
         from vllm import SamplingParams
 
+        if sampling and "logit_bias" in sampling:  # JSON made its keys strings
+            sampling["logit_bias"] = {
+                int(key): bias for key, bias in sampling["logit_bias"].items()
+            }
         greedy = {"temperature": 0, "logprobs": 0, "ignore_eos": True}
         return SamplingParams(max_tokens=max_tokens, **greedy | (sampling or {}))
 
@@ -118,6 +130,9 @@ class Driver:
 
 class Api:
     ENV: ClassVar = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+
+    # With these, `complete` reports cached tokens and /metrics is served.
+    REPORTING_FLAGS = ("--enable-prompt-tokens-details",)
 
     def __init__(self, http):
         self.http = http
@@ -133,12 +148,17 @@ class Api:
                 words += [f"--{flag}", json.dumps(value) if isinstance(value, dict) else value]
         return words
 
-    def complete(self, prompt, max_tokens):
+    def complete(self, prompt, max_tokens, salt=None):
         body = self._body(prompt, max_tokens) | {"logprobs": 0, "return_tokens_as_token_ids": True}
-        response = self.http.post("/v1/completions", json=body)
+        response = self.http.post("/v1/completions", json=body | {"cache_salt": salt})
         assert response.is_success, response.text
         (choice,) = response.json()["choices"]
-        return Answer(choice["token_ids"], choice["logprobs"]["token_logprobs"])
+        cached = (response.json()["usage"].get("prompt_tokens_details") or {}).get("cached_tokens")
+        return Answer(choice["token_ids"], choice["logprobs"]["token_logprobs"], cached or 0)
+
+    def evict(self):
+        """Drop all that the host itself has cached."""
+        self.http.post("/reset_prefix_cache").raise_for_status()
 
     def abandon(self, prompt, max_tokens):
         """Hang up on a stream after its first event."""

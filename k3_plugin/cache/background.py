@@ -1,0 +1,60 @@
+"""A thread that does jobs in order, and holds only so much."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from k3_plugin.cache.metrics import CacheFault, Metrics
+
+_MAX_JOBS = 4096
+
+
+class Background:
+    """A daemon, so that a stalled disk or server cannot keep the process alive."""
+
+    def __init__(self, tier: str, metrics: Metrics) -> None:
+        self._tier, self._metrics = tier, metrics
+        self._jobs: deque[tuple[Callable[[], None], int]] = deque()
+        self._changed = threading.Condition()
+        self.held_bytes = 0
+
+    def submit(self, job: Callable[[], None], size: int = 0) -> bool:
+        with self._changed:
+            if len(self._jobs) >= _MAX_JOBS:
+                self._metrics.fault(self._tier, CacheFault("queue_full", "a write was dropped"))
+                return False
+            self._jobs.append((job, size))
+            self.held_bytes += size
+            if len(self._jobs) == 1:
+                threading.Thread(
+                    target=self._work, name=f"k3-cache-{self._tier}", daemon=True
+                ).start()
+            return True
+
+    def note_progress(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def wait(self, patience: float) -> bool:
+        """Until no job is left, or none has made progress for `patience` seconds."""
+        with self._changed:
+            while self._jobs:
+                if not self._changed.wait(patience):
+                    return False
+            return True
+
+    def _work(self) -> None:
+        while True:
+            job, size = self._jobs[0]
+            try:
+                job()
+            except CacheFault as fault:
+                self._metrics.fault(self._tier, fault)
+            except Exception as error:
+                self._metrics.fault(self._tier, CacheFault("internal", repr(error)))
+            with self._changed:
+                self._jobs.popleft()
+                self.held_bytes -= size
+                self._changed.notify_all()
+                if not self._jobs:
+                    return

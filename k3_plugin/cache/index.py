@@ -1,0 +1,161 @@
+"""What a cache folder holds, as a tree of pages in SQLite.
+
+A page lives only while it leads to a *tip*: a snapshot, or the end of pages that still wait for
+theirs. Eviction removes tips, and their pages follow, so neither outlives the other.
+"""
+
+import sqlite3
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from k3_plugin.cache.keys import Chain, Key
+from k3_plugin.cache.pieces import Kind, Piece
+
+SCHEMA = """
+CREATE TABLE nodes (id INTEGER PRIMARY KEY, key BLOB NOT NULL UNIQUE, parent INTEGER);
+CREATE INDEX children ON nodes (parent);
+CREATE TABLE tips (
+    node INTEGER PRIMARY KEY, snapshot INTEGER NOT NULL, used REAL NOT NULL,
+    rank INTEGER NOT NULL DEFAULT 1, successors INTEGER NOT NULL DEFAULT 0);
+CREATE INDEX eviction_order ON tips (rank, used);
+CREATE INDEX waiting ON tips (used) WHERE NOT snapshot;
+CREATE TABLE records (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, node INTEGER NOT NULL, piece TEXT NOT NULL,
+    bytes INTEGER NOT NULL, UNIQUE (node, piece));
+CREATE TABLE total (bytes INTEGER NOT NULL);
+INSERT INTO total VALUES (0);
+CREATE TRIGGER added AFTER INSERT ON records BEGIN UPDATE total SET bytes = bytes + new.bytes; END;
+CREATE TRIGGER gone AFTER DELETE ON records BEGIN UPDATE total SET bytes = bytes - old.bytes; END;
+CREATE TABLE evicted (id INTEGER PRIMARY KEY, key BLOB NOT NULL);
+CREATE TABLE identities (json TEXT PRIMARY KEY);
+PRAGMA user_version = 1;
+"""
+_KEYS_A_QUERY = 256
+_EVICTIONS_REMEMBERED = 1000
+_BLOCK, _INDEX_BYTES_A_RECORD = 4096, 512
+
+
+def charge(size: int) -> int:
+    """What a record of this size costs the budget."""
+    return -(-size // _BLOCK) * _BLOCK + _INDEX_BYTES_A_RECORD
+
+
+class Index:
+    """The caller holds the transaction. `delete_file` is told of each record that leaves."""
+
+    def __init__(self, db: sqlite3.Connection, delete_file: Callable[[int], None]) -> None:
+        self.db = db
+        self._delete_file = delete_file
+
+    def value(self, query: str, *arguments: object) -> Any:
+        row = self.db.execute(query, arguments).fetchone()
+        return row and row[0]
+
+    @property
+    def total_bytes(self) -> int:
+        return self.value("SELECT bytes FROM total")
+
+    @property
+    def next_record(self) -> int:
+        return (self.value("SELECT seq FROM sqlite_sequence WHERE name = 'records'") or 0) + 1
+
+    def identities(self) -> list[str]:
+        return [text for (text,) in self.db.execute("SELECT json FROM identities")]
+
+    def node(self, key: Key) -> int | None:
+        return self.value("SELECT id FROM nodes WHERE key = ?", key)
+
+    def children(self, node: int, limit: int = -1) -> list[int]:
+        rows = self.db.execute("SELECT id FROM nodes WHERE parent = ? LIMIT ?", (node, limit))
+        return [child for (child,) in rows]
+
+    def records(self, key: Key) -> dict[Piece, int]:
+        rows = self.db.execute(
+            "SELECT piece, records.id FROM nodes JOIN records ON node = nodes.id WHERE key = ?",
+            (key,),
+        )
+        return {piece: record for name, record in rows if (piece := Piece.named(name))}
+
+    def snapshots(self, chain: Chain) -> Iterator[tuple[int, int]]:
+        """The depth and node of each snapshot on a chain, deepest first."""
+        for end in range(len(chain), 0, -_KEYS_A_QUERY):
+            start = max(0, end - _KEYS_A_QUERY)
+            keys = chain[start:end]
+            found = dict(
+                self.db.execute(
+                    "SELECT key, id FROM nodes CROSS JOIN tips ON node = id "
+                    f"WHERE snapshot AND key IN ({','.join('?' * len(keys))})",
+                    keys,
+                )
+            )
+            if found:
+                yield from (
+                    (n, found[chain[n - 1]]) for n in range(end, start, -1) if chain[n - 1] in found
+                )
+
+    def reach(self, chain: Chain, depth: int, now: float) -> int:
+        """The node at `depth`, made along with any of its ancestors that are missing."""
+        known = depth
+        while known and (parent := self.node(chain[known - 1])) is None:
+            known -= 1
+        node = parent if known else None
+        if known < depth:
+            self.db.execute("DELETE FROM tips WHERE node = ? AND NOT snapshot", (node,))
+            for key in chain[known:depth]:
+                node = self.db.execute(
+                    "INSERT INTO nodes VALUES (NULL, ?, ?)", (key, node)
+                ).lastrowid
+            self.db.execute("INSERT INTO tips (node, snapshot, used) VALUES (?, 0, ?)", (node, now))
+        assert node is not None
+        return node
+
+    def add_record(self, node: int, piece: Piece, size: int, record: int | None = None) -> int:
+        row = (record, node, piece.name, size)
+        added = self.db.execute("INSERT INTO records VALUES (?, ?, ?, ?)", row).lastrowid
+        assert added is not None
+        return added
+
+    def mark_snapshot(self, node: int, now: float) -> bool:
+        """Returns whether it is new."""
+        if self.value("SELECT snapshot FROM tips WHERE node = ?", node):
+            return False
+        self.db.execute("REPLACE INTO tips (node, snapshot, used) VALUES (?, 1, ?)", (node, now))
+        return True
+
+    def evict(self, node: int) -> None:
+        """Like `release`, but remembered for `k3 cache explain`."""
+        note = "INSERT INTO evicted (key) SELECT key FROM nodes WHERE id = ?"
+        newest = self.db.execute(note, (node,)).lastrowid or 0
+        self.db.execute("DELETE FROM evicted WHERE id <= ?", (newest - _EVICTIONS_REMEMBERED,))
+        self.release(node)
+
+    def release(self, node: int) -> None:
+        """Remove a tip, with the pages that only it kept."""
+        self.db.execute("DELETE FROM tips WHERE node = ?", (node,))
+        self._delete_records(node, Kind.STATE)
+        current: int | None = node
+        while current is not None and not self._is_needed(current):
+            parent = self.value("SELECT parent FROM nodes WHERE id = ?", current)
+            self._delete_records(current, Kind.PAGE)
+            self.db.execute("DELETE FROM nodes WHERE id = ?", (current,))
+            current = parent
+
+    def release_subtree(self, node: int) -> None:
+        """Remove a page, and so every snapshot that depends on it."""
+        tips = self.db.execute(
+            "WITH RECURSIVE below (id) AS "
+            "(SELECT ? UNION SELECT nodes.id FROM nodes JOIN below ON parent = below.id) "
+            "SELECT node FROM below JOIN tips ON node = below.id",
+            (node,),
+        ).fetchall()
+        for (tip,) in tips:
+            self.release(tip)
+
+    def _is_needed(self, node: int) -> bool:
+        return bool(self.children(node, 1) or self.value("SELECT 1 FROM tips WHERE node = ?", node))
+
+    def _delete_records(self, node: int, kind: Kind) -> None:
+        where = "FROM records WHERE node = ? AND piece LIKE ?", (node, f"{kind.name.lower()}%")
+        for (record,) in self.db.execute(f"SELECT id {where[0]}", where[1]).fetchall():
+            self._delete_file(record)
+        self.db.execute(f"DELETE {where[0]}", where[1])

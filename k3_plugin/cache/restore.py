@@ -1,0 +1,121 @@
+"""Reads a rank's part of a prefix into the host's memory, in the background and with a deadline."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from k3_plugin.cache.keys import Chain, Key
+from k3_plugin.cache.metrics import CacheFault
+from k3_plugin.cache.pieces import Piece
+from k3_plugin.cache.store import Store
+from k3_plugin.cache.tensors import PageViews, RankPart, StateViews, Views, place
+from k3_plugin.cache.tiers import Tier
+
+_READERS = 4
+_Task = tuple[Key, Piece, Callable[[], Views]]
+
+
+class Restore:
+    """Once `done` has returned True, nothing more is written, even by a read that was stalled.
+
+    After a failure the host's memory holds a mixture, which it must recompute.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        part: RankPart,
+        chain: Chain,
+        pages: range = range(0),
+        page: Callable[[int], PageViews] | None = None,
+        slots: StateViews | None = None,
+    ) -> None:
+        self.failure: str | None = None
+        self._store = store
+        self._tiers: list[Tier] = [store.ram, store.disk, *([store.remote] if store.remote else [])]
+        self._slowest = 0
+        self._tasks: deque[_Task] = deque()
+        if slots is not None:
+            views = Views.of_state(part, slots)
+            self._tasks += [
+                (chain[-1], piece, lambda: views) for piece in store.layout.split(part.state)
+            ]
+            store.disk_work.submit(partial(store.disk.touch, chain[-1]))
+        if page is not None:
+
+            def page_views(index: int) -> Views:
+                return Views.of_page(part, page(index))
+
+            pieces = list(store.layout.split(part.pages))
+            self._tasks += [
+                (chain[i], piece, partial(page_views, i)) for i in pages for piece in pieces
+            ]
+
+        self._changed = threading.Condition()
+        self._reading: dict[int, tuple[float, Key, Piece]] = {}
+        self._copying = 0
+        for reader in range(min(_READERS, len(self._tasks))):
+            threading.Thread(
+                target=self._work, args=(reader,), name="k3-cache-read", daemon=True
+            ).start()
+
+    @property
+    def tier(self) -> str:
+        """The slowest that it read from."""
+        return self._tiers[self._slowest].name
+
+    def done(self) -> bool:
+        """Poll this: it also enforces the deadline, which each record has for itself."""
+        with self._changed:
+            for started, key, piece in self._reading.values():
+                if not self.failure and time.monotonic() - started > self._store.settings.timeout:
+                    self._give_up(key, piece)
+            return not self._copying if self.failure else not (self._tasks or self._reading)
+
+    def wait(self) -> bool:
+        """Returns whether it succeeded."""
+        with self._changed:
+            while not self.done():
+                self._changed.wait(0.05)
+        return self.failure is None
+
+    def _give_up(self, key: Key, piece: Piece) -> None:
+        self.failure, store = "timeout", self._store
+        store.metrics.fault(
+            "restore", CacheFault("timeout", f"{piece.name} took over K3_CACHE_TIMEOUT")
+        )
+        store.discard(store.disk, key, piece)  # or every later request would wait for it too
+
+    def _work(self, reader: int) -> None:
+        while True:
+            with self._changed:
+                self._reading.pop(reader, None)
+                if self.failure or not self._tasks:
+                    self._changed.notify_all()
+                    return
+                key, wanted, views = self._tasks.popleft()
+                self._reading[reader] = time.monotonic(), key, wanted
+            try:
+                self._restore(key, wanted, views())
+            except CacheFault as fault:
+                self.failure = self.failure or fault.cause
+                if self._store.remote:
+                    self._store.remote.doubts += 1
+            except Exception as error:
+                self._store.metrics.fault("restore", CacheFault("internal", repr(error)))
+                self.failure = "internal"
+
+    def _restore(self, key: Key, wanted: Piece, views: Views) -> None:
+        for tier, piece, record in self._store.fetch(key, wanted, self._tiers):
+            with self._changed:
+                if self.failure:
+                    return
+                self._copying += 1
+                self._slowest = max(self._slowest, self._tiers.index(tier))
+            try:
+                place(self._store.layout, views, piece, record, wanted)
+            finally:
+                with self._changed:
+                    self._copying -= 1

@@ -1,0 +1,205 @@
+"""A cache folder: record files and their index, shared by any number of processes.
+
+Files are written and deleted only inside an index transaction, under the folder's lock. So the
+budget is exact, and a crash leaves just two things: listed files that are gone, which read as a
+miss, and unlisted files with the next ids, which the next transaction deletes.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from k3_plugin.cache.index import SCHEMA, Index
+from k3_plugin.cache.metrics import CacheFault, Metrics
+from k3_plugin.cache.tiers.rebuild import list_records
+from k3_plugin.private_files import make_private_folder, write_private_file
+
+_CAUSES = {
+    errno.ENOSPC: "disk_full",
+    errno.EDQUOT: "disk_full",
+    errno.EFBIG: "disk_full",
+    errno.EROFS: "read_only",
+    errno.EACCES: "read_only",
+    errno.EPERM: "read_only",
+    errno.ENOENT: "gone",
+}
+_SQLITE_CAUSES = {
+    sqlite3.SQLITE_FULL: "disk_full",
+    sqlite3.SQLITE_READONLY: "read_only",
+    sqlite3.SQLITE_CANTOPEN: "read_only",
+    sqlite3.SQLITE_CORRUPT: "damaged_index",
+    sqlite3.SQLITE_NOTADB: "damaged_index",
+    sqlite3.SQLITE_ERROR: "damaged_index",  # our queries are fixed, so a table is missing
+}
+
+
+@contextlib.contextmanager
+def as_faults() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CacheFault(_CAUSES.get(error.errno or 0, "io_error"), str(error)) from error
+    except sqlite3.Error as error:
+        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
+        raise CacheFault(_SQLITE_CAUSES.get(code, "io_error"), f"index: {error}") from error
+
+
+class Folder:
+    def __init__(self, path: Path, metrics: Metrics, lock_timeout: float) -> None:
+        # A later format gets a folder of its own beside this one, and can migrate from it.
+        self.path = path / "v1"
+        self._index_path = self.path / "index.sqlite"
+        self._metrics, self._lock_timeout = metrics, lock_timeout
+        self._idle: list[tuple[sqlite3.Connection, int]] = []
+        self._damaged_inode: int | None = None
+
+    def record_path(self, record: int) -> Path:
+        return self.path / "records" / f"{record >> 12:x}" / f"{record:x}.k3c"
+
+    def record_files(self) -> Iterator[tuple[int, Path]]:
+        for path in self.path.glob("records/*/*.k3c"):
+            with contextlib.suppress(ValueError):
+                yield int(path.stem, 16), path
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Index]:
+        """Never waits for a writer."""
+        with as_faults():
+            inode = self._index_path.stat().st_ino
+        with self._connected(inode) as db:
+            yield Index(db, self.delete_file)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[Index]:
+        """One transaction. Repairs whatever a crash or damage left, first."""
+        with as_faults(), self._locked():
+            if not self._index_is_usable():
+                self._rebuild()
+            with self.reading() as index:
+                self._delete_unlisted(index)
+                try:
+                    with index.db:
+                        yield index
+                finally:
+                    self._delete_unlisted(index)
+
+    def write_file(self, record: int, data: memoryview) -> None:
+        path = self.record_path(record)
+        make_private_folder(path.parent)
+        write_private_file(path, data)
+
+    def delete_file(self, record: int) -> None:
+        path = self.record_path(record)
+        path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            path.parent.rmdir()
+
+    def check_index(self) -> None:
+        """Reads all of it. Damage is a fault, and the next transaction rebuilds it."""
+        with self.reading() as index:
+            if (damage := index.value("PRAGMA quick_check(1)")) != "ok":
+                raise CacheFault("damaged_index", damage)
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop()[0].close()
+
+    @contextlib.contextmanager
+    def _connected(self, inode: int) -> Iterator[sqlite3.Connection]:
+        """From a pool. Another process may have replaced the index since a connection was made."""
+        try:
+            with as_faults():
+                db = self._take_idle(inode) or self._connect()
+                try:
+                    yield db
+                finally:
+                    self._idle.append((db, inode))
+        except CacheFault as fault:
+            if fault.cause == "damaged_index":
+                self._damaged_inode = inode
+            raise
+
+    def _take_idle(self, inode: int) -> sqlite3.Connection | None:
+        with contextlib.suppress(IndexError):
+            while True:
+                db, opened = self._idle.pop()
+                if opened == inode:
+                    return db
+                db.close()
+        return None
+
+    def _connect(self) -> sqlite3.Connection:
+        # Without write access SQLite cannot make its log, but it can read an unchanging file.
+        frozen = not os.access(self.path, os.W_OK) and not Path(f"{self._index_path}-shm").exists()
+        uri = f"{self._index_path.as_uri()}?{'immutable=1' if frozen else 'mode=rw'}"
+        db = sqlite3.connect(uri, uri=True, timeout=self._lock_timeout, check_same_thread=False)
+        # Nothing is synced: after a power cut, checksums catch records and the index is rebuilt.
+        db.executescript(
+            "PRAGMA synchronous = OFF; PRAGMA wal_autocheckpoint = 32; "
+            "PRAGMA journal_size_limit = 0"
+        )
+        return db
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        make_private_folder(self.path)
+        lock = os.open(self.path / "lock", os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            deadline = time.monotonic() + self._lock_timeout
+            while not _try_lock(lock):
+                if time.monotonic() > deadline:
+                    raise CacheFault("timeout", f"another process holds {self.path / 'lock'}")
+                time.sleep(0.002)
+            yield
+        finally:
+            os.close(lock)
+
+    def _index_is_usable(self) -> bool:
+        try:
+            with self.reading() as index:
+                finished = index.value("PRAGMA user_version") == 1
+            if finished and self._index_path.stat().st_ino != self._damaged_inode:
+                return True
+        except CacheFault as fault:
+            if fault.cause not in ("damaged_index", "gone"):
+                raise
+        if self._index_path.exists() or (self.path / "records").exists():
+            self._metrics.fault(
+                "disk", CacheFault("damaged_index", "rebuilding it from the records")
+            )
+        return False
+
+    def _rebuild(self) -> None:
+        fresh = self.path / "index.new"
+        write_private_file(fresh, b"")
+        with contextlib.closing(sqlite3.connect(fresh)) as db:
+            db.executescript("PRAGMA journal_mode = OFF; PRAGMA auto_vacuum = FULL;" + SCHEMA)
+            with db:
+                list_records(Index(db, self.delete_file), self.record_files())
+            db.execute("PRAGMA journal_mode = WAL")
+        self.close()
+        for suffix in ("-wal", "-shm"):
+            Path(f"{self._index_path}{suffix}").unlink(missing_ok=True)
+        fresh.replace(self._index_path)
+        self._damaged_inode = None
+
+    def _delete_unlisted(self, index: Index) -> None:
+        """Backwards, so that a crash in here leaves no gap before the rest."""
+        first = end = index.next_record
+        while self.record_path(end).exists():
+            end += 1
+        for record in reversed(range(first, end)):
+            self.delete_file(record)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,55 @@
+"""Say how much of a prompt would be restored, and why no more. Exits with 1 for a miss.
+
+k3 cache explain /models/Kimi-K3 prompt.json --dir /var/cache/k3 --salt tenant-7
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from k3_plugin.cache.metrics import Metrics
+from k3_plugin.cli.common import add_folder_argument, existing_cache, logger, show
+from k3_plugin.errors import K3Error
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="the checkpoint's folder or hub name")
+    parser.add_argument(
+        "tokens", help="a JSON list of token ids, or a /tokenize reply: a file, or - for stdin"
+    )
+    add_folder_argument(parser)
+    parser.add_argument("--salt", help="the request's cache_salt")
+    parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
+
+
+def run(args: argparse.Namespace) -> int:
+    tokens = read_tokens(args.tokens)
+
+    from k3_plugin.cache.explain import explain
+    from k3_plugin.cache.identify import cache_config, identify
+    from k3_plugin.cache.store import Store
+    from k3_plugin.checkpoint.folder import locate, read_json
+
+    with existing_cache(args) as (settings, _):
+        checkpoint = locate(args.model)
+        config = cache_config(read_json(checkpoint / "config.json"))
+        identity = identify(checkpoint, config, settings.folder, args.dtype)
+        store = Store(settings, identity, Metrics(logger), look_only=True)
+        explanation = explain(store, tokens, args.salt)
+        store.close()
+    show(args, {"prompt_tokens": len(tokens), **explanation._asdict()})
+    return 0 if explanation.restored_tokens else 1
+
+
+def read_tokens(source: str) -> list[int]:
+    try:
+        content = json.loads(
+            sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
+        )
+    except (OSError, ValueError) as error:
+        raise K3Error(f"{source} cannot be read as JSON: {error}") from None
+    tokens = content.get("tokens") if isinstance(content, dict) else content
+    if not isinstance(tokens, list) or not all(type(n) is int and 0 <= n < 2**32 for n in tokens):
+        raise K3Error(f'{source} must hold token ids, as [1, 2, 3] or {{"tokens": [1, 2, 3]}}.')
+    return tokens

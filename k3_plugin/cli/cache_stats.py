@@ -1,0 +1,20 @@
+"""Show what a cache folder holds.
+
+k3 cache stats --dir /var/cache/k3
+"""
+
+import argparse
+
+from k3_plugin.cli.common import add_folder_argument, existing_cache, show
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_folder_argument(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from k3_plugin.cache.maintenance import statistics
+
+    with existing_cache(args) as (_, folder):
+        show(args, statistics(folder))
+    return 0

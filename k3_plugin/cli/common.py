@@ -1,0 +1,62 @@
+"""What the cache subcommands share."""
+
+import argparse
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from k3_plugin.cache.metrics import CacheFault, Metrics
+from k3_plugin.cache.settings import CacheSettings
+from k3_plugin.errors import K3Error
+
+if TYPE_CHECKING:
+    from k3_plugin.cache.tiers.folder import Folder
+
+logger = logging.getLogger("k3")
+
+
+def add_folder_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dir", help="the cache folder (default: K3_CACHE_DIR)")
+
+
+@contextmanager
+def existing_cache(args: argparse.Namespace) -> Iterator[tuple[CacheSettings, "Folder"]]:
+    from k3_plugin.cache.tiers.folder import Folder
+
+    if (settings := CacheSettings.from_environment(args.dir)) is None:
+        raise K3Error("Name the cache folder with --dir or K3_CACHE_DIR.")
+    folder = Folder(settings.folder, Metrics(logger), settings.timeout)
+    if not folder.path.is_dir():
+        raise K3Error(f"{settings.folder} holds no cache. A server makes one there when it starts.")
+    try:
+        yield settings, folder
+    except CacheFault as fault:
+        repairable = fault.cause in ("damaged_index", "gone")
+        remedy = " `k3 cache prune` rebuilds the index." if repairable else ""
+        raise K3Error(f"{settings.folder}: {fault.cause} ({fault}).{remedy}") from None
+    finally:
+        folder.close()
+
+
+def show(args: argparse.Namespace, facts: Mapping[str, Any]) -> None:
+    if args.json:
+        print(json.dumps(facts))
+        return
+    for name, value in facts.items():
+        if isinstance(value, Mapping):
+            value = [f"{key}: {entry}" for key, entry in value.items()]
+        if isinstance(value, list):
+            value = ("\n" + " " * 22).join(map(str, value)) or "none"
+        elif name.endswith("bytes"):
+            value = readable_size(value)
+        print(f"{name.replace('_', ' '):21} {value}")
+
+
+def readable_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} TiB"

@@ -1,0 +1,99 @@
+"""Turns the connector on, and opens its store."""
+
+from vllm.config import KVTransferConfig, VllmConfig
+from vllm.model_executor.layers.mamba.mamba_utils import MambaStateDtypeCalculator
+
+from k3_plugin.cache.identify import cache_config, identify
+from k3_plugin.cache.metrics import Metrics
+from k3_plugin.cache.pieces import PAGE_TOKENS
+from k3_plugin.cache.settings import CacheSettings
+from k3_plugin.cache.store import Store
+from k3_plugin.checkpoint.folder import locate
+from k3_plugin.errors import K3Error
+from k3_vllm import logger
+
+CONNECTOR = "K3Connector"
+
+
+def enable_connector(vllm_config: VllmConfig) -> None:
+    """Runs before vLLM sizes its blocks, for `K3_CACHE_DIR` or for `--kv-transfer-config`."""
+    transfer = vllm_config.kv_transfer_config
+    if not (transfer and transfer.has_connector(CONNECTOR)):
+        if CacheSettings.from_environment() is None:
+            return
+        if transfer and transfer.kv_connector:
+            raise K3Error(
+                f"K3_CACHE_DIR is set, but --kv-transfer-config names {transfer.kv_connector}. "
+                f"Unset the variable, or list {CONNECTOR} beside it in a MultiConnector."
+            )
+        transfer = KVTransferConfig(kv_connector=CONNECTOR, kv_role="kv_both")
+    vllm_config.kv_transfer_config = transfer
+    transfer.kv_load_failure_policy = "recompute"
+
+    cache = vllm_config.cache_config
+    cache.prefix_match_unit = cache.prefix_match_unit or PAGE_TOKENS
+    cache.enable_mamba_shared_prefix_checkpoint = True
+    _refuse_unsupported(vllm_config)
+    cache_config(vllm_config.model_config.hf_config.to_dict())
+    if transfer.kv_connector == CONNECTOR:
+        read_settings(vllm_config)
+
+
+def _refuse_unsupported(vllm_config: VllmConfig) -> None:
+    cache, parallel = vllm_config.cache_config, vllm_config.parallel_config
+    model, load_format = vllm_config.model_config, vllm_config.load_config.load_format
+    asked = {
+        "--no-enable-prefix-caching": not cache.enable_prefix_caching,
+        f"a --prefix-match-unit that is no multiple of {PAGE_TOKENS}": cache.prefix_match_unit
+        % PAGE_TOKENS,
+        f"a --block-size that is no multiple of {PAGE_TOKENS}": (
+            cache.block_size > 128 and cache.block_size % PAGE_TOKENS
+        ),
+        f"--kv-cache-dtype {cache.cache_dtype}": cache.cache_dtype
+        not in ("auto", "bfloat16", "float16"),
+        "--kv-offloading-size": cache.kv_offloading_size is not None,
+        "--use-replayssm": cache.use_replayssm,
+        "--speculative-config": vllm_config.speculative_config is not None,
+        "context parallelism": parallel.decode_context_parallel_size
+        * parallel.prefill_context_parallel_size
+        > 1,
+        # With these, the checkpoint's fingerprint would not describe the weights that run.
+        "--load-format dummy": load_format == "dummy",
+        "--enable-lora": vllm_config.lora_config is not None,
+        "--weight-transfer-config": vllm_config.weight_transfer_config is not None,
+        "quantising on load": model.quantization
+        and not model.model_arch_config.quantization_config,
+    }
+    if refused := [flag for flag, given in asked.items() if given]:
+        raise K3Error(
+            f"The tiered cache does not support {', '.join(refused)}. Drop that, or the cache."
+        )
+
+
+def read_settings(vllm_config: VllmConfig) -> CacheSettings:
+    settings = CacheSettings.from_environment(
+        vllm_config.kv_transfer_config.get_from_extra_config("dir", None)
+    )
+    if settings is None:
+        raise K3Error(f'{CONNECTOR} needs K3_CACHE_DIR, or "dir" in kv_connector_extra_config.')
+    if vllm_config.parallel_config.nnodes_within_dp > 1 and not settings.remote:
+        raise K3Error("Ranks on several machines meet in the remote tier. Set K3_CACHE_REMOTE.")
+    return settings
+
+
+def open_store(vllm_config: VllmConfig) -> Store:
+    model, cache = vllm_config.model_config, vllm_config.cache_config
+    settings = read_settings(vllm_config)
+    history_dtype, state_dtype = MambaStateDtypeCalculator.kda_state_dtype(
+        model.dtype, cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype
+    )
+    identity = identify(
+        locate(model.model, model.revision, vllm_config.load_config.download_dir, model.hf_token),
+        cache_config(model.hf_config.to_dict()),
+        settings.folder,
+        model.dtype,
+        None if cache.cache_dtype == "auto" else cache.cache_dtype,
+        history_dtype,
+        state_dtype,
+    )
+    return Store(settings, identity, Metrics(logger), vllm_config.parallel_config.local_world_size)

@@ -1,0 +1,113 @@
+"""Real Valkey and S3 servers on loopback. `make servers` installs them."""
+
+import os
+import shutil
+import socket
+import time
+from contextlib import closing
+
+import pytest
+from obstore.exceptions import BaseError
+from obstore.store import S3Store
+
+from tests.hosts.process import Child
+from tests.hosts.server import free_port
+from tests.reference_data import ROOT
+
+PASSWORD = "pa55/w0rd-of-test"
+
+
+def program(*names):
+    path = os.pathsep.join([str(ROOT / ".venvs" / "servers" / "bin"), os.environ["PATH"]])
+    if found := next(filter(None, (shutil.which(name, path=path) for name in names)), None):
+        return found
+    reason = f"needs {' or '.join(names)} on PATH; `make servers` installs it with micromamba"
+    return (pytest.fail if os.environ.get("K3_TEST_REQUIRE_SERVERS") else pytest.skip)(reason)
+
+
+def wait_for(condition, what="a condition", seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.1)
+    return result
+
+
+class _Server(closing):
+    def __init__(self, folder):
+        super().__init__(self)
+        self.folder, self.port, self.child = folder, free_port(), None
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def start(self):
+        self.child = Child(self.command(), self.env)
+        wait_for(lambda: self.child.process.poll() is not None or self.ready(), "the server")
+        assert self.child.process.poll() is None, self.child.log
+
+    def close(self):
+        self.child.stop()
+
+    def ready(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+
+class Valkey(_Server):
+    @property
+    def url(self):
+        return f"valkey://:{PASSWORD.replace('/', '%2F')}@127.0.0.1:{self.port}"
+
+    env = property(lambda self: {})
+
+    def command(self):
+        flags = [
+            "--bind",
+            "127.0.0.1",
+            "--port",
+            self.port,
+            "--requirepass",
+            PASSWORD,
+            "--save",
+            "",
+        ]
+        return [program("valkey-server", "redis-server"), *flags]
+
+
+class S3(_Server):
+    url = "s3://cache/some/prefix"
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        services = ("master", "volume", "filer", "s3")
+        self._ports = {
+            f"{name}.port{kind}": free_port() for name in services for kind in ("", ".grpc")
+        }
+        self._ports |= {"s3.port": self.port, "s3.port.iceberg": 0}
+
+    @property
+    def env(self):
+        return {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}",
+            "AWS_ACCESS_KEY_ID": "test",
+            "AWS_SECRET_ACCESS_KEY": PASSWORD,
+            "AWS_REGION": "us-east-1",
+        }
+
+    def command(self):
+        ports = [f"-{name}={port}" for name, port in self._ports.items()]
+        local = ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
+        small = ["-master.volumeSizeLimitMB=256", "-volume.max=40"]
+        return [program("weed"), "server", "-s3", f"-dir={self.folder}", *local, *small, *ports]
+
+    def ready(self):
+        """It listens well before it can store. The first write makes the bucket."""
+        options = {"client_options": {"allow_http": True}, "retry_config": {"max_retries": 0}}
+        try:
+            for _ in range(3):  # the later ones wait while it makes its volumes
+                S3Store("cache", config=self.env, **options).put("ready", bytes(100_000))
+        except (BaseError, OSError):
+            return False
+        return True

@@ -1,0 +1,168 @@
+import multiprocessing
+import os
+import random
+import shutil
+import signal
+import tempfile
+import time
+from pathlib import Path
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+
+from k3_plugin.cache import eviction
+from k3_plugin.cache.maintenance import prune, statistics
+from k3_plugin.fork_safety import make_fork_safe
+from tests.cache.world import Node, assert_no_leak, folder_bytes, parts, prompt
+
+BUDGET = 400_000  # a page costs 4,608 bytes of it, and a snapshot 25,088
+
+
+def test_h4_a_prefix_outlives_its_nine_branches(tmp_path):
+    with Node(tmp_path, disk_bytes=200_000) as node:
+        node.save(prompt(1, 2))
+        for branch in range(9):
+            assert node.resume(prompt(1, 2, branch, 7)) == 2
+            node.save(prompt(1, 2, branch, 7))
+        assert node.resume(prompt(1, 2, 0, 7)) == 2  # the first branch is gone, the prefix is not
+        assert_no_leak(node)
+
+
+def test_a_superseded_turn_goes_before_an_older_branch_point(node):
+    fork, turn = prompt(1), prompt(5)
+    for hashes in (fork, prompt(1, 2), prompt(1, 3), turn, prompt(5, 6)):
+        node.save(hashes)
+    folder = node.store.disk.folder
+    prune(folder, statistics(folder)["bytes"] - 1)
+    assert [node.find(hashes).snapshot for hashes in (fork, turn, prompt(5, 6))] == [1, 0, 2]
+
+
+def test_pages_go_with_their_last_snapshot(node):
+    node.save(prompt(1, 2, 3))
+    node.save(prompt(1, 4))
+    prune(node.store.disk.folder, 40_000)
+    assert statistics(node.store.disk.folder)["pages"] == 2
+    assert node.resume(prompt(1, 4)) == 2
+
+
+def test_pages_whose_snapshot_never_came_are_dropped(node, monkeypatch):
+    node.save(prompt(1, 2), state=False)
+    node.save(prompt(3))
+    assert node.find(prompt(1, 2)).pages == 2
+    monkeypatch.setattr(eviction, "WAIT_SECONDS", 0)
+    node.store.disk.open("{}")
+    assert (node.find(prompt(1, 2)).pages, node.resume(prompt(3))) == (0, 1)
+
+
+def test_a_prefix_larger_than_the_budget_evicts_nothing(tmp_path):
+    with Node(tmp_path, disk_bytes=BUDGET) as node:
+        node.save(prompt(1))
+        node.save(prompt(*range(2, 100)))
+        assert node.faults() == {("disk", "too_large")}
+        assert node.resume(prompt(1)) == 1
+
+
+def random_prompt(rng):
+    return prompt(rng.randrange(12), *(rng.randrange(2) for _ in range(rng.randrange(5))))
+
+
+def write_for_ever(folder, seed, started):
+    rng = random.Random(seed)
+    with Node(folder, disk_bytes=BUDGET) as node:
+        while True:
+            node.save(random_prompt(rng), parts(tp=rng.choice([1, 2])), flush=False)
+            started.set()
+            node.store.flush()
+
+
+def kill_writers(folder, seed, writers, after):
+    assert make_fork_safe()
+    fork = multiprocessing.get_context("fork")
+    events = [fork.Event() for _ in range(writers)]
+    children = [
+        fork.Process(target=write_for_ever, args=(folder, seed + n, event))
+        for n, event in enumerate(events)
+    ]
+    for child in children:
+        child.start()
+    try:
+        assert all(event.wait(120) for event in events)
+        time.sleep(after)
+    finally:
+        for child in children:
+            os.kill(child.pid, signal.SIGKILL)
+            child.join()
+
+
+def test_c6_the_budget_holds_for_two_servers_that_write_ten_times_as_much(tmp_path):
+    with Node(tmp_path, disk_bytes=2_000_000) as one, Node(tmp_path, disk_bytes=2_000_000) as other:
+        for number in range(0, 520, 2):
+            one.save(prompt(number, 1, 2), flush=False)
+            other.save(prompt(number + 1, 1, 2))
+            assert one.store.flush()
+            assert number % 20 or folder_bytes(tmp_path) <= 2_000_000
+        assert folder_bytes(tmp_path) > 1_000_000
+        assert one.resume(prompt(519, 1, 2)) == 3
+        assert_no_leak(one)
+
+
+def test_c6_200_kills_leave_no_wrong_restore_and_no_leak(tmp_path):
+    rng, restored = random.Random(0), 0
+    for round_ in range(100):
+        kill_writers(tmp_path, 2 * round_, writers=2, after=rng.uniform(0, 0.02))
+        with Node(tmp_path, disk_bytes=BUDGET) as node:
+            assert_no_leak(node)
+            assert folder_bytes(tmp_path / "v1" / "records") <= BUDGET
+            restored += sum(node.resume(random_prompt(rng)) for _ in range(6))
+            assert not node.faults() - {("disk", "gone")}
+    assert restored > 100
+
+
+class StoreMachine(RuleBasedStateMachine):
+    prompts = st.lists(st.integers(0, 2), min_size=1, max_size=5).map(lambda pages: prompt(*pages))
+    layouts = st.sampled_from([(1, 1), (2, 1), (3, 3)]).map(lambda degrees: parts(*degrees))
+
+    def __init__(self):
+        super().__init__()
+        self.folder = Path(tempfile.mkdtemp())
+        self.open()
+
+    def open(self):
+        self.node = Node(self.folder, disk_bytes=BUDGET, ram_bytes=60_000)
+
+    @rule(hashes=prompts, writer=layouts, reader=layouts)
+    def store(self, hashes, writer, reader):
+        self.node.resume(hashes)  # as a host does, which also clears what a crash left
+        self.node.save(hashes, writer)
+        assert self.node.resume(hashes, reader) == len(hashes)
+
+    @rule(hashes=prompts, reader=layouts)
+    def load(self, hashes, reader):
+        assert self.node.resume(hashes, reader) <= len(hashes)
+
+    @rule(size=st.integers(0, BUDGET))
+    def evict(self, size):
+        prune(self.node.store.disk.folder, size)
+        assert statistics(self.node.store.disk.folder)["bytes"] <= size
+
+    @rule(seed=st.integers(0, 99), after=st.floats(0, 0.01))
+    def crash(self, seed, after):
+        self.node.store.close()
+        kill_writers(self.folder, seed, 1, after)
+        self.open()
+
+    @invariant()
+    def nothing_leaks(self):
+        assert_no_leak(self.node)
+        assert statistics(self.node.store.disk.folder)["bytes"] <= BUDGET
+
+    def teardown(self):
+        self.node.store.close()
+        shutil.rmtree(self.folder)
+
+
+TestStoreMachine = StoreMachine.TestCase
+TestStoreMachine.settings = settings(
+    derandomize=True, max_examples=12, stateful_step_count=25, deadline=None, database=None
+)

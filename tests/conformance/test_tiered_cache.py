@@ -1,0 +1,143 @@
+"""The tiered cache in a running server, while its disk and its remote tier misbehave."""
+
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from k3_plugin.cache.pieces import Kind
+from tests.cache.disks import read_only, small_disk
+from tests.cache.servers import Valkey, wait_for
+from tests.checkpoints import TINY, golden
+from tests.hosts.expected import assert_golden, assert_right, tokens
+from tests.hosts.tiered import TieredServer
+
+
+class TestOnDisk:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, host, tmp_path_factory):
+        env = {"K3_CACHE_RAM": "0", "K3_CACHE_DISK": "1GB", "K3_CACHE_TIMEOUT": "5"}
+        with TieredServer(host, TINY, tmp_path_factory.mktemp("cache"), env, chunk=256) as server:
+            yield server
+
+    def test_golden_after_eviction_with_metrics(self, server):
+        case = golden(TINY)[0]
+        assert server.store(case.prompt) == 0
+        server.api.evict()
+        answer = server.api.complete(case.prompt, 16)
+        assert_golden([case], [answer])
+        assert answer.cached == 64
+        assert server.metric("hits_total", tier="disk") >= 1
+        assert server.metric("misses_total", cause="not_stored") >= 1
+        written = server.metric("bytes_total", tier="disk", direction="write")
+        assert 0 < server.metric("bytes_total", tier="disk", direction="read") <= written
+        assert server.metric("seconds_count", tier="disk", direction="read") >= 2
+
+    @pytest.mark.parametrize("length", [65, 127, 128, 129, 200, 256, 257, 700])
+    def test_c1_every_length_around_a_block_or_a_chunk(self, server, length):
+        prompt, whole_pages = tokens(length, length), (length - 1) // 64 * 64
+        server.store(prompt)
+        assert server.ask(prompt) == whole_pages
+        longer = prompt + tokens(150, 1)
+        assert server.store(longer) >= whole_pages
+        assert server.ask(longer) == (length + 149) // 64 * 64
+
+    def test_a_restore_goes_on_from_what_the_host_still_has(self, server):
+        prompt = tokens(460, 2)
+        server.store(prompt)
+        server.ask(prompt[:200])
+        answer = server.api.complete(prompt, 4)
+        assert_right(TINY, [prompt], [answer])
+        assert answer.cached == 448
+
+    def test_h4_a_prefix_nine_branches_eviction_and_the_prefix_again(self, server):
+        prefix = tokens(200, 3)
+        server.store(prefix)
+        for branch in range(9):
+            assert server.store(prefix + tokens(70, branch)) == 192
+        assert server.ask(prefix) == 192
+
+    def test_c8_salts_do_not_share(self, server):
+        prompt = tokens(140, 4)
+        server.store(prompt, "one")
+        assert [server.ask(prompt, salt) for salt in ("two", None, "one")] == [0, 0, 128]
+
+    def test_many_restores_at_once_with_some_abandoned(self, server):
+        prompts = [tokens(70 + 20 * seed, 20 + seed) for seed in range(8)]
+        for prompt in prompts:
+            server.store(prompt)
+        server.api.evict()
+        with ThreadPoolExecutor(12) as clients:
+            abandoned = [clients.submit(server.api.abandon, prompt, 50) for prompt in prompts[:4]]
+            answers = list(clients.map(lambda prompt: server.api.complete(prompt, 4), prompts))
+        assert [future.exception() for future in abandoned] == [None] * 4
+        assert_right(TINY, prompts, answers)
+        assert all(answer.cached >= 64 for answer in answers)
+        wait_for(lambda: not server.api.leaks(), "the blocks to be freed")
+
+    @pytest.mark.parametrize("kind", Kind, ids=lambda kind: kind.name)
+    @pytest.mark.parametrize("cause", ["corrupt", "gone", "timeout"])
+    def test_c3_c4_c7_a_bad_record_is_recomputed_and_replaced(self, server, kind, cause):
+        prompt = tokens(150, ord(cause[0]) + 100 * kind)
+        server.store(prompt)
+        path = server.file(prompt, kind)
+        data = path.read_bytes()
+        path.unlink()
+        if cause == "corrupt":
+            path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+        elif cause == "timeout":
+            os.mkfifo(path)
+
+        assert server.ask(prompt) == 0
+        server.assert_reports(cause)
+        assert server.metric("misses_total", cause=cause) >= 1
+        server.store(prompt)
+        assert server.ask(prompt) == 128
+
+    def test_a_damaged_index(self, server):
+        prompt = tokens(150, 5)
+        server.store(prompt)
+        for path in (server.folder / "v1").glob("index.sqlite*"):
+            path.unlink()
+        (server.folder / "v1" / "index.sqlite").write_bytes(os.urandom(20_000))
+        server.ask(tokens(150, 6))
+        server.assert_reports("damaged_index")
+        server.wait_until_stored(prompt)
+        assert server.ask(prompt) == 128
+
+    def test_a_read_only_folder(self, server):
+        with read_only(server.folder):
+            server.ask(tokens(150, 7))
+            server.assert_reports("read_only")
+
+    def test_a_full_disk(self, server):
+        with small_disk(server.folder, megabytes=1) as fill, fill():
+            server.ask(tokens(150, 8))
+            server.assert_reports("disk_full")
+        server.store(tokens(150, 9))
+
+
+def test_a_remote_that_dies_and_comes_back(host, tmp_path):
+    first, during, after = (tokens(150, seed) for seed in range(3))
+    with (
+        Valkey(tmp_path) as remote,
+        TieredServer(host, TINY, tmp_path / "cache", {"K3_CACHE_REMOTE": remote.url}) as server,
+    ):
+        elsewhere = {"folder": tmp_path / "elsewhere", "remote": remote.url}
+        server.store(first)
+        assert server.ask(first) == 128
+        assert server.metric("hits_total", tier="ram") >= 1
+
+        remote.close()
+        server.store(during)
+        server.assert_reports("remote_down")
+        remote.start()
+        wait_for(lambda: "is back" in server.log)
+        server.ask(after)
+        server.wait_until_stored(after, **elsewhere)
+
+        shutil.rmtree(server.folder / "v1")
+        assert server.ask(after) == 128
+        assert "w0rd" not in server.log

@@ -1,0 +1,75 @@
+import multiprocessing
+
+import pytest
+import torch
+
+from k3_plugin import K3Error, machine
+from k3_plugin.fork_safety import make_fork_safe
+from k3_plugin.memory import cache_budget
+from k3_plugin.selection import choose_kernels, choose_model
+from k3_plugin.settings import Settings
+
+GIB = 2**30
+
+
+def test_case_spaces_and_empty_values_are_forgiven(monkeypatch):
+    monkeypatch.setenv("K3_PLUGIN", " On ")
+    monkeypatch.setenv("K3_KERNELS", "")
+    settings = Settings.from_environment()
+    assert (settings.plugin, settings.kernels) == ("on", "auto")
+
+
+@pytest.mark.parametrize("variable", ["K3_PLUGIN", "K3_KERNELS"])
+def test_a_bad_value_names_its_variable(monkeypatch, variable):
+    monkeypatch.setenv(variable, "fast")
+    with pytest.raises(K3Error, match=f"{variable}='fast' is not valid. Use one of: auto, "):
+        Settings.from_environment()
+
+
+@pytest.mark.parametrize(
+    ("mode", "device", "ours"),
+    [("auto", "cpu", True), ("auto", "cuda", False), ("on", "cuda", True), ("off", "cpu", False)],
+)
+def test_whose_model_serves(mode, device, ours):
+    assert choose_model(mode, device).ours is ours
+
+
+def test_forced_kernels_that_cannot_run_are_an_error():
+    with pytest.raises(K3Error, match="K3_KERNELS=cpu cannot run here"):
+        choose_kernels("cpu", torch.device("meta"))
+
+
+def test_the_cache_leaves_room_for_mapped_weights():
+    assert cache_budget(24 * GIB, weights=8 * GIB) == 8 * GIB
+    assert cache_budget(24 * GIB, weights=1500 * GIB) == 3 * GIB
+    assert cache_budget(24 * GIB, weights=8 * GIB, fraction=0.5) == 4 * GIB
+    with pytest.raises(K3Error, match="leaves no cache"):
+        cache_budget(24 * GIB, weights=8 * GIB, fraction=0.25)
+
+
+def test_container_limits_bound_threads_and_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "_control_groups", lambda controller: [tmp_path])
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    (tmp_path / "cpu.max").write_text("max 100000\n")
+    unlimited = machine.thread_count()
+    assert machine.thread_count(ranks=2) == max(1, unlimited // 2)
+    (tmp_path / "cpu.max").write_text("150000 100000\n")
+    (tmp_path / "memory.max").write_text("4096\n")
+    assert (machine.thread_count(), machine.available_bytes()) == (1, 0)
+    monkeypatch.setenv("OMP_NUM_THREADS", "5")
+    assert machine.thread_count(ranks=2) == 5
+
+
+def test_a_forked_child_can_use_threads():
+    def add():
+        torch.set_num_threads(2)
+        assert (torch.ones(1 << 22) + 1).sum() == 1 << 23
+
+    threads = torch.get_num_threads()
+    assert make_fork_safe()
+    add()
+    child = multiprocessing.get_context("fork").Process(target=add, daemon=True)
+    child.start()
+    child.join(120)
+    torch.set_num_threads(threads)
+    assert child.exitcode == 0
