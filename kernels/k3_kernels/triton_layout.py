@@ -13,14 +13,14 @@ from torch import Tensor
 class Rows(NamedTuple):
     """A tensor [rows, dense], as one kernel argument."""
 
-    base: Tensor
+    base: tl.tensor
     stride: int
 
 
 class Stack(NamedTuple):
     """A tensor [outer, rows, dense], as one kernel argument."""
 
-    base: Tensor
+    base: tl.tensor
     outer_stride: int
     stride: int
 

@@ -1,5 +1,6 @@
 """Whether the Triton kernels can run, and the facts about the GPU that size their tiles."""
 
+import logging
 from dataclasses import dataclass
 from functools import cache
 
@@ -61,6 +62,12 @@ def _query(index: int) -> Gpu:
         is_amd=target.backend == "hip",
         overlaps_launches=target.backend == "cuda" and target.arch >= 90,
     )
+
+
+@cache
+def report_fallback(message: str) -> None:
+    """Logs each message once."""
+    logging.getLogger("k3_kernels").warning(message)
 
 
 def _release(version: str) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from k3_kernels.attn_res import Sites
 from k3_kernels.attn_res.triton_one_pass import mix_in_one_pass
 from k3_kernels.attn_res.triton_two_phase import mix_from_blend, score_entries
+from k3_kernels.triton_runtime import report_fallback
 
 # A smaller running sum takes one pass at every site: 585 tokens of K3 in bf16.
 TWO_PHASE_FROM_BYTES = 8 * 2**20
@@ -40,15 +41,25 @@ class Stream:
     def mix(self, site: int, delta: Tensor | None) -> Tensor:
         sites = self.sites
         out = self.running_sum.new_empty(self.running_sum.shape)
-        state = (out, self.running_sum, self.bank)
-        inputs = (delta, sites.queries[site], sites.norm_weights[site])
-        settings = (sites.banked[site], sites.appends[site], sites.eps)
+        query, norm_weight = sites.queries[site], sites.norm_weights[site]
+        banked, appends, eps = sites.banked[site], sites.appends[site], sites.eps
+        arguments = (
+            out,
+            self.running_sum,
+            self.bank,
+            delta,
+            query,
+            norm_weight,
+            banked,
+            appends,
+            eps,
+        )
         if (group := self.groups.get(site)) is None:
-            mix_in_one_pass(*state, *inputs, *settings)
+            mix_in_one_pass(*arguments)
         else:
             self._score_new_entries(site)
-            scratch = (self.blends, self.scores[:, site:])
-            mix_from_blend(*state, *scratch, *inputs, group.index(site), len(group), *settings)
+            scores = self.scores[:, site:]
+            mix_from_blend(*arguments, self.blends, scores, group.index(site), len(group))
         return out
 
     def _score_new_entries(self, site: int) -> None:
@@ -65,7 +76,10 @@ def _group_limit(sites: Sites, running_sum: Tensor) -> int:
     if row_bytes == 0 or row_bytes < TWO_PHASE_FROM_BYTES:
         return 1
     score_bytes = 4 * len(running_sum) * len(sites.appends) * sites.banked[-1]
-    return min(_LARGEST_GROUP, 1 + (SCRATCH_BYTES - score_bytes) // row_bytes)
+    followers = (SCRATCH_BYTES - score_bytes) // row_bytes
+    if followers < 1:
+        report_fallback("AttnRes reads the bank at every site: the batch is too large to group.")
+    return min(_LARGEST_GROUP, 1 + followers)
 
 
 def _plan_groups(sites: Sites, limit: int) -> dict[int, range]:

@@ -87,16 +87,16 @@ def mix_from_blend(
     out: Tensor,
     running_sum: Tensor,
     bank: Tensor,
-    blends: Tensor,
-    scores: Tensor,
     delta: Tensor | None,
     query: Tensor,
     norm_weight: Tensor,
-    member: int,
-    members: int,
     banked: int,
     appends: bool,
     eps: float,
+    blends: Tensor,
+    scores: Tensor,
+    member: int,
+    members: int,
 ) -> None:
     """`scores` starts at this site. Member m > 0 of the group has `blends[:, m - 1]`."""
     gpu = current_gpu()
@@ -169,8 +169,12 @@ def _mix_from_blend(
             sources = sources.to(tl.float32)
             for other in range(members):
                 shares, _ = _softmax(scores + other * site_stride, entries, banked)
-                row = out if other == 0 else token_blends + (other - 1) * blends.stride
-                store(row + strip, tl.sum(shares * sources, 0, keep_dims=True), strip < WIDTH)
+                blended = tl.sum(shares * sources, 0, keep_dims=True)
+                if other == 0:
+                    store(out + strip, blended, strip < WIDTH)
+                else:
+                    row = token_blends + (other - 1) * blends.stride
+                    store(row + strip, blended, strip < WIDTH)
         tl.debug_barrier()
     else:
         blend_row = token_blends + (member - 1) * blends.stride

@@ -41,7 +41,7 @@ def load_panel(codes: tl.tensor, scales: tl.tensor, rows: tl.tensor) -> tuple[tl
 def decode_group(
     words: tl.tensor, scales: tl.tensor, INDEX: tl.constexpr, dtype: tl.constexpr
 ) -> tl.tensor:
-    """One group [n, 32] of a panel's rows, exactly.
+    """One group [n, 32] of a panel's rows. Exact, but that scale 0 reads as 0 and 255 as infinity.
 
     With its sign at bit 15 and its other bits at 8 to 6, a code is the bf16 of its value times
     2**-126, subnormal included. One multiplication copies it to both places.

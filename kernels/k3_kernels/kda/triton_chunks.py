@@ -21,7 +21,6 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from k3_kernels.kda.triton_head import (
     History,
@@ -43,13 +42,13 @@ _NOTHING_RETAINED = tl.constexpr(-200.0)
 class Chunks(NamedTuple):
     """What the scan needs. Rows are padded with zeros to the kernels' blocks."""
 
-    q: Tensor  # [H, T, K]: q_i D(i, start), not yet divided by sqrt(K)
-    k: Tensor  # [H, T, K]: k_j D(end, j)
-    erases: Tensor  # [H, T, K]
-    v: Tensor  # [H, T, V]
-    solver: Tensor  # [H, T, chunk]
-    attention: Tensor  # [H, T, chunk]: q_i · k_j D(i, j)
-    retained: Tensor  # fp32 [chunks, H, K]: D(end, start)
+    q: tl.tensor  # [H, T, K]: q_i D(i, start), not yet divided by sqrt(K)
+    k: tl.tensor  # [H, T, K]: k_j D(end, j)
+    erases: tl.tensor  # [H, T, K]
+    v: tl.tensor  # [H, T, V]
+    solver: tl.tensor  # [H, T, chunk]
+    attention: tl.tensor  # [H, T, chunk]: q_i · k_j D(i, j)
+    retained: tl.tensor  # fp32 [chunks, H, K]: D(end, start)
 
 
 @triton.jit(

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from k3_kernels import kda
 from k3_kernels.triton_layout import Rows
@@ -14,7 +13,7 @@ _QK_NORM_EPS = tl.constexpr(kda.QK_NORM_EPS)
 
 
 class History(NamedTuple):
-    base: Tensor
+    base: tl.tensor
     slot_stride: int
     tap_stride: int
     channel_stride: int

@@ -27,6 +27,7 @@ def prefill(
     # Under repeated keys the updates nearly cancel, and bf16 operands would lose the difference.
     # fp16 has three more bits at the same speed. Only values and the state can pass 1.
     operand, chunk = (torch.float16, 32) if out.dtype == torch.bfloat16 else (torch.float32, 16)
+    stages = 1 if gpu.is_amd or operand == torch.float32 else 3 if gpu.is_roomy else 2
     count = tokens // chunk + SPARE_CHUNKS.value * sequences
 
     def per_token(width: int) -> Tensor:
@@ -74,7 +75,7 @@ def prefill(
         **sizes,
         **blocks,
         BLOCK_TAPS=triton.next_power_of_2(taps),
-        STAGES=3 if gpu.is_roomy else 1 if gpu.is_amd else 2,
+        STAGES=stages,
         # A warp's tensor-core instructions take half as many rows as it has threads.
         num_warps=min(triton.cdiv(2 * block_v, gpu.warp_size), 8),
         **gpu.all_registers,

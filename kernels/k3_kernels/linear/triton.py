@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from k3_kernels.triton_runtime import report_fallback
+
 
 def linear(x: Tensor, weight: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
     out_dtype = out_dtype or x.dtype
@@ -12,5 +14,6 @@ def linear(x: Tensor, weight: Tensor, out_dtype: torch.dtype | None = None) -> T
             return F.linear(x, weight)
         if out_dtype == torch.float32:
             return torch.mm(x, weight.T, out_dtype=out_dtype)
-    # Mixed dtypes, or a CPU under the interpreter. A model on a GPU has cast its weights.
+    if x.is_cuda:
+        report_fallback(f"A product of {x.dtype} and {weight.dtype} is taken slowly, in fp32.")
     return F.linear(x.float(), weight.float()).to(out_dtype)

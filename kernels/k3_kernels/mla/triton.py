@@ -11,6 +11,8 @@ from k3_kernels.sequences import Sequences
 
 # Up to this many new tokens a sequence, reading the context for each is cheaper than expanding it.
 FOLDED_UP_TO = 8
+# Folding takes about 300 KB of scratch for each token at 96 heads.
+_MOST_FOLDED_TOKENS = 1024
 
 
 def mla(
@@ -61,7 +63,7 @@ def _launch(
         return
     append(pages, latent, Batch(page_table, query_start, lengths))
 
-    if max_query_len <= FOLDED_UP_TO:
+    if max_query_len <= FOLDED_UP_TO and len(query) <= _MOST_FOLDED_TOKENS:
         folded, tokens = sequences, len(query)
     else:
         folded = tokens = num_decodes

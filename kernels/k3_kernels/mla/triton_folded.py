@@ -21,7 +21,7 @@ from k3_kernels.triton_runtime import current_gpu
 # A shorter share would write nearly as many bytes of partial results as it reads.
 _SHORTEST_SHARE = tl.constexpr(256)
 # Even a batch that fills the GPU is split a little, as one context may be far longer than the rest.
-_FEWEST_SPLITS = 4
+_SPLITS_WHEN_FULL = 4
 
 
 def attend_folded(
@@ -38,14 +38,15 @@ def attend_folded(
     longest = batch.page_table.shape[1] * page_size
     # The large tiles fill a processor's shared memory. Two programs with small ones share it.
     resident = gpu.processors * (1 if gpu.is_roomy else 2)
-    splits = max(resident // (tokens * head_blocks), _FEWEST_SPLITS)
+    programs = tokens * head_blocks
+    splits = max(resident // programs, _SPLITS_WHEN_FULL if programs <= 4 * resident else 1)
     splits = min(splits, triton.cdiv(longest, _SHORTEST_SHARE.value))
 
     folded = query.new_empty(tokens, heads, rank)
     partials = query.new_empty(tokens, heads, splits, rank, dtype=torch.float32)
     log_masses = query.new_empty(tokens, heads, splits, dtype=torch.float32)
     project_heads(folded, query[..., :nope], kv_b[:, :nope])
-    _attend_share[(tokens * head_blocks, splits)](
+    _attend_share[(programs, splits)](
         partials,
         log_masses,
         folded,
@@ -125,7 +126,7 @@ def _attend_share(
     # The latent is held as a tuple of strips. In one wide tile, each thread would have a few
     # columns of most rows, and so look up most rows' pages.
     STRIPS: tl.constexpr = (L + STRIP - 1) // STRIP
-    q_c, attended = (), ()
+    q_c, attended = (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...]
     for strip in tl.static_range(STRIPS):
         wanted = (strip * STRIP + ranks[:, None] < L) & (heads < H)
         pointers = folded + (token * H + heads) * L + strip * STRIP + ranks[:, None]
@@ -142,7 +143,7 @@ def _attend_share(
         real = positions < end
         cached = locate(pages, page_table + row * table_stride, positions, real, PAGE)
         scores = dot(tl.load(cached + L + ropes[None, :], real & (ropes[None, :] < R), 0.0), q_r)
-        c = ()
+        c = ()  # type: tuple[tl.tensor, ...]
         for strip in tl.static_range(STRIPS):
             columns = strip * STRIP + ranks[None, :]
             c += (tl.load(cached + columns, real & (columns < L), 0.0),)
@@ -152,7 +153,8 @@ def _attend_share(
         new_peak = tl.maximum(peak, tl.max(scores, 0, keep_dims=True))
         kept, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak)
         masses, peak = masses * kept + weights, new_peak
-        rounded, updated = narrow(weights, q_r.dtype), ()
+        rounded = narrow(weights, q_r.dtype)
+        updated = ()  # type: tuple[tl.tensor, ...]
         for strip in tl.static_range(STRIPS):
             updated += (dot(tl.trans(c[strip]), rounded, attended[strip] * kept),)
         attended = updated
