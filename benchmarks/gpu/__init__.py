@@ -1,0 +1,1 @@
+"""Each Triton op beside its peers: `python -m benchmarks.gpu`."""

@@ -1,0 +1,31 @@
+"""What the harness needs to know about one comparison."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`run` is timed. `finish` does, untimed, what a peer leaves out, so that results compare."""
+
+    run: Callable[[], Tensor]
+    finish: Callable[[Tensor], Tensor] = lambda result: result
+
+
+@dataclass(frozen=True)
+class Case:
+    """Each contender is built on its own copy of whatever it changes."""
+
+    name: str
+    ours: Callable[[], Trial]
+    peers: dict[str, Callable[[], Trial]] = field(default_factory=dict)
+    bytes_moved: int = 0  # the same count for every contender
+    flops: int = 0
+    in_graph: bool = False
+
+
+def difference(result: Tensor, ours: Tensor) -> float:
+    ours = ours.flatten().float()
+    return float((result.flatten().float() - ours).norm() / ours.norm())

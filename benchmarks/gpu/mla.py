@@ -1,0 +1,43 @@
+"""MLA, from the query to the gated output. Decode is held against the memory's bandwidth."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.gpu.case import Case, Trial
+from benchmarks.gpu.workloads import Workloads
+from k3_kernels.mla.triton import mla
+
+_PAGE_SIZE = 64
+
+
+def decode(make: Workloads, count: int, context: int, ranks: int) -> Case:
+    step = make.mla([1] * count, context - 1, _PAGE_SIZE, ranks)
+    return Case(
+        f"MLA decode, batch {count}, context {context}, {len(step.kv_b)} heads",
+        lambda: Trial(partial(mla, *step)),
+        bytes_moved=context * step.latent.nbytes + step.kv_b.nbytes,
+        in_graph=True,
+    )
+
+
+def prefill(make: Workloads, length: int, ranks: int) -> Case:
+    step = make.mla([length], 0, _PAGE_SIZE, ranks)
+    heads, size, rank = len(step.kv_b), make.shapes.head_size, make.shapes.rank
+
+    def unpaged() -> Tensor:
+        keys, values = (step.latent[:, :rank] @ step.kv_b.mT).split(size, dim=2)
+        keys = torch.cat([keys, step.latent[:, rank:].expand(heads, -1, -1)], dim=2)
+        query = step.query.transpose(0, 1)
+        out = F.scaled_dot_product_attention(query[None], keys[None], values[None], is_causal=True)
+        return out[0].transpose(0, 1).flatten(1) * step.gate.sigmoid()
+
+    attention = heads * length * length * (step.query.shape[-1] + size)
+    return Case(
+        f"MLA prefill, {length} tokens, {heads} heads",
+        lambda: Trial(partial(mla, *step)),
+        {"torch SDPA": lambda: Trial(unpaged)},
+        flops=attention + 2 * length * step.kv_b.numel(),
+    )
