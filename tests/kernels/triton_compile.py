@@ -1,0 +1,158 @@
+"""Compiles the kernels for a GPU that is not there, and prints what each needs as JSON lines.
+
+    python -m tests.kernels.triton_compile TARGET bf16|fp32 RANKS [OP ...]
+
+The real wrappers run on meta tensors at K3's shapes, under a driver that names the target and
+launches nothing. So Triton sees the arguments, specialisations and options of a real run. The
+interpreter must be off, which is why this is a process of its own.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+# A meta tensor would stop at an op's fake implementation, so the launches stay plain functions.
+with mock.patch("k3_kernels.library.library_op", return_value=lambda launch: launch):
+    from benchmarks.gpu.workloads import EPS, SITU, Shapes, Workloads
+    from k3_kernels.activation.triton import activate
+    from k3_kernels.attn_res.triton import Stream
+    from k3_kernels.experts.triton import run_experts
+    from k3_kernels.kda.triton import kda
+    from k3_kernels.mla.triton import mla
+    from k3_kernels.norm.triton import rms_norm
+    from k3_kernels.routing import Routing
+    from k3_kernels.routing.triton import route
+from tests.kernels.triton_targets import TARGETS
+
+
+def run_attn_res(make, ranks):
+    for tokens in (1, 8192):
+        step = make.attn_res(tokens)
+        stream = Stream(*step)
+        for site in range(len(step.sites.appends)):
+            stream.mix(site, step.running_sum if site else None)
+
+
+# Batches that differ in all that could cause a recompile. AMD's compiler also specialises on
+# whether a tensor passes 2 GiB, so each batch's cache stays below that.
+BATCHES = [[1, 1, 4094], [1] * 16 + [33] * 17, [1]]
+
+
+def run_kda(make, ranks):
+    for new in BATCHES:
+        step = make.kda(new, past=64, ranks=ranks)
+        slots = step.cache.slots
+        # With snapshots at TP=8 and without at TP=1, so that both forms are compiled.
+        cache = replace(step.cache, snapshot_after=slots, snapshot_slots=slots)
+        kda(*step._replace(cache=cache if ranks > 1 else step.cache))
+
+
+def run_mla(make, ranks):
+    for new in BATCHES:
+        # SGLang's page size at TP=8, and one like vLLM's at TP=1.
+        mla(*make.mla(new, past=8192, page_size=1 if ranks > 1 else 5760, ranks=ranks))
+
+
+def run_moe(make, ranks):
+    shapes = make.shapes
+    route(make.parameters(16, shapes.experts), make.parameters(shapes.experts), Routing(16))
+    for tokens in (16, 8192):
+        run_experts(*make.experts(tokens, make.packed_experts(ranks)))
+
+
+def run_dense_moe(make, ranks):
+    route(make.parameters(16, 256), make.parameters(256), Routing(8, groups=8, top_groups=4))
+    for tokens in (16, 8192):
+        run_experts(*make.experts(tokens, make.packed_experts(dense=True)))
+
+
+def run_rows(make, ranks):
+    for width in (512, 1536, 3584):
+        rms_norm(make.activations(16, width), make.parameters(width), EPS)
+    activate(*make.activations(16, 2 * 6144 // ranks).chunk(2, dim=1), SITU)
+
+
+OPS = {
+    "attn_res": run_attn_res,
+    "kda": run_kda,
+    "mla": run_mla,
+    "moe": run_moe,
+    "dense_moe": run_dense_moe,
+    "rows": run_rows,
+}
+
+
+def absent_driver(target):
+    properties = {"multiprocessor_count": target.processors, "max_shared_mem": target.shared_memory}
+    return SimpleNamespace(
+        get_current_target=lambda: GPUTarget(target.backend, target.arch, target.warp_size),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        utils=SimpleNamespace(get_device_properties=lambda device: properties),
+    )
+
+
+def compile_launches(target, run):
+    """Every distinct kernel that `run` would launch."""
+    kernels, real_run = {}, triton.JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **options):
+        assert max(grid[1:], default=0) < 2**16, "CUDA limits a grid's later axes"
+        kernel = real_run(self, *args, grid=grid, warmup=True, **options)
+        kernels[kernel.hash] = kernel
+
+    triton.runtime.driver.set_active(absent_driver(target))
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        run()
+    return list(kernels.values())
+
+
+def registers_and_spills(kernel):
+    """Registers and bytes of stack, for each thread. No kernel has a stack unless it spills."""
+    if "amdgcn" in kernel.asm:
+        report = kernel.asm["amdgcn"]
+        patterns = r"\.vgpr_count: +(\d+)", r"\.private_segment_fixed_size: +(\d+)"
+    else:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(kernel.asm["cubin"])
+            file.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+            report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        patterns = r"REG:(\d+)", r"STACK:(\d+)"
+    return [int(re.search(pattern, report)[1]) for pattern in patterns]
+
+
+def measure(kernel):
+    registers, spilled = registers_and_spills(kernel)
+    code = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
+    return {
+        "kernel": kernel.name,
+        "warps": kernel.metadata.num_warps,
+        "shared": kernel.metadata.shared,
+        "registers": registers,
+        "spilled": spilled,
+        "tf32": bool(re.search(r"mma\S*tf32|mfma\S*xf32", code)),
+        "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma_async|v_mfma", code)),
+    }
+
+
+def main(target, dtype, ranks, *ops):
+    dtype = {"bf16": torch.bfloat16, "fp32": torch.float32}[dtype]
+    make = Workloads(Shapes(), torch.device("meta"), dtype)
+    for op in ops or OPS:
+        for kernel in compile_launches(TARGETS[target], partial(OPS[op], make, int(ranks))):
+            print(json.dumps({"op": op, **measure(kernel)}), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
