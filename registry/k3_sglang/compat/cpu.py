@@ -59,7 +59,8 @@ class _UntouchedZeros(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is torch.zeros:
-            like = func(*args, **kwargs | {"device": "meta"})
+            shape_only: dict[str, Any] = kwargs | {"device": "meta"}
+            like = torch.empty(*args, **shape_only)
             if size := like.nbytes:
                 return untouched_zeros(size).view(like.dtype).view(like.shape)
         return func(*args, **kwargs)
