@@ -19,7 +19,7 @@ def engine_arguments(options):
     if options.chunk:
         arguments |= {"chunked_prefill_size": options.chunk, "enable_mixed_chunk": True}
     if options.cramped:
-        arguments |= {"context_length": 512, "max_total_tokens": 640, "page_size": 8}
+        arguments |= {"context_length": 512, "max_total_tokens": 704, "page_size": 8}
         # SGLang admits only what it expects to finish, and is sure of a request with `ignore_eos`.
         # It preempts only if it is hopeful, has small pages and knows no end-of-text token.
         arguments["schedule_conservativeness"] = 0.01
@@ -121,6 +121,8 @@ def wait_for(condition):
 class Api:
     ENV: ClassVar = {RENDEZVOUS: "file:///proc/self/cwd/rendezvous"}
 
+    REPORTING_FLAGS = ("--enable-metrics",)
+
     def __init__(self, http):
         self.http = http
         self.retractions = []
@@ -133,12 +135,16 @@ class Api:
             words += [flag] if value is True else [flag, value]
         return words
 
-    def complete(self, prompt, max_tokens):
-        body = self._body(prompt, max_tokens) | {"return_logprob": True}
+    def complete(self, prompt, max_tokens, salt=None):
+        body = self._body(prompt, max_tokens) | {"return_logprob": True, "cache_salt": salt}
         response = self.http.post("/generate", json=body)
         assert response.is_success, response.text
         self.retractions.append(response.json()["meta_info"]["num_retractions"])
         return as_answer(response.json())
+
+    def evict(self):
+        """Drop all that the host itself has cached."""
+        self.http.post("/flush_cache", params={"timeout": 60}).raise_for_status()
 
     def abandon(self, prompt, max_tokens):
         """Hang up on a stream after its first event."""
