@@ -60,10 +60,12 @@ def prefill(make: Workloads, count: int, length: int) -> Case:
             initial_state=torch.zeros_like(step.cache.state[1:]),
             output_final_state=True,
             lower_bound=LOWER_BOUND,
-            use_qk_l2norm_in_kernel=True,
             cu_seqlens=starts,
         )
-        arguments = (*_convolved(step), decay, beta, weights.a_log, weights.dt_bias)
+        # Its L2 norm is launched through the host's warm-up code, so it is spared that too.
+        q, k, v = _convolved(step)
+        q, k = (F.normalize(x.float(), dim=-1).to(x.dtype) for x in (q, k))
+        arguments = (q, k, v, decay, beta, weights.a_log, weights.dt_bias)
         return Trial(lambda: kernel(*arguments)[0], partial(_gated_norm, step))
 
     return Case(
