@@ -1,9 +1,12 @@
 import os
+import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
 
 from k3_kernels.kernel_set import load_kernels
+from tests.interpreter import patch_language_once_a_launch
 
 pytest.register_assert_rewrite("tests.hosts", "tests.kernels.checks")
 
@@ -11,6 +14,8 @@ GPU = torch.cuda.is_available()
 if not GPU:
     # Triton reads this when a kernel is defined.
     os.environ.setdefault("TRITON_INTERPRET", "1")
+    if find_spec("triton"):
+        patch_language_once_a_launch()
 
 
 @pytest.fixture(
@@ -49,9 +54,9 @@ def _seed():
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     """A failure shows the log of each server that the test shared."""
-    from tests.hosts.process import Child
-
     report = yield
-    if report.failed:
-        report.sections += [("Captured log of a child", child.excerpt) for child in Child.running]
+    if report.failed and (hosts := sys.modules.get("tests.hosts.process")):
+        report.sections += [
+            ("Captured log of a child", child.excerpt) for child in hosts.Child.running
+        ]
     return report

@@ -5,7 +5,7 @@ Changing anything here orphans what users have stored. tests/cache/test_format.p
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -30,16 +30,24 @@ def extend_page_hashes(
     With no extras this is SGLang's own chain, since its storage backends see no tokens.
     `extras` holds whatever else a page depends on, such as an image, by page.
     """
-    start, end = len(hashes), len(tokens) // PAGE_TOKENS
     previous = hashes[-1] if hashes else _salted_root(salt)
-    rows = np.array(tokens[start * PAGE_TOKENS : end * PAGE_TOKENS], dtype="<u4")
-    for page, row in enumerate(rows.reshape(-1, PAGE_TOKENS), start):
-        previous = hashlib.sha256(previous + row.tobytes()).digest()
+    for page in range(len(hashes), len(tokens) // PAGE_TOKENS):
+        previous = _hash_page(previous, tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS])
         if extras and page in extras:
             previous = blake3(
                 previous + extras[page], derive_key_context="k3-cache 1 extra"
             ).digest()
         hashes.append(previous)
+
+
+def chained_hashes(previous: bytes, tokens: Sequence[int], page_size: int) -> Iterator[bytes]:
+    """As SGLang takes them: from any earlier hash, and with a last page that may be short."""
+    for start in range(0, len(tokens), page_size):
+        yield (previous := _hash_page(previous, tokens[start : start + page_size]))
+
+
+def _hash_page(previous: bytes, tokens: Sequence[int]) -> bytes:
+    return hashlib.sha256(previous + np.array(tokens).astype("<u4").tobytes()).digest()
 
 
 def _salted_root(salt: str | None) -> bytes:

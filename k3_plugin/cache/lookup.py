@@ -99,9 +99,9 @@ class PendingLookup:
         self._store = store
         self._deadline = time.monotonic() + 2 * store.settings.timeout  # a client times out first
         self._found: Found | None = None
-        thread = threading.Thread(target=self._find, args=(chain, beyond), daemon=True)
-        thread.start()
-        thread.join(_FIRST_WAIT_SECONDS)  # a local look-up ends in this time, and costs no step
+        self._thread = threading.Thread(target=self._find, args=(chain, beyond), daemon=True)
+        self._thread.start()
+        self._thread.join(_FIRST_WAIT_SECONDS)  # time enough for a local one to cost no step
 
     def poll(self) -> Found | None:
         if self._found is None and time.monotonic() > self._deadline:
@@ -110,6 +110,11 @@ class PendingLookup:
             )
             self._found = Found(miss="timeout")
         return self._found
+
+    def wait(self) -> Found:
+        while (found := self.poll()) is None:
+            self._thread.join(0.1)
+        return found
 
     def _find(self, chain: Chain, beyond: int) -> None:
         try:

@@ -67,6 +67,11 @@ class Saver:
         if store.remote:
             store.disk_work.submit(partial(self._uploader.offer, list(chain)))
 
+    def wait_for_room(self) -> None:
+        """For a caller that is itself behind the forward pass, and had rather wait than drop."""
+        if self._room < self.queue_limit // 2:
+            self._store.disk_work.wait(self._store.settings.timeout)
+
     @property
     def _room(self) -> int:
         return self.queue_limit - self._store.disk_work.held_bytes

@@ -43,6 +43,10 @@ class CacheSettings:
             raise K3Error(f"K3_CACHE_DIR must name a folder, but {blocking} is a file.")
         return cls(path, ram, disk, remote, secret, timeout)
 
+    def check_machines(self, count: int) -> None:
+        if count > 1 and not self.remote:
+            raise K3Error("Ranks on several machines meet in the remote tier. Set K3_CACHE_REMOTE.")
+
 
 def parse_size(text: str, name: str) -> int:
     """`8GB` and `8g` are decimal; `8GiB` and `8Gi` are binary."""

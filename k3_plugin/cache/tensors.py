@@ -89,11 +89,15 @@ def check_layout(layout: Layout, part: RankPart, rows: PageViews, slots: StateVi
         ((heads, size, size), f"torch.{layout.state_dtype}"),
     ] * len(part.state.layers)
     if found != known:
-        raise K3Error(
-            f"The tiered cache does not know this host's cache layout: "
-            f"it has {sorted(set(found))}, where {sorted(set(known))} is expected. "
-            "Unset K3_CACHE_DIR, or use default cache flags."
+        raise unknown_layout(
+            f"it has {len(found)} of {sorted(set(found))}, not {len(known)} of {sorted(set(known))}"
         )
+
+
+def unknown_layout(what: str) -> K3Error:
+    return K3Error(
+        f"The tiered cache does not know this host's cache layout: {what}. Unset K3_CACHE_DIR."
+    )
 
 
 def capture(layout: Layout, views: Views, piece: Piece) -> Callable[[], Record]:

@@ -24,10 +24,14 @@ def peek_architecture(args: Any) -> str | None:
     return next(iter(_overridden(stored, _overrides(args)).get("architectures") or ()), None)
 
 
-def find_checkpoint(args: Any) -> tuple[Path, K3Config]:
+def stored_config(args: Any) -> tuple[Path, dict[str, Any]]:
     folder = locate(args.model_path, args.revision, args.download_dir)
-    stored = read_json(folder / "config.json")
-    return folder, K3Config.from_dict(_overridden(stored, _overrides(args)))
+    return folder, _overridden(read_json(folder / "config.json"), _overrides(args))
+
+
+def find_checkpoint(args: Any) -> tuple[Path, K3Config]:
+    folder, stored = stored_config(args)
+    return folder, K3Config.from_dict(stored)
 
 
 def overrides_for_host(args: Any, folder: Path) -> str:

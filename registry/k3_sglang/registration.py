@@ -17,6 +17,7 @@ from k3_plugin.selection import ARCHITECTURES, choose_model
 from k3_plugin.settings import Settings
 from k3_sglang import logger
 from k3_sglang.compat import hooks
+from k3_sglang.offload.config import enable_storage, our_options
 from k3_sglang.server_args import BACKEND, adapt_server_args, names_a_model
 
 
@@ -29,10 +30,15 @@ def install_hooks() -> None:
 
 def _resolve(server_args: Any, host_step: Callable[[Any], None]) -> None:
     host_step(server_args)
+    enable_storage(server_args)
     adapt_server_args(server_args, Settings.from_environment())
 
 
 def _prepare_process(server_args: Any, role: str) -> None:
+    if role == "scheduler" and our_options(resolving_view(server_args)):
+        from k3_sglang.offload.scheduler import prepare_for_storage
+
+        prepare_for_storage(server_args)
     if resolving_view(server_args).attention_backend != BACKEND:
         if role == "tokenizer" and names_a_model(server_args):
             _account_for_host_model(server_args)

@@ -49,6 +49,11 @@ class Engine(Child):
         """Empty the prefix cache, and fill every slot and page with NaN."""
         self.call("forget")
 
+    def finish(self):
+        """Let the script end as a user's would."""
+        self._socket.shutdown(socket.SHUT_WR)
+        assert self.process.wait(TIMEOUT) == 0
+
     def assert_served_by_plugin(self, kernels="cpu"):
         assert "k3-plugin's model serves" in self.log
         assert f"with kernels: {kernels} (" in self.log

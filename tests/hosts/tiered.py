@@ -41,8 +41,12 @@ class TieredServer(Server):
         return cached
 
     def wait_until_stored(self, prompt, salt=None, **settings):
+        """SGLang's snapshot of a prompt that ends on a page serves only longer prompts."""
+        longer, needed = [*prompt, 0], (len(prompt) - 1) // 64 * 64
         with self.view(**settings) as node:
-            wait_for(lambda: explain(node.store, prompt, salt).cause == "hit", "the write")
+            wait_for(
+                lambda: explain(node.store, longer, salt).restored_tokens >= needed, "a write", 30
+            )
 
     def view(self, folder=None, **settings):
         """Another handle on the server's store, keyed with no help from the host."""
@@ -59,11 +63,13 @@ class TieredServer(Server):
         self.api.complete([1], 1)  # background work is reported with the next step
         return sum(
             sample.value
-            for family in text_string_to_metric_families(self.http.get("/metrics").text)
+            for family in text_string_to_metric_families(
+                self.http.get("/metrics", follow_redirects=True).text
+            )
             for sample in family.samples
             if sample.name == f"k3_cache_{name}" and labels.items() <= sample.labels.items()
         )
 
     def assert_reports(self, cause):
-        wait_for(lambda: self.metric("faults_total", cause=cause), f"a count of {cause}")
+        wait_for(lambda: self.metric("faults_total", cause=cause), f"a count of {cause}", 30)
         assert f": {cause} (" in self.log

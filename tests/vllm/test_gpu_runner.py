@@ -1,7 +1,8 @@
 import pytest
 
-from tests.checkpoints import WIDE, golden
+from tests import checkpoints
 from tests.hosts.engine import Engine
+from tests.hosts.expected import assert_right, tokens
 from tests.vllm import plugins
 
 pytestmark = pytest.mark.vllm
@@ -13,19 +14,19 @@ def test_triton_kernels_under_the_gpu_model_runner(tmp_path):
         "CUDA_VISIBLE_DEVICES": "",
         "K3_KERNELS": "triton",
     }
-    cases = [golden(WIDE)[0], golden(WIDE)[1], golden(WIDE)[3]]
-    extra = {"max_model_len": 256, "max_num_seqs": 4, "kv_cache_memory_bytes": 1 << 25}
-    with Engine("vllm", WIDE, env, chunk=256, extra=extra) as engine:
+    config = checkpoints.read_config(num_hidden_layers=2, attn_res_block_size=1)
+    config["text_config"]["linear_attn_config"].update(kda_layers=[1], full_attn_layers=[2])
+    folder = checkpoints.write(tmp_path / "model", config)
+    prompts = [tokens(1, 1), tokens(150, 2)]  # the second takes a snapshot inside its prefill
+    extra = {"max_model_len": 256, "max_num_seqs": 4, "kv_cache_memory_bytes": 1 << 22}
+    with Engine("vllm", folder, env, chunk=256, extra=extra) as engine:
         engine.assert_served_by_plugin("triton")
         engine.forget()
-        cold = engine.generate([case.prompt for case in cases], 3)
-        warm = engine.generate([cases[2].prompt], 3)
+        cold, warm = engine.generate(prompts, 3), engine.generate(prompts[1:], 3)
         (facts,) = engine.call("on_workers", method="graph_facts")
 
-    for case, answer in zip([*cases, cases[2]], cold + warm, strict=True):
-        assert answer.tokens == case.tokens[:3]
-        assert answer.logprobs == pytest.approx(case.logprobs[:3], abs=1e-3)
-    assert warm[0].cached == 192
+    assert_right(folder, prompts + prompts[1:], cold + warm)
+    assert warm[0].cached == 144
     assert facts["gpu_runner"]
     assert facts["support"] == ["UNIFORM_SINGLE_TOKEN_DECODE"]
     # A graph replays the addresses that it captured, so every decode must use the same ones.

@@ -14,6 +14,6 @@ def test_a_million_token_context_is_fitted_to_the_cache(tmp_path):
     checkpoints.resave_as_notepad(folder / "generation_config.json")
     prompts = [tokens(40, 1)]
     with Engine("vllm", folder, extra={"kv_cache_memory_bytes": 1 << 24}) as engine:
-        assert "Auto-fit max_model_len: reduced from 1048576" in engine.log
+        assert "reduced max_model_len from 1048576" in engine.log
         assert engine.call("on_workers", method="untouched_buffers") == [["cache", "token table"]]
         assert_right(folder, prompts, engine.generate(prompts))

@@ -1,6 +1,7 @@
 """Keeps SGLang's snapshots where its radix cache believes them to be."""
 
 import math
+from functools import cache
 
 from sglang.srt.managers import schedule_batch
 from sglang.srt.managers.scheduler_components import prefill_admission
@@ -8,6 +9,7 @@ from sglang.srt.managers.scheduler_components import prefill_admission
 from k3_sglang.compat.hooks import replace
 
 
+@cache
 def keep_on_page_boundaries(page_size: int) -> None:
     """A mixed batch can end a chunk inside a page, and SGLang counts the next snapshot from there.
 

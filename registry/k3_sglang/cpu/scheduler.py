@@ -1,6 +1,5 @@
 """Gives a scheduler its share of the machine's cores and memory."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +16,11 @@ def fit_to_cpu(server_args: Any) -> None:
     args = resolving_view(server_args)
     ranks_here = max(args.dp_size * args.tp_size * args.pp_size // args.nnodes, 1)
     # The record keeps what the user gave, where the view has SGLang's estimate for a GPU.
-    compat.size_pools_by(partial(_agreed_budget, ranks_here, server_args.mem_fraction_static))
+    fraction = server_args.mem_fraction_static
+    copies = (
+        1 + args.hicache_ratio if args.enable_hierarchical_cache else 1
+    )  # HiCache's, in one RAM
+    compat.size_pools_by(lambda model: int(_agreed_budget(ranks_here, fraction, model) / copies))
     compat.commit_pools_on_use()
     if on_our_platform():
         compat.run_without_native_kernels()

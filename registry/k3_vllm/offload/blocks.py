@@ -12,8 +12,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, MambaSpec, MLAAttentionSpe
 
 from k3_plugin.cache.identify import cache_config
 from k3_plugin.cache.pieces import PAGE_TOKENS
-from k3_plugin.cache.tensors import PageViews, RankPart, StateViews
-from k3_plugin.errors import K3Error
+from k3_plugin.cache.tensors import PageViews, RankPart, StateViews, unknown_layout
 
 
 class _Pool(NamedTuple):
@@ -30,11 +29,9 @@ def as_blocks(cache: Tensor, block_size: int) -> Tensor:
         adjacent = pages.stride(0) == page_size * pages.stride(1)
         if not rest and (count == 1 or (adjacent and len(pages) % count == 0)):
             return pages.view(-1, block_size, pages.shape[-1])
-    raise _unknown(f"an MLA cache of shape {list(cache.shape)} for blocks of {block_size} tokens")
-
-
-def _unknown(what: str) -> K3Error:
-    return K3Error(f"The tiered cache does not know this cache layout: {what}. Unset K3_CACHE_DIR.")
+    raise unknown_layout(
+        f"an MLA cache of shape {list(cache.shape)} for blocks of {block_size} tokens"
+    )
 
 
 class Blocks:
@@ -66,13 +63,13 @@ class Blocks:
                         _Pool(layer, number, (as_blocks(registered[name], group.block_size),))
                     )
                 else:
-                    raise _unknown(f"{name} holds a {type(spec).__name__}")
+                    raise unknown_layout(f"{name} holds a {type(spec).__name__}")
         for pools in (self._pages, self._states):
             pools.sort(key=lambda pool: pool.layer)
 
         layers = sorted(pool.layer for pool in self._pages + self._states)
         if layers != list(range(layers[0], layers[-1] + 1)) or layers[-1] >= config.num_layers:
-            raise _unknown(f"its caches belong to layers {layers}")
+            raise unknown_layout(f"its caches belong to layers {layers}")
         self.part = RankPart.of(
             config, layers, get_tp_group().rank_in_group, get_tp_group().world_size
         )

@@ -76,8 +76,7 @@ def read_settings(vllm_config: VllmConfig) -> CacheSettings:
     )
     if settings is None:
         raise K3Error(f'{CONNECTOR} needs K3_CACHE_DIR, or "dir" in kv_connector_extra_config.')
-    if vllm_config.parallel_config.nnodes_within_dp > 1 and not settings.remote:
-        raise K3Error("Ranks on several machines meet in the remote tier. Set K3_CACHE_REMOTE.")
+    settings.check_machines(vllm_config.parallel_config.nnodes_within_dp)
     return settings
 
 

@@ -1,0 +1,180 @@
+"""The tiered cache's figures. Run it on an idle machine, with FOLDER on the disk to be measured.
+
+python -m benchmarks.cache restore FOLDER
+python -m benchmarks.cache index FOLDER
+python -m benchmarks.cache serving FOLDER --slice SLICE
+"""
+
+import argparse
+import logging
+import os
+import random
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import torch
+from blake3 import blake3
+
+from benchmarks.host_engines import ROOT, HostEngine
+from k3_plugin.cache.index import charge
+from k3_plugin.cache.keys import Identity
+from k3_plugin.cache.lookup import Lookup
+from k3_plugin.cache.metrics import Metrics
+from k3_plugin.cache.pieces import MAX_PAYLOAD_BYTES, Kind, Layout
+from k3_plugin.cache.restore import Restore
+from k3_plugin.cache.saver import Saver
+from k3_plugin.cache.settings import CacheSettings
+from k3_plugin.cache.store import Store
+from k3_plugin.cache.tensors import RankPart
+
+K3 = Layout(24, 576, "bfloat16", 69, 96, 128, 3, "bfloat16", "float32")
+WHOLE = RankPart(K3.whole(Kind.PAGE), K3.whole(Kind.STATE))
+
+
+def open_store(folder: Path) -> Store:
+    settings = CacheSettings(folder, ram_bytes=0, disk_bytes=2**60)
+    return Store(settings, Identity("0" * 64, {}, "bfloat16", K3), Metrics(logging.getLogger()))
+
+
+def seconds(
+    work: Callable[[], object], before: Callable[[], object] = int, repeats: int = 5
+) -> float:
+    def once() -> float:
+        before()
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    return median(once() for _ in range(repeats))
+
+
+def drop_from_page_cache(folder: Path) -> None:
+    for path in folder.rglob("*.k3c"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def measure_restore(folder: Path, args: argparse.Namespace) -> None:
+    """One K3 snapshot and 16,384 tokens of pages, beside a plain read and a plain checksum."""
+    pages = torch.randn(256, 24, 64, 576, dtype=torch.bfloat16)
+    slots = [(torch.randn(3, 36864).bfloat16(), torch.randn(96, 128, 128)) for _ in range(69)]
+    with closing(open_store(folder)) as store:
+        chain, saver = store.keys([os.urandom(32) for _ in pages]), Saver(store, WHOLE)
+        saver.save_pages(chain, lambda index: pages[index].unbind(0))
+        saver.save_state(chain, slots)
+        assert store.flush()
+        files = list(folder.rglob("*.k3c"))
+        size, buffer = (
+            sum(path.stat().st_size for path in files),
+            np.ones(MAX_PAYLOAD_BYTES, np.uint8),
+        )
+
+        def read() -> None:
+            for path in files:
+                with path.open("rb", buffering=0) as file:
+                    file.readinto(buffer.data)
+
+        def restore() -> None:
+            assert Restore(
+                store, WHOLE, chain, range(len(chain)), lambda i: pages[i].unbind(0), slots
+            ).wait()
+
+        checksum = len(buffer) / seconds(lambda: blake3(buffer.data).digest(), repeats=31)
+        print(
+            f"{size / 1e6:.0f} MB in {len(files)} records; checksum alone {checksum / 1e9:.2f} GB/s"
+        )
+        for name, before in (
+            ("from disk", lambda: drop_from_page_cache(folder)),
+            ("from the page cache", read),
+        ):
+            plain, ours = size / seconds(read, before), size / seconds(restore, before)
+            print(
+                f"{name}: plain read {plain / 1e9:.2f} GB/s, restore {ours / 1e9:.2f} GB/s, "
+                f"{ours / min(plain, checksum):.0%} of the slower"
+            )
+
+
+def measure_index(folder: Path, args: argparse.Namespace) -> None:
+    """Prompts of 4,096 tokens, listed through the real policy. Only the index is written."""
+    rng, chains, listed = random.Random(0), [], 0
+    for target in (100_000, 1_000_000):
+        with closing(open_store(folder)) as store, store.disk.folder.writing() as index:
+            policy = store.disk.policy(index)
+            while listed < target:
+                chains.append(chain := [rng.randbytes(32) for _ in range(64)])
+                pieces = [
+                    *enumerate([WHOLE.pages] * 64, 1),
+                    *((64, p) for p in K3.split(WHOLE.state)),
+                ]
+                for depth, piece in pieces:
+                    policy.admit(chain, depth, piece, charge(K3.payload_bytes(piece)), time.time())
+                listed += len(pieces)
+
+        start_up = seconds(lambda: open_store(folder).close(), repeats=21)
+        with closing(open_store(folder)) as store:
+
+            def hit(store: Store = store) -> None:
+                assert Lookup(store).find(rng.choice(chains)).snapshot == 64
+
+            look_up = seconds(hit, repeats=501)
+        print(
+            f"{listed:,} records: start-up {start_up * 1e3:.1f} ms, look-up {look_up * 1e3:.2f} ms"
+        )
+
+
+def measure_serving(folder: Path, args: argparse.Namespace) -> None:
+    """Two engines, with and without the cache, take turns at new prompts. Then one restarts."""
+    rng, python = random.Random(0), args.venvs.absolute() / args.host / "bin" / "python"
+    plain = {name: value for name, value in os.environ.items() if not name.startswith("K3_CACHE_")}
+    tiered = plain | {"K3_CACHE_DIR": str(folder)}
+
+    def prompt(length: int) -> list[list[int]]:
+        return [rng.choices(range(8000), k=length)]
+
+    document = prompt(2049)
+    with tempfile.NamedTemporaryFile("w", suffix=".log", delete=False) as log:
+        with (
+            HostEngine(args.host, python, args.slice, plain, log) as without,
+            HostEngine(args.host, python, args.slice, tiered, log) as cached,
+        ):
+            rounds = [
+                [engine.run(prompt(200), 8)[0] for engine in (without, cached)] for _ in range(6)
+            ]
+            cost = median(on / off for off, on in rounds[1:]) - 1
+            print(f"with no hits, the cache adds {cost:+.1%} to a request of 200 + 8 tokens")
+            recomputed, _ = cached.run(document, 1)
+            cached.run(prompt(2), 2)  # SGLang starts its writes with the next steps
+
+        with HostEngine(args.host, python, args.slice, tiered, log) as restarted:
+            restarted.run(prompt(40), 2)  # maps the weights
+            drop_from_page_cache(folder)
+            restored, tokens = restarted.run(document, 1)
+    print(
+        f"first token after 2,049: {recomputed:.1f} s recomputed, {restored:.2f} s with {tokens:,} "
+        f"restored from disk, {recomputed / restored:.0f}x"
+    )
+
+
+def main() -> None:
+    measures = {"restore": measure_restore, "index": measure_index, "serving": measure_serving}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("measure", choices=measures)
+    parser.add_argument("folder", type=Path, help="a temporary folder is made inside it")
+    parser.add_argument("--slice", type=Path, help="made by benchmarks.make_slice")
+    parser.add_argument("--host", default="vllm", choices=["vllm", "sglang"])
+    parser.add_argument("--venvs", type=Path, default=ROOT / ".venvs")
+    args = parser.parse_args()
+    if args.measure == "serving" and not args.slice:
+        parser.error("serving needs --slice")
+    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+        measures[args.measure](Path(folder).absolute(), args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""Turns HiCache on with our backend, for `K3_CACHE_DIR` or for SGLang's own storage flags."""
+
+import json
+from typing import Any
+
+from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.arg_groups.overrides import declare_resolution
+
+from k3_plugin.cache.identify import cache_config
+from k3_plugin.cache.pieces import PAGE_TOKENS
+from k3_plugin.cache.settings import CacheSettings
+from k3_plugin.errors import K3Error
+from k3_plugin.selection import ARCHITECTURES
+from k3_sglang.model_config import peek_architecture, stored_config
+from k3_sglang.server_args import names_a_model
+
+_REQUIRED = {
+    "backend_name": "k3",
+    "module_path": "k3_sglang.offload.backend",
+    "class_name": "K3Storage",
+    "interface_v1": 1,
+    "hicache_storage_pass_prefix_keys": True,  # a record names the page before it
+}
+
+
+def our_options(args: Any) -> dict[str, Any] | None:
+    """The storage backend's options, if that backend is ours."""
+    try:
+        options = json.loads(args.hicache_storage_backend_extra_config or "{}")
+    except ValueError:  # SGLang also takes a file's name here
+        return None
+    ours = isinstance(options, dict) and options.get("backend_name") == _REQUIRED["backend_name"]
+    return options if ours and args.hicache_storage_backend == "dynamic" else None
+
+
+def enable_storage(server_args: Any) -> None:
+    from sglang.srt.utils import get_device
+
+    args = resolving_view(server_args)
+    options = our_options(args)
+    if not names_a_model(server_args) or peek_architecture(args) not in ARCHITECTURES:
+        if options:
+            raise K3Error(f"The k3 storage backend knows only {' and '.join(ARCHITECTURES)}.")
+        return
+    if (settings := CacheSettings.from_environment((options or {}).get("dir"))) is None:
+        if options:
+            raise K3Error(
+                'The k3 storage backend needs K3_CACHE_DIR, or "dir" in its extra config.'
+            )
+        return
+    if not options and (args.hicache_storage_backend or args.hicache_storage_backend_extra_config):
+        raise K3Error("K3_CACHE_DIR is set, but the flags name another storage backend. Drop one.")
+    _refuse_unsupported(args)
+    settings.check_machines(args.nnodes)
+    cache_config(stored_config(args)[1])
+
+    options = {"prefetch_threshold": PAGE_TOKENS, **(options or {}), **_REQUIRED}
+    on_cpu = (args.device or get_device()).startswith("cpu")
+    declare_resolution(
+        server_args,
+        "k3-plugin",
+        enable_hierarchical_cache=True,
+        hicache_storage_backend="dynamic",
+        hicache_storage_backend_extra_config=json.dumps(options),
+        page_size=PAGE_TOKENS,
+        **_defaults(args, on_cpu),
+    )
+
+
+def _defaults(args: Any, on_cpu: bool) -> dict[str, Any]:
+    defaults: dict[str, Any] = {}
+    # SGLang's own limit, a second or so, would cut short most reads of a 449 MB snapshot.
+    if args.hicache_storage_prefetch_policy == "timeout":
+        defaults["hicache_storage_prefetch_policy"] = "wait_complete"
+    if on_cpu:
+        # Level 3 keeps each prompt's end. On a GPU it would also write far too many decode states.
+        defaults["hybrid_cache_checkpoints_level"] = 3
+        defaults |= {"hicache_io_backend": "direct", "hicache_mem_layout": "page_first_direct"}
+        if args.hicache_ratio is None and not args.hicache_size:
+            defaults["hicache_ratio"] = 1.0
+    return defaults
+
+
+def _refuse_unsupported(args: Any) -> None:
+    asked = {
+        "--disable-radix-cache": args.disable_radix_cache,
+        f"--page-size {args.page_size}": args.page_size not in (None, PAGE_TOKENS),
+        f"--hicache-mem-layout {args.hicache_mem_layout}": (
+            args.hicache_mem_layout not in ("page_first", "page_first_direct")
+        ),
+        f"--kv-cache-dtype {args.kv_cache_dtype}": args.kv_cache_dtype
+        not in ("auto", "bf16", "bfloat16"),
+        "--speculative-algorithm": args.speculative_algorithm,
+        "--enable-unified-memory": args.enable_unified_memory,
+        "--enable-kv-cache-sharding": args.enable_kv_cache_sharding,
+        "--enable-int8-mamba-checkpoint": args.enable_int8_mamba_checkpoint,
+        "--enable-linear-replayssm": args.enable_linear_replayssm,
+        "context parallelism": (args.dcp_size or 1) * (args.attn_cp_size or 1) > 1,
+        # With these, the checkpoint's fingerprint would not describe the weights that run.
+        "--load-format dummy": args.load_format == "dummy",
+        "--enable-lora": args.enable_lora or args.lora_paths,
+        f"--quantization {args.quantization}": args.quantization,
+    }
+    if refused := [flag for flag, given in asked.items() if given]:
+        raise K3Error(
+            f"The tiered cache does not support {', '.join(refused)}. Drop that, or the cache."
+        )

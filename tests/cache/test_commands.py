@@ -1,0 +1,119 @@
+import gzip
+import json
+import shutil
+
+import pytest
+
+from k3_plugin.cli import main
+from tests import checkpoints
+from tests.cache.test_format import CASE, STORE
+from tests.checkpoints import PREFIX, TINY
+
+
+@pytest.fixture
+def k3(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("K3_CACHE_DIR", str(shutil.copytree(STORE, tmp_path / "cache")))
+
+    def run(*arguments):
+        status = main(["cache", *map(str, arguments), "--json"])
+        out, err = capsys.readouterr()
+        return status, json.loads(out) if out else err
+
+    return run
+
+
+def test_stats_verify_and_prune(k3, tmp_path):
+    _, stats = k3("stats")
+    assert (stats["records"], stats["pages"], stats["snapshots"]) == (3, 1, 1)
+    assert k3("verify") == (0, {"good": 3, "under_another_secret": 0, "bad": {}})
+
+    (tmp_path / "cache/v1/records/0/ff.k3c").write_bytes(b"stray")
+    assert k3("prune", "--unused-days", 36500) == (0, {"freed_bytes": 5, "bytes": stats["bytes"]})
+    assert k3("prune", "--max-size", 0) == (0, {"freed_bytes": stats["bytes"], "bytes": 0})
+    assert not list((tmp_path / "cache").rglob("*.k3c"))
+
+
+def test_verify_names_a_bad_record_and_repairs_only_when_asked(k3, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("K3_CACHE_SECRET", "not the one in use")
+        assert k3("verify", "--repair") == (0, {"good": 0, "under_another_secret": 3, "bad": {}})
+    path = tmp_path / "cache/v1/records/0/3.k3c"
+    path.write_bytes(path.read_bytes()[:-1] + b"?")
+    for flags in ([], ["--repair"]):
+        status, verdict = k3("verify", *flags)
+        assert (status, verdict["bad"]) == (1, {str(path): "its checksum does not match"})
+    assert k3("stats")[1]["records"] == 0
+
+
+def test_a_damaged_index_is_reported_and_prune_rebuilds_it(k3, tmp_path):
+    (tmp_path / "cache/v1/index.sqlite").write_bytes(b"rubbish" * 999)
+    status, message = k3("stats")
+    assert status == 2
+    assert "`k3 cache prune` rebuilds the index" in message
+    assert k3("prune")[0] == 0
+    assert k3("stats")[1]["records"] == 3
+
+
+def test_explain(k3, tmp_path):
+    def explain(tokens, *flags, model=TINY):
+        (tmp_path / "prompt.json").write_text(json.dumps({"tokens": tokens}), encoding="utf-8-sig")
+        status, result = k3(
+            "explain", model, tmp_path / "prompt.json", "--dtype", "float32", *flags
+        )
+        assert status == (result["restored_tokens"] == 0)
+        return result["restored_tokens"], result["cause"]
+
+    tuned = checkpoints.read_tensors()
+    tuned[f"{PREFIX}norm.weight"] += 1
+    other_weights = checkpoints.write(tmp_path / "tuned", tensors=tuned)
+    other_config = checkpoints.write(
+        tmp_path / "eps", checkpoints.read_config(rms_norm_eps=1e-3), checkpoints.read_tensors()
+    )
+
+    assert explain(CASE.prompt) == (64, "hit")
+    assert explain(CASE.prompt * 2) == (64, "diverges")
+    assert explain(CASE.prompt[:64]) == (0, "too_short")
+    assert explain(CASE.prompt[1:]) == (0, "not_stored")
+    assert explain(CASE.prompt, "--salt", "x") == (0, "other_salt")
+    assert explain(CASE.prompt, "--dtype", "bfloat16") == (0, "other_dtype")
+    assert explain(CASE.prompt, model=other_weights) == (0, "other_weights")
+    assert explain(CASE.prompt, model=other_config) == (0, "other_config")
+    k3("prune", "--max-size", 0)
+    assert explain(CASE.prompt) == (0, "evicted")
+
+
+def test_simulate_counts_by_hand(k3, tmp_path):
+    """The second request finds the first's pages but no snapshot, and leaves one for the third."""
+    blocks = [[1, 2, 9], [1, 3, 9], [1, 4, 9], [1, 2, 9]]
+    lines = [
+        {"timestamp": n, "input_length": 1100, "hash_ids": ids} for n, ids in enumerate(blocks)
+    ]
+    trace = tmp_path / "trace.jsonl.gz"
+    trace.write_bytes(gzip.compress("\r\n\r\n".join(map(json.dumps, lines)).encode("utf-8-sig")))
+
+    status, result = k3("simulate", trace, "--sizes", "1MB", "1TB", "--plot", tmp_path / "plot.png")
+    expected = pytest.approx((512 + 1024) / 4400)
+    assert (status, result["unbounded"]) == (0, expected)
+    assert [row["policy"] for row in result["sizes"]] == [0, expected]
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("", "holds no requests"),
+        ('\n{"timestamp": 1, "hash_ids": []}', "line 2: the field 'input_length' is missing"),
+        ("timestamp,input_length", "line 1 is not a request"),
+    ],
+)
+def test_a_bad_trace(k3, tmp_path, text, expected):
+    (tmp_path / "trace").write_text(text)
+    status, message = k3("simulate", tmp_path / "trace")
+    assert status == 2
+    assert expected in message
+
+
+def test_a_folder_with_no_cache_is_left_alone(k3, tmp_path):
+    status, message = k3("prune", "--dir", tmp_path / "typo")
+    assert (status, "holds no cache" in message) == (2, True)
+    assert not (tmp_path / "typo").exists()

@@ -1,0 +1,62 @@
+"""Format 1, as users have it on disk. Never regenerate the fixture: every release must open it.
+
+It holds the first page of tiny-k3's golden prompt, and the snapshot after it, as vLLM wrote them in
+fp32 at tensor-parallel size 2.
+"""
+
+import shutil
+import struct
+
+import pytest
+import torch
+from blake3 import blake3
+
+from k3_plugin.cache.identify import cache_config, identify
+from k3_plugin.cache.keys import extend_page_hashes
+from k3_plugin.cache.restore import Restore
+from k3_plugin.cache.tensors import RankPart
+from k3_plugin.standalone import Caches, extend, open_model
+from tests import checkpoints
+from tests.cache.world import Node
+from tests.checkpoints import FIXTURES, TINY
+
+STORE = FIXTURES / "cache-format-1"
+CASE = checkpoints.golden(TINY)[0]
+
+
+@pytest.mark.parametrize("with_index", [True, False])
+def test_a_stored_prefix_resumes_to_the_golden_output(tmp_path, with_index):
+    folder = shutil.copytree(STORE, tmp_path / "cache")
+    if not with_index:
+        (folder / "v1" / "index.sqlite").unlink()
+    config = cache_config(checkpoints.read_config())
+    extend_page_hashes(hashes := [], CASE.prompt)
+    caches = Caches(open_model(TINY, torch.float32))
+
+    with Node(folder, identify(TINY, config, folder, "float32")) as node:
+        assert node.find(hashes).snapshot == 1
+        page = [caches.pages[layer][0, :64] for layer in sorted(caches.pages)]
+        slots = [
+            (caches.history[layer][0], caches.state[layer][0]) for layer in sorted(caches.state)
+        ]
+        part = RankPart.of(config, range(config.num_layers), 0, 1)
+        assert Restore(
+            node.store, part, node.store.keys(hashes), range(1), lambda _: page, slots
+        ).wait()
+        assert bool(node.faults()) != with_index
+
+    caches.lengths[0] = 64
+    logprob, token = extend(caches, {0: CASE.prompt[64:]})[0][-1].log_softmax(-1).max(-1)
+    assert (token, float(logprob)) == (CASE.tokens[0], pytest.approx(CASE.logprobs[0], abs=2e-4))
+
+
+def test_the_records_are_as_the_docs_describe():
+    key = blake3(b"", derive_key_context="k3-cache 1 secret").digest()
+    seen = set()
+    for path in STORE.glob("v1/records/*/*.k3c"):
+        data = path.read_bytes()
+        magic, version, *piece, depth, size = struct.unpack_from("<8s6HIQ", data)
+        assert (magic, version, depth, size) == (b"K3CACHE\0", 1, 1, len(data) - 160)
+        assert data[128:160] == blake3(data[:128] + data[160:], key=key).digest()
+        seen.add(tuple(piece))
+    assert seen == {(1, 0, 3, 0, 1), (2, 0, 6, 0, 2), (2, 0, 6, 2, 4)}

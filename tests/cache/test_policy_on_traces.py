@@ -1,0 +1,14 @@
+from k3_plugin.cache.eviction import Lru, Policy
+from k3_plugin.cache.simulate import Sizes, hit_rate
+from k3_plugin.cache.traces import read_trace
+from tests.reference_data import reference_file
+
+K3 = Sizes(512, 512 * 27_648, 449_372_160)
+
+
+def test_the_policy_closes_a_third_of_the_gap_on_coding_agents():
+    requests = read_trace(reference_file("traces/coding-agent.jsonl.gz"))
+    lru, policy = (hit_rate(requests, K3, 128 << 30, kind) for kind in (Lru, Policy))
+    unbounded = hit_rate(requests, K3, 2**62, Lru)
+    assert (round(lru, 3), round(unbounded, 3)) == (0.915, 0.961)  # from another simulator
+    assert policy - lru >= (unbounded - lru) / 3
