@@ -9,7 +9,7 @@ BUILD_INPUTS := pyproject.toml $(shell find kernels/csrc -type f)
 # With no bytecode, every start of a host would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-sglang test lint vllm sglang
+.PHONY: demo demo-sglang test lint vllm sglang servers
 
 demo: vllm
 	$(BIN)/python examples/offline_vllm.py
@@ -17,8 +17,8 @@ demo: vllm
 demo-sglang: sglang
 	$(VENVS)/sglang/bin/python examples/offline_sglang.py
 
-test: $(VENVS)/vllm/.dev sglang
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadscope $(ARGS)
+test: $(VENVS)/vllm/.dev sglang servers
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadscope $(ARGS)
 
 lint: $(VENVS)/vllm/.dev
 	$(BIN)/ruff check .
@@ -28,6 +28,12 @@ lint: $(VENVS)/vllm/.dev
 
 vllm: $(VENVS)/vllm/.plugin
 sglang: $(VENVS)/sglang/.plugin
+
+# Valkey and an S3 server, for the remote tier's tests. Without them those tests are skipped.
+servers:
+	@test -d $(VENVS)/servers || ! command -v micromamba >/dev/null || \
+		micromamba create --quiet --yes --prefix $(abspath $(VENVS)/servers) --override-channels \
+			--channel conda-forge valkey-server seaweedfs
 
 $(UV):
 	$(PYTHON) -m venv $(VENVS)/tools

@@ -34,6 +34,7 @@ def kda_state_dtypes(vllm_config: VllmConfig) -> tuple[torch.dtype, torch.dtype]
 
 
 class KdaCacheLayer(nn.Module, MambaBase):
+    kv_cache: Any  # bound by vLLM: the history and the state of every block
     mamba_type = MambaAttentionBackendEnum.GDN_ATTN
 
     def __init__(self, vllm_config: VllmConfig, config: K3Config, prefix: str) -> None:
@@ -56,6 +57,8 @@ class KdaCacheLayer(nn.Module, MambaBase):
 
 
 class MlaCacheLayer(nn.Module, AttentionLayerBase):
+    kv_cache: Any  # bound by vLLM: [blocks, 1, block size, row width]
+
     def __init__(self, vllm_config: VllmConfig, config: K3Config, prefix: str) -> None:
         super().__init__()
         self.prefix = prefix
@@ -91,9 +94,10 @@ def declare_cache_layers(
 
     # vLLM sizes blocks from a stage's MLA layers and asserts that it has a state layer. A spare
     # cache of the kind that a stage lacks lets a pipeline be cut anywhere.
-    for kind in {KdaCacheLayer, MlaCacheLayer} - set(map(type, layers.values())):
-        name = f"model.layers.{indices.start}.spare"
-        declared[name] = kind(vllm_config, config, name)
+    for kind in (KdaCacheLayer, MlaCacheLayer):
+        if not any(isinstance(layer, kind) for layer in layers.values()):
+            name = f"model.layers.{indices.start}.spare"
+            declared[name] = kind(vllm_config, config, name)
     return layers
 
 

@@ -1,5 +1,7 @@
 """The whole model, with no host, against outputs of Moonshot's own code."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -28,13 +30,59 @@ def test_tiny_logits_and_state(load):
     torch.testing.assert_close(state, expected["kda_state_layer0_vk"], atol=2e-4, rtol=0)
 
 
-def test_wide_generates_its_golden_tokens_in_one_batch(load):
+def test_wide_gives_its_golden_tokens_in_one_batch(load, kernel_name, device):
+    """Each token is the best after the golden ones before it, which is what greedy decoding is."""
     cases = dict(enumerate(checkpoints.golden(WIDE)))
     caches = Caches(load(WIDE), slots=len(cases))
-    feed = {slot: case.prompt for slot, case in cases.items()}
-    for position in range(12):
-        for slot, logits in extend(caches, feed).items():
-            logprob, token = logits[-1].log_softmax(-1).max(-1)
-            assert token == cases[slot].tokens[position]
-            assert float(logprob) == pytest.approx(cases[slot].logprobs[position], abs=2e-4)
-            feed[slot] = [int(token)]
+    # An interpreted decode takes many seconds, so after one the rest go in as a second prefill.
+    edges = [0, 1, 11] if (kernel_name, device.type) == ("triton", "cpu") else range(12)
+
+    prompts = extend(caches, {slot: case.prompt for slot, case in cases.items()})
+    steps = [
+        extend(caches, {slot: case.tokens[start:end] for slot, case in cases.items()})
+        for start, end in pairwise(edges)
+    ]
+    for slot, case in cases.items():
+        logits = torch.cat([prompts[slot][-1:], *(step[slot] for step in steps)])
+        best = logits.log_softmax(-1).max(-1)
+        assert best.indices.tolist() == case.tokens
+        assert best.values.tolist() == pytest.approx(case.logprobs, abs=2e-4)
+
+
+@pytest.mark.triton
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_whole_decode_step_replays_from_a_cuda_graph():
+    case, model = checkpoints.golden(WIDE)[1], open_model(WIDE, torch.float32, "triton", "cuda")
+    caches = Caches(model, slots=2)
+    extend(caches, {0: case.prompt, 1: case.prompt})
+    extend(caches, {1: case.tokens[:1]})  # compiles the decode kernels
+
+    token, step = torch.zeros(1, dtype=torch.int64, device="cuda"), caches.advance({0: 1})
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        logits = model.head(model(model.embed(token), step))
+    for fed, expected in zip(case.tokens, case.logprobs[1:], strict=False):
+        token.fill_(fed)
+        graph.replay()
+        step.sequences.lengths.add_(1)
+        assert float(logits.log_softmax(-1).max()) == pytest.approx(expected, abs=2e-4)
+
+
+@pytest.mark.triton
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_slice_agrees_with_the_reference_kernels(tmp_path):
+    from benchmarks.make_slice import write_slice
+
+    write_slice(tmp_path, experts=16)  # all are active, so bf16 cannot pick other ones
+    prompt = torch.randint(8000, (300,)).tolist()
+
+    def logits(kernel_name, dtype):
+        caches = Caches(open_model(tmp_path, dtype, kernel_name, "cuda"))
+        parts = [prompt[:296], *([token] for token in prompt[296:])]
+        return torch.cat([extend(caches, {0: part})[0] for part in parts])
+
+    exact = logits("reference", torch.float32)
+    ours, plain = (
+        (logits(name, torch.bfloat16) - exact).norm(dim=1) for name in ("triton", "reference")
+    )
+    assert ours.max() < 2 * plain.max()
+    assert ours.median() < 1.5 * plain.median()
