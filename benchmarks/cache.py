@@ -21,6 +21,7 @@ import torch
 from blake3 import blake3
 
 from benchmarks.host_engines import ROOT, HostEngine
+from k3_plugin.cache.eviction import Policy
 from k3_plugin.cache.index import charge
 from k3_plugin.cache.keys import Identity
 from k3_plugin.cache.lookup import Lookup
@@ -105,7 +106,7 @@ def measure_index(folder: Path, args: argparse.Namespace) -> None:
     rng, chains, listed = random.Random(0), [], 0
     for target in (100_000, 1_000_000):
         with closing(open_store(folder)) as store, store.disk.folder.writing() as index:
-            policy = store.disk.policy(index)
+            policy = Policy(index, 2**60)
             while listed < target:
                 chains.append(chain := [rng.randbytes(32) for _ in range(64)])
                 pieces = [

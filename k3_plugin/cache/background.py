@@ -23,12 +23,11 @@ class Background:
             if len(self._jobs) >= _MAX_JOBS:
                 self._metrics.fault(self._tier, CacheFault("queue_full", "a write was dropped"))
                 return False
+            if not self._jobs:  # first, so that a failure to start leaves no job unattended
+                name = f"k3-cache-{self._tier}"
+                threading.Thread(target=self._work, name=name, daemon=True).start()
             self._jobs.append((job, size))
             self.held_bytes += size
-            if len(self._jobs) == 1:
-                threading.Thread(
-                    target=self._work, name=f"k3-cache-{self._tier}", daemon=True
-                ).start()
             return True
 
     def note_progress(self) -> None:
@@ -45,13 +44,10 @@ class Background:
 
     def _work(self) -> None:
         while True:
-            job, size = self._jobs[0]
-            try:
+            with self._changed:
+                job, size = self._jobs[0]
+            with self._metrics.containing(self._tier):
                 job()
-            except CacheFault as fault:
-                self._metrics.fault(self._tier, fault)
-            except Exception as error:
-                self._metrics.fault(self._tier, CacheFault("internal", repr(error)))
             with self._changed:
                 self._jobs.popleft()
                 self.held_bytes -= size

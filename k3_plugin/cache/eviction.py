@@ -6,8 +6,12 @@ from k3_plugin.cache.metrics import CacheFault
 from k3_plugin.cache.pieces import Kind, Piece
 
 SUPERSEDED, NORMAL = 0, 1
-# How long pages may wait for the snapshot at the end of their prefill.
-WAIT_SECONDS = 600
+# How long pages may wait for their snapshot, which SGLang may send only when its answer ends.
+WAIT_SECONDS = 2 * 3600
+
+
+def touch(index: Index, node: int, now: float) -> None:
+    index.db.execute("UPDATE tips SET used = ?, rank = ? WHERE node = ?", (now, NORMAL, node))
 
 
 class Lru:
@@ -22,8 +26,11 @@ class Lru:
         node = index.reach(chain, depth, now)
         if index.value("SELECT 1 FROM records WHERE node = ? AND piece = ?", node, piece.name):
             return None
-        if piece.kind == Kind.STATE and index.mark_snapshot(node, now):
-            self._on_snapshot(chain[: depth - 1], node)
+        if piece.kind == Kind.STATE:
+            index.mark_snapshot(node, now)
+            # The first rank writes its state only once its pages are there. The others cannot tell.
+            if piece.layers.start == piece.heads.start == 0:
+                self._on_snapshot(chain[: depth - 1], node)
         self.shrink_to(self.budget - size, keep=node)
         if index.node(chain[depth - 1]) != node:  # an inner page, whose last snapshot just went
             return self.admit(chain, depth, piece, size, now)
@@ -31,11 +38,6 @@ class Lru:
             index.release_subtree(node)
             raise CacheFault("too_large", "one prefix needs more than K3_CACHE_DISK")
         return index.add_record(node, piece, size)
-
-    def touch(self, node: int, now: float) -> None:
-        self.index.db.execute(
-            "UPDATE tips SET used = ?, rank = ? WHERE node = ?", (now, NORMAL, node)
-        )
 
     def shrink_to(self, size: int, keep: int = 0) -> None:
         oldest = "SELECT node FROM tips WHERE node != ? ORDER BY rank, used LIMIT 1"

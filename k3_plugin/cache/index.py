@@ -115,12 +115,15 @@ class Index:
         assert added is not None
         return added
 
-    def mark_snapshot(self, node: int, now: float) -> bool:
-        """Returns whether it is new."""
-        if self.value("SELECT snapshot FROM tips WHERE node = ?", node):
-            return False
-        self.db.execute("REPLACE INTO tips (node, snapshot, used) VALUES (?, 1, ?)", (node, now))
-        return True
+    def remove_record(self, record: int) -> None:
+        self._delete_file(record)
+        self.db.execute("DELETE FROM records WHERE id = ?", (record,))
+
+    def mark_snapshot(self, node: int, now: float) -> None:
+        if not self.value("SELECT snapshot FROM tips WHERE node = ?", node):
+            self.db.execute(
+                "REPLACE INTO tips (node, snapshot, used) VALUES (?, 1, ?)", (node, now)
+            )
 
     def evict(self, node: int) -> None:
         """Like `release`, but remembered for `k3 cache explain`."""
@@ -155,7 +158,6 @@ class Index:
         return bool(self.children(node, 1) or self.value("SELECT 1 FROM tips WHERE node = ?", node))
 
     def _delete_records(self, node: int, kind: Kind) -> None:
-        where = "FROM records WHERE node = ? AND piece LIKE ?", (node, f"{kind.name.lower()}%")
-        for (record,) in self.db.execute(f"SELECT id {where[0]}", where[1]).fetchall():
-            self._delete_file(record)
-        self.db.execute(f"DELETE {where[0]}", where[1])
+        query = "SELECT id FROM records WHERE node = ? AND piece LIKE ?"
+        for (record,) in self.db.execute(query, (node, f"{kind.name.lower()}%")).fetchall():
+            self.remove_record(record)

@@ -100,8 +100,11 @@ class PendingLookup:
         self._deadline = time.monotonic() + 2 * store.settings.timeout  # a client times out first
         self._found: Found | None = None
         self._thread = threading.Thread(target=self._find, args=(chain, beyond), daemon=True)
-        self._thread.start()
-        self._thread.join(_FIRST_WAIT_SECONDS)  # time enough for a local one to cost no step
+        with store.metrics.containing("lookup"):
+            self._thread.start()
+            self._thread.join(_FIRST_WAIT_SECONDS)  # time enough for a local one to cost no step
+        if self._thread.ident is None:
+            self._found = Found(miss="internal")
 
     def poll(self) -> Found | None:
         if self._found is None and time.monotonic() > self._deadline:
@@ -117,9 +120,7 @@ class PendingLookup:
         return found
 
     def _find(self, chain: Chain, beyond: int) -> None:
-        try:
+        found = Found(miss="internal")
+        with self._store.metrics.containing("lookup"):
             found = Lookup(self._store).find(chain, beyond)
-        except Exception as error:
-            self._store.metrics.fault("lookup", CacheFault("internal", repr(error)))
-            found = Found(miss="internal")
         self._found = self._found or found

@@ -3,7 +3,8 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from logging import Logger
 from typing import Any, NamedTuple
 
@@ -68,6 +69,18 @@ class Metrics:
         self.logger.warning(
             "k3 cache, %s: %s (%s). Answers are not affected.", tier, fault.cause, fault
         )
+
+    @contextmanager
+    def containing(self, tier: str) -> Iterator[None]:
+        """Whatever goes wrong inside is counted, and goes no further."""
+        try:
+            yield
+        except CacheFault as fault:
+            self.fault(tier, fault)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # a panic in a Rust library is no `Exception`
+            self.fault(tier, CacheFault("internal", repr(error)))
 
     def drain(self) -> list[Sample]:
         with self._lock:

@@ -16,6 +16,7 @@ MAGIC, VERSION = b"K3CACHE\0", 1
 NO_PARENT = bytes(32)
 
 _FIELDS = struct.Struct("<8sHH4HIQ32s32s8s24x")
+_SECRET_ID = slice(96, 104)
 _CHECKSUM_BYTES = 32
 HEADER_BYTES = _FIELDS.size + _CHECKSUM_BYTES
 # A value is NaN or infinite exactly when all of its exponent bits are set.
@@ -52,17 +53,21 @@ class Sealer:
         header, size, secret_id = parse_header(record[:HEADER_BYTES].tobytes())
         if len(record) != HEADER_BYTES + size:
             raise CacheFault("corrupt", f"{len(record)} bytes, not {HEADER_BYTES + size}")
-        if secret_id != self.secret_id:
-            raise CacheFault("unauthenticated", "it was written with another K3_CACHE_SECRET")
-        if not hmac.compare_digest(
+        # Taken as if the id were ours, so that damage to the id is not taken for another secret.
+        matches = hmac.compare_digest(
             self._checksum(record), record[_FIELDS.size : HEADER_BYTES].tobytes()
-        ):
+        )
+        if secret_id != self.secret_id and not matches:
+            raise CacheFault("unauthenticated", "it was written with another K3_CACHE_SECRET")
+        if secret_id != self.secret_id or not matches:
             raise CacheFault("corrupt", "its checksum does not match")
         if (header.key, header.piece) != (key, piece):
             raise CacheFault("corrupt", "it holds another record")
 
     def _checksum(self, record: Record) -> bytes:
-        checksum = blake3(record.data[: _FIELDS.size], key=self._key)
+        fields = bytearray(record.data[: _FIELDS.size])
+        fields[_SECRET_ID] = self.secret_id
+        checksum = blake3(fields, key=self._key)
         return checksum.update(record.data[HEADER_BYTES:]).digest()
 
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from k3_plugin.cache.keys import Chain, Key
 from k3_plugin.cache.metrics import CacheFault
-from k3_plugin.cache.pieces import Piece
+from k3_plugin.cache.pieces import Piece, covers
 from k3_plugin.cache.store import Store
 from k3_plugin.cache.tensors import PageViews, RankPart, StateViews, Views, place
 from k3_plugin.cache.tiers import Tier
@@ -42,7 +42,8 @@ class Restore:
             self._tasks += [
                 (chain[-1], piece, lambda: views) for piece in store.layout.split(part.state)
             ]
-            store.disk_work.submit(partial(store.disk.touch, chain[-1]))
+            with store.metrics.containing("disk"):
+                store.disk_work.submit(partial(store.disk.touch, chain[-1]))
         if page is not None:
 
             def page_views(index: int) -> Views:
@@ -56,10 +57,7 @@ class Restore:
         self._changed = threading.Condition()
         self._reading: dict[int, tuple[float, Key, Piece]] = {}
         self._copying = 0
-        for reader in range(min(_READERS, len(self._tasks))):
-            threading.Thread(
-                target=self._work, args=(reader,), name="k3-cache-read", daemon=True
-            ).start()
+        self._contained(self._start)
 
     @property
     def tier(self) -> str:
@@ -86,7 +84,32 @@ class Restore:
         store.metrics.fault(
             "restore", CacheFault("timeout", f"{piece.name} took over K3_CACHE_TIMEOUT")
         )
-        store.discard(store.disk, key, piece)  # or every later request would wait for it too
+
+        def discard_if_local() -> None:  # or every later request would wait for it too
+            if covers(store.disk.pieces([key])[0], piece):
+                store.disk.discard(key, piece)
+
+        with store.metrics.containing("disk"):
+            store.disk_work.submit(discard_if_local)
+
+    def _contained(self, work: Callable[[], None]) -> None:
+        failure: str | None = "internal"
+        with self._store.metrics.containing("restore"):
+            try:
+                work()
+                failure = None
+            except CacheFault as fault:  # the store has counted it
+                failure = fault.cause
+        if failure:
+            self.failure = self.failure or failure
+            if self._store.remote:
+                self._store.remote.doubts += 1
+
+    def _start(self) -> None:
+        for reader in range(min(_READERS, len(self._tasks))):
+            threading.Thread(
+                target=self._work, args=(reader,), name="k3-cache-read", daemon=True
+            ).start()
 
     def _work(self, reader: int) -> None:
         while True:
@@ -97,17 +120,9 @@ class Restore:
                     return
                 key, wanted, views = self._tasks.popleft()
                 self._reading[reader] = time.monotonic(), key, wanted
-            try:
-                self._restore(key, wanted, views())
-            except CacheFault as fault:
-                self.failure = self.failure or fault.cause
-                if self._store.remote:
-                    self._store.remote.doubts += 1
-            except Exception as error:
-                self._store.metrics.fault("restore", CacheFault("internal", repr(error)))
-                self.failure = "internal"
+            self._contained(partial(self._restore, key, wanted, views))
 
-    def _restore(self, key: Key, wanted: Piece, views: Views) -> None:
+    def _restore(self, key: Key, wanted: Piece, views: Callable[[], Views]) -> None:
         for tier, piece, record in self._store.fetch(key, wanted, self._tiers):
             with self._changed:
                 if self.failure:
@@ -115,7 +130,7 @@ class Restore:
                 self._copying += 1
                 self._slowest = max(self._slowest, self._tiers.index(tier))
             try:
-                place(self._store.layout, views, piece, record, wanted)
+                place(self._store.layout, views(), piece, record, wanted)
             finally:
                 with self._changed:
                     self._copying -= 1

@@ -1,5 +1,6 @@
 """Stores a rank's pages and snapshots. The caller only copies; the rest happens behind it."""
 
+import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -28,49 +29,50 @@ class _Captured(NamedTuple):
 
 
 class Saver:
-    """Call it from one thread. When the queue is full it drops writes rather than wait."""
+    """Never raises. When the queue is full it drops writes rather than wait."""
 
     def __init__(self, store: Store, part: RankPart) -> None:
         self._store, self._part = store, part
         self._uploader = Uploader(store, part)
+        self._lock = threading.Lock()
         self._queued: set[tuple[Key, Kind]] = set()
         self.queue_limit = max(_MIN_QUEUE_BYTES, 2 * store.layout.payload_bytes(part.state))
 
     def save_pages(self, chain: Chain, page: Callable[[int], PageViews], first: int = 0) -> None:
         """Store a chain's pages that are not stored yet. `page(i)` has them from `first` on."""
-        part = self._part
-        if not part.writes_pages:
-            return
-        missing = range(longest_prefix(chain, partial(self._is_stored, part.pages)), len(chain))
-        if missing and missing.start < first:
-            self._drop("no_pages", "the pages before these are not stored")
-        elif missing and self._fits_on_disk(len(chain)):
-            room = max(0, self._room // self._store.layout.payload_bytes(part.pages))
-            if room < len(missing):
-                self._drop("queue_full", "the disk is behind, so pages were dropped")
-            self._enqueue(
-                chain, [(index + 1, Views.of_page(part, page(index))) for index in missing[:room]]
-            )
+        if self._part.writes_pages:
+            with self._lock, self._store.metrics.containing("disk"):
+                self._save_pages(chain, page, first)
 
     def save_state(self, chain: Chain, slots: StateViews) -> None:
         """Store the snapshot at the end of a chain. Save its pages first."""
         store, part = self._store, self._part
-        if (
-            part.state.cells
-            and not self._is_stored(part.state, chain[-1])
-            and self._fits_on_disk(len(chain))
-        ):
-            if store.layout.payload_bytes(part.state) > self._room:
-                self._drop("queue_full", "the disk is behind, so a snapshot was dropped")
-                return
-            self._enqueue(chain, [(len(chain), Views.of_state(part, slots))])
-        if store.remote:
-            store.disk_work.submit(partial(self._uploader.offer, list(chain)))
+        with self._lock, store.metrics.containing("disk"):
+            if part.state.cells and not self._is_stored(part.state, chain[-1]):
+                self._check_disk(len(chain))
+                if store.layout.payload_bytes(part.state) > self._room:
+                    raise CacheFault("queue_full", "the disk is behind, so a snapshot was dropped")
+                self._enqueue(chain, [(len(chain), Views.of_state(part, slots))])
+            if store.remote:
+                store.disk_work.submit(partial(self._uploader.offer, list(chain)))
 
     def wait_for_room(self) -> None:
         """For a caller that is itself behind the forward pass, and had rather wait than drop."""
         if self._room < self.queue_limit // 2:
             self._store.disk_work.wait(self._store.settings.timeout)
+
+    def _save_pages(self, chain: Chain, page: Callable[[int], PageViews], first: int) -> None:
+        part = self._part
+        missing = range(longest_prefix(chain, partial(self._is_stored, part.pages)), len(chain))
+        if not missing:
+            return
+        if missing.start < first:
+            raise CacheFault("no_pages", "the pages before these are not stored")
+        self._check_disk(len(chain))
+        room = max(0, self._room // self._store.layout.payload_bytes(part.pages))
+        self._enqueue(chain, [(i + 1, Views.of_page(part, page(i))) for i in missing[:room]])
+        if room < len(missing):
+            raise CacheFault("queue_full", "the disk is behind, so pages were dropped")
 
     @property
     def _room(self) -> int:
@@ -85,8 +87,8 @@ class Saver:
         except CacheFault:  # the write that follows reports it, or repairs it
             return False
 
-    def _fits_on_disk(self, pages: int) -> bool:
-        """Else it would evict everything else, and then itself."""
+    def _check_disk(self, pages: int) -> None:
+        """Before any copying. A prefix that cannot fit would evict all else, and then itself."""
         layout = self._store.layout
         page, state = (
             sum(
@@ -95,18 +97,7 @@ class Saver:
             )
             for kind in Kind
         )
-        try:
-            if self._store.disk.could_hold(pages * page + state):
-                return True
-        except CacheFault:
-            return True
-        self._drop(
-            "too_large", f"a prefix needs {pages * page + state:,} bytes; raise K3_CACHE_DISK"
-        )
-        return False
-
-    def _drop(self, cause: str, detail: str) -> None:
-        self._store.metrics.fault("disk", CacheFault(cause, detail))
+        self._store.disk.check_room(pages * page + state)
 
     def _enqueue(self, chain: Chain, sources: Sequence[tuple[int, Views]]) -> None:
         layout, chain = self._store.layout, list(chain)
@@ -117,8 +108,7 @@ class Saver:
                 for piece in layout.split(views.held)
             ]
         except (MemoryError, torch.OutOfMemoryError):
-            self._drop("no_memory", "there was no room to copy the cache out")
-            return
+            raise CacheFault("no_memory", "there was no room to copy the cache out") from None
         marks = {(chain[depth - 1], piece.kind) for depth, piece, _ in captured}
 
         def write() -> None:
@@ -128,9 +118,12 @@ class Saver:
                 self._queued -= marks
 
         self._queued |= marks
-        size = sum(layout.payload_bytes(piece) for _, piece, _ in captured)
-        if captured and not self._store.disk_work.submit(write, size):
-            self._queued -= marks
+        size, queued = sum(layout.payload_bytes(piece) for _, piece, _ in captured), False
+        try:
+            queued = bool(captured) and self._store.disk_work.submit(write, size)
+        finally:
+            if not queued:
+                self._queued -= marks
 
     def _write(self, chain: Chain, captured: Sequence[_Captured]) -> None:
         store, part = self._store, self._part

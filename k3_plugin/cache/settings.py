@@ -38,7 +38,10 @@ class CacheSettings:
             if remote:
                 raise K3Error("K3_CACHE_REMOTE needs K3_CACHE_DIR too: records pass through it.")
             return None
-        path = Path(folder).expanduser().absolute()
+        try:
+            path = Path(folder).expanduser().absolute()
+        except (RuntimeError, TypeError) as error:
+            raise K3Error(f"K3_CACHE_DIR must name a folder, not {folder!r}: {error}") from None
         if blocking := next((p for p in (path, *path.parents) if os.path.isfile(p)), None):  # noqa: PTH113
             raise K3Error(f"K3_CACHE_DIR must name a folder, but {blocking} is a file.")
         return cls(path, ram, disk, remote, secret, timeout)

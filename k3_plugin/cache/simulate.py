@@ -4,7 +4,7 @@ import sqlite3
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from k3_plugin.cache.eviction import Lru
+from k3_plugin.cache.eviction import Lru, touch
 from k3_plugin.cache.index import SCHEMA, Index
 from k3_plugin.cache.keys import Chain
 from k3_plugin.cache.lookup import longest_prefix
@@ -37,7 +37,7 @@ def hit_rate(
     for now, (tokens, chain) in enumerate(requests):
         stored = longest_prefix(chain, lambda key: index.node(key) is not None)
         resumed, node = next(index.snapshots(chain[:stored]), (0, 0))
-        policy.touch(node, now)
+        touch(index, node, now)
         asked += tokens
         restored += resumed * sizes.page_tokens
         for end in sorted({stored, len(chain)} - {0, resumed}):

@@ -5,6 +5,7 @@ k3 cache simulate trace.jsonl.gz --sizes 64GiB 128GiB 512GiB --plot hit-rate.png
 
 import argparse
 import json
+import os
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -66,8 +67,8 @@ def run(args: argparse.Namespace) -> int:
 def _check_plot(path: Path) -> None:
     if not find_spec("matplotlib"):
         raise K3Error("--plot needs matplotlib. Install it, or this package's `plot` extra.")
-    if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
-        raise K3Error(f"--plot {path} must be a .png, .svg or .pdf file in a folder that exists.")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf") or not os.access(path.parent, os.W_OK):
+        raise K3Error(f"--plot {path} must be a .png, .svg or .pdf file in a writable folder.")
 
 
 def _plot(path: Path, title: str, rows: list[dict[str, Any]], unbounded: float) -> None:

@@ -1,4 +1,4 @@
-"""Check every record's checksum. Exits with 1 if any is bad.
+"""Check every record's checksum. Exits with 1 if any is bad, or all need another secret.
 
 k3 cache verify --dir /var/cache/k3 --repair
 """
@@ -26,4 +26,4 @@ def run(args: argparse.Namespace) -> int:
         progress = partial(tqdm, unit=" records", disable=None, leave=False)
         verdict = verify(folder, settings.secret, args.repair, progress)
     show(args, asdict(verdict))
-    return 1 if verdict.bad else 0
+    return 1 if verdict.bad or (verdict.under_another_secret and not verdict.good) else 0

@@ -23,14 +23,17 @@ def add_folder_argument(parser: argparse.ArgumentParser) -> None:
 
 @contextmanager
 def existing_cache(args: argparse.Namespace) -> Iterator[tuple[CacheSettings, "Folder"]]:
-    from k3_plugin.cache.tiers.folder import Folder
+    from k3_plugin.cache.tiers.folder import Folder, as_faults
 
     if (settings := CacheSettings.from_environment(args.dir)) is None:
         raise K3Error("Name the cache folder with --dir or K3_CACHE_DIR.")
     folder = Folder(settings.folder, Metrics(logger), settings.timeout)
-    if not folder.path.is_dir():
-        raise K3Error(f"{settings.folder} holds no cache. A server makes one there when it starts.")
     try:
+        with as_faults():
+            if not folder.path.is_dir():
+                raise K3Error(
+                    f"{settings.folder} holds no cache. A server makes one when it starts."
+                )
         yield settings, folder
     except CacheFault as fault:
         repairable = fault.cause in ("damaged_index", "gone")

@@ -46,6 +46,19 @@ def hook_config(
     MODELS_CONFIG_MAP[architecture] = Hooks
 
 
+def before_weight_reload(notify: Callable[[], None]) -> None:
+    """A connector is not told that the weights behind its keys are being replaced."""
+    from vllm.v1.worker.gpu_worker import Worker
+
+    reload = Worker.reload_weights
+
+    def notify_and_reload(*args: Any, **kwargs: Any) -> Any:
+        notify()
+        return reload(*args, **kwargs)
+
+    Worker.reload_weights = notify_and_reload
+
+
 def hide_quantization(model_config: Any) -> None:
     """vLLM would look for MXFP4 kernels of its own, and refuse a device that has none."""
     model_config.quantization = None

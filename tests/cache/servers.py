@@ -39,7 +39,11 @@ class _Server(closing):
         self.folder, self.port, self.child = folder, free_port(), None
 
     def __enter__(self):
-        self.start()
+        try:
+            self.start()
+        except BaseException:
+            self.close()
+            raise
         return self
 
     def start(self):
@@ -48,7 +52,8 @@ class _Server(closing):
         assert self.child.process.poll() is None, self.child.log
 
     def close(self):
-        self.child.stop()
+        if self.child:
+            self.child.stop()
 
     def ready(self):
         with socket.socket() as probe:

@@ -36,7 +36,7 @@ def test_stats_verify_and_prune(k3, tmp_path):
 def test_verify_names_a_bad_record_and_repairs_only_when_asked(k3, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("K3_CACHE_SECRET", "not the one in use")
-        assert k3("verify", "--repair") == (0, {"good": 0, "under_another_secret": 3, "bad": {}})
+        assert k3("verify", "--repair") == (1, {"good": 0, "under_another_secret": 3, "bad": {}})
     path = tmp_path / "cache/v1/records/0/3.k3c"
     path.write_bytes(path.read_bytes()[:-1] + b"?")
     for flags in ([], ["--repair"]):

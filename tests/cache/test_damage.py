@@ -1,15 +1,18 @@
 """Whatever happens to the folder, a restore is right or is a miss, and the cause is counted."""
 
+import errno
 import fcntl
 import os
 import shutil
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from k3_plugin.cache.lookup import PendingLookup
 from k3_plugin.cache.metrics import CacheFault
 from k3_plugin.cache.pieces import Kind, Piece
 from k3_plugin.cache.record import HEADER_BYTES, Header, Sealer
@@ -32,6 +35,7 @@ DAMAGE = {
     "a bit of the first array": (flip(HEADER_BYTES + 9), "corrupt"),
     "a bit of the last array": (flip(-1), "corrupt"),
     "a bit of the header": (flip(40), "corrupt"),
+    "a bit of the secret's id": (flip(97), "corrupt"),
     "cut short": (lambda path: os.truncate(path, path.stat().st_size - 1), "corrupt"),
     "emptied": (lambda path: os.truncate(path, 0), "corrupt"),
     "too long": (lambda path: os.truncate(path, path.stat().st_size + 1), "corrupt"),
@@ -129,6 +133,34 @@ def test_a_full_disk(tmp_path, caplog):
         node.save(prompt(4, 5))
         assert node.resume(prompt(4, 5)) == 2
         assert_no_leak(node)
+
+
+def test_a_disk_smaller_than_the_budget_evicts(tmp_path):
+    with small_disk(tmp_path, megabytes=2), Node(tmp_path, disk_bytes=10**9) as node:
+        for number in range(100):
+            node.save(prompt(number, 1))
+        assert (node.resume(prompt(0, 1)), node.resume(prompt(99, 1))) == (0, 2)
+        assert node.faults() == set()
+
+
+def test_a_passing_shortage_costs_a_miss_and_no_records(node, monkeypatch):
+    def fail(error):
+        def refuse(*args, **kwargs):
+            raise error
+
+        return refuse
+
+    node.save(A)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", fail(OSError(errno.EMFILE, "too many open files")))
+        assert node.restore(A) == "unavailable"
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", fail(RuntimeError("can't start new thread")))
+        assert node.restore(A) == "internal"
+        assert PendingLookup(node.store, node.store.keys(A)).wait().miss == "internal"
+        node.save(prompt(8))
+    node.save(prompt(8))
+    assert (node.resume(A), node.resume(prompt(8))) == (3, 1)
 
 
 def test_a_read_only_folder_still_serves(tmp_path, caplog):

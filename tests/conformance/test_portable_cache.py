@@ -55,7 +55,7 @@ def test_c5_other_weights_at_the_same_path_miss(store, tmp_path, reader):
             assert_restores(server, writer)
 
     tensors = checkpoints.read_tensors(WIDE)
-    tensors[f"{PREFIX}layers.0.self_attn.k_proj.weight"] *= -1
+    tensors[f"{PREFIX}layers.0.self_attn.k_proj.weight"] *= -1 - HOSTS.index(reader)
     checkpoints.write(model, checkpoints.read_config(WIDE), tensors)
     with TieredServer(reader, model, store) as server:
         assert [server.ask(CASES[0].prompt, writer) for writer in HOSTS] == [0, 0]

@@ -140,4 +140,5 @@ def test_a_remote_that_dies_and_comes_back(host, tmp_path):
 
         shutil.rmtree(server.folder / "v1")
         assert server.ask(after) == 128
+        assert server.store(after + tokens(100, 9)) == 128  # what follows a remote hit is kept too
         assert "w0rd" not in server.log

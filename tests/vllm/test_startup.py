@@ -94,6 +94,9 @@ def test_the_caller_of_llm_gets_the_cause(tmp_path):
         "--speculative-config": flags(
             speculative_config={"method": "ngram", "num_speculative_tokens": 2}
         ),
+        "kv_role kv_consumer": flags(
+            kv_transfer_config={"kv_connector": "K3Connector", "kv_role": "kv_consumer"}
+        ),
         "Use one of [1, 2, 4]": flags(tensor_parallel_size=3),
     }
     messages, _ = probe("refusals", json.dumps(cases))

@@ -27,6 +27,8 @@ _CAUSES = {
     errno.EACCES: "read_only",
     errno.EPERM: "read_only",
     errno.ENOENT: "gone",
+    errno.EIO: "io_error",
+    errno.EISDIR: "io_error",
 }
 _SQLITE_CAUSES = {
     sqlite3.SQLITE_FULL: "disk_full",
@@ -43,10 +45,10 @@ def as_faults() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise CacheFault(_CAUSES.get(error.errno or 0, "io_error"), str(error)) from error
+        raise CacheFault(_CAUSES.get(error.errno or 0, "unavailable"), str(error)) from error
     except sqlite3.Error as error:
         code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
-        raise CacheFault(_SQLITE_CAUSES.get(code, "io_error"), f"index: {error}") from error
+        raise CacheFault(_SQLITE_CAUSES.get(code, "unavailable"), f"index: {error}") from error
 
 
 class Folder:

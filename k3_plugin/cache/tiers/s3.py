@@ -1,6 +1,7 @@
 """S3, or a server that speaks it. The endpoint and keys come from the usual `AWS_*` variables."""
 
 import os
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -11,12 +12,15 @@ from obstore.store import S3Store
 from k3_plugin.errors import K3Error
 
 _LISTERS = 16
+_ENDPOINTS = ("AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
 
 
 class S3Client:
     def __init__(self, url: str, timeout: float) -> None:
         parts, limit = urlsplit(url), timedelta(seconds=timeout)
-        endpoints = [value for name, value in os.environ.items() if name.startswith("AWS_ENDPOINT")]
+        endpoints = [value for name, value in os.environ.items() if name in _ENDPOINTS and value]
+        if not all(re.fullmatch(r"https?://[!-~]+", endpoint) for endpoint in endpoints):
+            raise K3Error("AWS_ENDPOINT_URL must be a URL that starts with https:// or http://.")
         try:
             self._bucket = S3Store(
                 parts.netloc,

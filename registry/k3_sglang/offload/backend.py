@@ -1,6 +1,6 @@
 """HiCache's storage interface. SGLang calls it from threads of its own, behind the forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from prometheus_client import Counter, Histogram
@@ -25,7 +25,7 @@ from k3_plugin.cache.restore import Restore
 from k3_plugin.cache.saver import Saver
 from k3_plugin.cache.settings import CacheSettings
 from k3_plugin.cache.store import Store
-from k3_plugin.cache.tensors import RankPart, check_layout
+from k3_plugin.cache.tensors import PageViews, RankPart, check_layout
 from k3_plugin.cache.tiers import TIER_NAMES
 from k3_plugin.errors import K3Error
 from k3_sglang import logger
@@ -84,16 +84,14 @@ class K3Storage(HiCacheStorage):
     def batch_get_v1(
         self, keys: list[str], host_indices: Tensor, extra_info: Any = None
     ) -> list[bool]:
-        chain, starts = self._chain(keys, extra_info), host_indices[::PAGE_TOKENS].tolist()
-        first = len(chain) - len(keys)
-        restore = Restore(
-            self._store,
-            self._part,
-            chain,
-            range(first, len(chain)),
-            lambda i: self._pools.page(starts[i - first]),
-        )
-        return [self._finish(restore, chain[first - 1], chain[-1])] * len(keys)
+        chain, first, page = self._pages(keys, host_indices, extra_info)
+        restore = Restore(self._store, self._part, chain, range(first, len(chain)), page)
+        restored = self._finish(restore, chain[first - 1], chain[-1])
+        if restored and restore.tier != "disk":
+            # SGLang never sends these back, and what follows them is stored only after them.
+            self._saver.wait_for_room()
+            self._saver.save_pages(chain, page, first)
+        return [restored] * len(keys)
 
     def batch_get_v2(
         self, transfers: list[PoolTransfer], extra_info: Any = None
@@ -103,9 +101,10 @@ class K3Storage(HiCacheStorage):
             self._chain(transfer.keys, extra_info),
             self._pools.slots(int(transfer.host_indices)),
         )
-        restored = self._finish(
-            Restore(self._store, self._part, chain, slots=slots), chain[-1], chain[-1]
-        )
+        restore = Restore(self._store, self._part, chain, slots=slots)
+        restored = self._finish(restore, chain[-1], chain[-1])
+        if restored and restore.tier != "disk":
+            self._saver.save_state(chain, slots)
         if restored and self._counts_requests:
             self._store.metrics.hit(self._slowest_read[chain[-1]])
         return {transfer.name: [restored]}
@@ -124,14 +123,16 @@ class K3Storage(HiCacheStorage):
         self, keys: list[str], host_indices: Tensor, extra_info: Any = None
     ) -> list[bool]:
         """Reports success even for a dropped write, which is counted, and is only a later miss."""
-        chain, starts = self._chain(keys, extra_info), host_indices[::PAGE_TOKENS].tolist()
-        first = len(chain) - len(keys)
+        chain, first, page = self._pages(keys, host_indices, extra_info)
         if not weights_changed.is_set():
             self._saver.wait_for_room()
-            self._saver.save_pages(chain, lambda i: self._pools.page(starts[i - first]), first)
+            self._saver.save_pages(chain, page, first)
         if self._state_to_save and self._state_to_save[0][-1] == chain[-1]:
             self._save_state()
         return [True] * len(keys)
+
+    def clear(self) -> None:
+        raise K3Error("The tiered cache is shared, so it is kept. `k3 cache prune` empties it.")
 
     def exists(self, key: str) -> bool:
         """Pages alone restore nothing."""
@@ -146,6 +147,14 @@ class K3Storage(HiCacheStorage):
         return self._store.keys(
             [bytes.fromhex(text) for text in (*(extra_info.prefix_keys or ()), *hashes)]
         )
+
+    def _pages(
+        self, hashes: Sequence[str], host_indices: Tensor, extra_info: Any
+    ) -> tuple[list[Key], int, Callable[[int], PageViews]]:
+        """The whole chain, where these pages start in it, and their views by place in the chain."""
+        chain, starts = self._chain(hashes, extra_info), host_indices[::PAGE_TOKENS].tolist()
+        first = len(chain) - len(hashes)
+        return chain, first, lambda index: self._pools.page(starts[index - first])
 
     def _save_state(self) -> None:
         assert self._state_to_save

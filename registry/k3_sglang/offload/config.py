@@ -62,6 +62,7 @@ def enable_storage(server_args: Any) -> None:
         enable_hierarchical_cache=True,
         hicache_storage_backend="dynamic",
         hicache_storage_backend_extra_config=json.dumps(options),
+        hicache_host_memory_mode="cache",
         page_size=PAGE_TOKENS,
         **_defaults(args, on_cpu),
     )
@@ -90,6 +91,9 @@ def _refuse_unsupported(args: Any) -> None:
         ),
         f"--kv-cache-dtype {args.kv_cache_dtype}": args.kv_cache_dtype
         not in ("auto", "bf16", "bfloat16"),
+        # These two send states and pages in an order that the backend cannot pair up.
+        "--hicache-host-memory-mode buffer_only": args.hicache_host_memory_mode == "buffer_only",
+        "--hicache-write-policy write_back": args.hicache_write_policy == "write_back",
         "--speculative-algorithm": args.speculative_algorithm,
         "--enable-unified-memory": args.enable_unified_memory,
         "--enable-kv-cache-sharding": args.enable_kv_cache_sharding,

@@ -82,6 +82,13 @@ class Blocks:
             views.append(pool[blocks[group][column], start : start + PAGE_TOKENS])
         return views
 
+    def zero_after(self, blocks: Mapping[int, list[int]], pages: int) -> None:
+        """vLLM does not zero a block that is loaded into, and its kernels may read all of it."""
+        for _, group, (pool,) in self._pages:
+            column, start = divmod(pages * PAGE_TOKENS, pool.shape[1])
+            if start:
+                pool[blocks[group][column], start:].zero_()
+
     def slots(self, blocks: Mapping[int, int]) -> StateViews:
         return [
             (history[blocks[group]], state[blocks[group]])

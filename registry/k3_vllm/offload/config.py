@@ -42,6 +42,8 @@ def enable_connector(vllm_config: VllmConfig) -> None:
 def _refuse_unsupported(vllm_config: VllmConfig) -> None:
     cache, parallel = vllm_config.cache_config, vllm_config.parallel_config
     model, load_format = vllm_config.model_config, vllm_config.load_config.load_format
+    transfer = vllm_config.kv_transfer_config
+    role = transfer.kv_role
     asked = {
         "--no-enable-prefix-caching": not cache.enable_prefix_caching,
         f"a --prefix-match-unit that is no multiple of {PAGE_TOKENS}": cache.prefix_match_unit
@@ -51,6 +53,7 @@ def _refuse_unsupported(vllm_config: VllmConfig) -> None:
         ),
         f"--kv-cache-dtype {cache.cache_dtype}": cache.cache_dtype
         not in ("auto", "bfloat16", "float16"),
+        f"kv_role {role}": role != "kv_both" and transfer.kv_connector == CONNECTOR,
         "--kv-offloading-size": cache.kv_offloading_size is not None,
         "--use-replayssm": cache.use_replayssm,
         "--speculative-config": vllm_config.speculative_config is not None,

@@ -87,6 +87,9 @@ class K3Connector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler.forget(request)
         return False, None
 
+    def reset_cache(self) -> None:
+        logger.warning("The tiered cache is shared, so it is kept. `k3 cache prune` empties it.")
+
     # In a worker
 
     def register_kv_caches(self, kv_caches: dict[str, Tensor]) -> None:

@@ -3,10 +3,13 @@
 from collections import defaultdict, deque
 from functools import partial
 
+import torch
+
 from k3_plugin.cache.restore import Restore
 from k3_plugin.cache.saver import Saver
 from k3_plugin.cache.store import Store
 from k3_plugin.cache.tensors import check_layout, mark_ready
+from k3_vllm import compat, logger
 from k3_vllm.offload.blocks import Blocks
 from k3_vllm.offload.messages import Outcome, Transfer
 
@@ -25,12 +28,22 @@ class WorkerSide:
         self._saver = Saver(store, blocks.part)
         self._waiting: deque[Transfer] = deque()
         self._running: dict[str, Restore] = {}
+        self._refused: list[Outcome] = []
+        self._weights_changed = False
+        compat.before_weight_reload(self._stop_caching)
 
     def load(self, transfers: list[Transfer]) -> None:
-        if transfers:
-            mark_ready(self._blocks.device)
-        self._waiting += transfers
         blocks = self._blocks
+        if self._weights_changed:
+            self._refused += [
+                Outcome(job.request_id, "disk", "weights_changed") for job in transfers
+            ]
+        elif transfers:
+            with torch.inference_mode():
+                for job in transfers:
+                    blocks.zero_after(job.page_blocks, len(job.chain))
+            mark_ready(blocks.device)
+            self._waiting += transfers
         while self._waiting and len(self._running) < _MAX_RESTORES:
             job = self._waiting.popleft()
             self._running[job.request_id] = Restore(
@@ -43,7 +56,7 @@ class WorkerSide:
             )
 
     def save(self, transfers: list[Transfer]) -> None:
-        for job in transfers:
+        for job in () if self._weights_changed else transfers:
             self._saver.save_pages(job.chain, partial(self._blocks.page, job.page_blocks))
             if job.state_blocks:
                 self._saver.save_state(job.chain, self._blocks.slots(job.state_blocks))
@@ -56,4 +69,9 @@ class WorkerSide:
         ]
         for outcome in finished:
             del self._running[outcome.request_id]
-        return finished
+        refused, self._refused = self._refused, []
+        return finished + refused
+
+    def _stop_caching(self) -> None:
+        logger.warning("The weights are being updated, so the tiered cache is off until a restart")
+        self._weights_changed = True
