@@ -57,14 +57,16 @@ class Policy(Lru):
     """LRU, but a turn's snapshot goes first once the next turn has its own.
 
     A snapshot weighs as much as 16,000 tokens of pages, and a conversation rarely goes back. One
-    from which two different prompts have gone on is a branch point, and is never demoted.
+    from which two different prompts have gone on is a branch point, and is never demoted. Nor is
+    the first on a chain: it often ends a document that later prompts ask about afresh.
     """
 
     def _on_snapshot(self, before: Chain, node: int) -> None:
-        db = self.index.db
-        if self.index.children(node, 1):  # taken where a prompt left the stored pages
+        db, earlier = self.index.db, next(self.index.snapshots(before), None)
+        # A snapshot with pages after it was taken where a prompt left them.
+        if not earlier or self.index.children(node, 1):
             db.execute("UPDATE tips SET successors = 1 WHERE node = ?", (node,))
-        elif earlier := next(self.index.snapshots(before), None):
+        else:
             db.execute(
                 "UPDATE tips SET successors = successors + 1, "
                 "rank = CASE successors WHEN 0 THEN ? ELSE ? END WHERE node = ?",

@@ -30,12 +30,12 @@ def test_h4_a_prefix_outlives_its_nine_branches(tmp_path):
 
 
 def test_a_superseded_turn_goes_before_an_older_branch_point(node):
-    fork, turn = prompt(1), prompt(5)
-    for hashes in (fork, prompt(1, 2), prompt(1, 3), turn, prompt(5, 6)):
+    fork, turns = prompt(1, 2), [prompt(5), prompt(5, 6), prompt(5, 6, 7)]
+    for hashes in (prompt(1), fork, prompt(1, 2, 3), prompt(1, 2, 4), *turns):
         node.save(hashes)
     folder = node.store.disk.folder
     prune(folder, statistics(folder)["bytes"] - 1)
-    assert [node.find(hashes).snapshot for hashes in (fork, turn, prompt(5, 6))] == [1, 0, 2]
+    assert [node.find(hashes).snapshot for hashes in (fork, *turns)] == [2, 1, 1, 3]
 
 
 def test_pages_go_with_their_last_snapshot(node):

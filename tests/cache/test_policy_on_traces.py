@@ -12,3 +12,9 @@ def test_the_policy_closes_a_third_of_the_gap_on_coding_agents():
     unbounded = hit_rate(requests, K3, 2**62, Lru)
     assert (round(lru, 3), round(unbounded, 3)) == (0.915, 0.961)  # from another simulator
     assert policy - lru >= (unbounded - lru) / 3
+
+
+def test_the_policy_keeps_up_with_lru_where_prompts_return_to_a_document():
+    requests = read_trace(reference_file("traces/mooncake-synthetic.jsonl.gz"))
+    lru, policy = (hit_rate(requests, K3, 512 << 30, kind) for kind in (Lru, Policy))
+    assert policy >= lru - 0.005
