@@ -38,15 +38,18 @@ def test_200_requests_from_16_clients_with_cancellation_and_preemption(server):
         (rng.choice(stems) + tokens(rng.randint(1, 9), seed), rng.randint(1, 30))
         for seed in range(40)
     ]
+    # Six of these are admitted together and outgrow the cache, whatever the timing.
+    distinct.append((tokens(3, 40), 200))
     solo = [server.api.complete(*request) for request in distinct]
     preemptions = server.api.preemptions()
 
     def client(number):
-        prompt, max_tokens = distinct[number % len(distinct)]
+        choice = 40 if number < 7 else number % 40
+        prompt, max_tokens = distinct[choice]
         if number % 7 == 0:
             server.api.abandon(prompt, 200)
             return
-        answer, expected = server.api.complete(prompt, max_tokens), solo[number % len(distinct)]
+        answer, expected = server.api.complete(prompt, max_tokens), solo[choice]
         assert answer.tokens == expected.tokens
         assert answer.logprobs == pytest.approx(expected.logprobs, abs=TOLERANCE)
 
