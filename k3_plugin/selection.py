@@ -9,7 +9,9 @@ from k3_kernels.kernel_set import KernelName, KernelSet, KernelsUnavailableError
 from k3_plugin.errors import K3Error
 from k3_plugin.settings import KernelChoice, PluginMode
 
-ARCHITECTURES = ("KimiK3ForConditionalGeneration", "KimiLinearForCausalLM")
+# These chat in XTML and see images. Kimi Linear does neither.
+K3_ARCHITECTURES = ("KimiK3ForConditionalGeneration", "KimiK31ForConditionalGeneration")
+ARCHITECTURES = (*K3_ARCHITECTURES, "KimiLinearForCausalLM")
 
 
 class ModelChoice(NamedTuple):
@@ -47,7 +49,7 @@ def choose_model(mode: PluginMode, device_type: str) -> ModelChoice:
 def gpu_needed(host: str, architecture: str) -> K3Error:
     return K3Error(
         f"{host} found no GPU, and k3-plugin's CPU platform serves only "
-        f"{' and '.join(ARCHITECTURES)}. For {architecture}, use a GPU or {host}'s CPU build."
+        f"{', '.join(ARCHITECTURES)}. For {architecture}, use a GPU or {host}'s CPU build."
     )
 
 

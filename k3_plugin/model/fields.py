@@ -1,4 +1,4 @@
-"""Typed access to one object of config.json, with errors that name the field."""
+"""Typed access to one object of a config file, with errors that name the field."""
 
 import math
 from collections.abc import Mapping
@@ -14,13 +14,14 @@ class Fields:
 
     values: Mapping[str, Any]
     path: str = ""
+    file: str = "config.json"
 
     def __contains__(self, name: str) -> bool:
         return self.values.get(name) is not None
 
     def refuse(self, name: str, problem: str) -> NoReturn:
         raise K3Error(
-            f"config.json: {self.path}{name} {problem}. "
+            f"{self.file}: {self.path}{name} {problem}. "
             "Correct the field, or fetch the config that was released with these weights."
         )
 
@@ -32,7 +33,7 @@ class Fields:
     def section(self, name: str) -> "Fields":
         if not isinstance(value := self.get(name), Mapping):
             self.refuse(name, f"must be an object, not {value!r}")
-        return Fields(value, f"{self.path}{name}.")
+        return Fields(value, f"{self.path}{name}.", self.file)
 
     def count(self, name: str, default: int | None = None, minimum: int = 1) -> int:
         value = self.get(name, default)

@@ -14,7 +14,13 @@ from k3_plugin.checkpoint.reader import Checkpoint
 from k3_plugin.errors import K3Error
 from k3_plugin.loading import check_dtype
 from k3_plugin.model.parallel import check_degrees
-from k3_plugin.selection import ARCHITECTURES, choose_kernels, choose_model, gpu_needed
+from k3_plugin.selection import (
+    ARCHITECTURES,
+    K3_ARCHITECTURES,
+    choose_kernels,
+    choose_model,
+    gpu_needed,
+)
 from k3_plugin.settings import Settings
 from k3_sglang import logger
 from k3_sglang.cpu import on_our_platform
@@ -41,9 +47,7 @@ def adapt_server_args(server_args: Any, settings: Settings) -> None:
     architecture = peek_architecture(args) if names_a_model(server_args) else None
     if architecture not in ARCHITECTURES:
         if args.attention_backend == BACKEND:
-            raise K3Error(
-                f"--attention-backend {BACKEND} is only for {' and '.join(ARCHITECTURES)}."
-            )
+            raise K3Error(f"--attention-backend {BACKEND} is only for {', '.join(ARCHITECTURES)}.")
         if architecture and args.device is None and on_our_platform():
             raise gpu_needed("SGLang", architecture)
         return
@@ -77,7 +81,7 @@ def _defaults(args: Any, architecture: str, folder: Path) -> dict[str, Any]:
         "json_model_override_args": overrides_for_host(args, folder),
         "disable_prefill_cuda_graph": True,
     }
-    if architecture == "KimiK3ForConditionalGeneration":
+    if architecture in K3_ARCHITECTURES:
         defaults["language_model_only"] = True
     if args.page_size is None and args.mamba_radix_cache_strategy != "no_buffer":
         chunk = max(args.chunked_prefill_size or 0, 0)

@@ -127,3 +127,7 @@ class KimiLinearForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP):
 
 class KimiK3ForConditionalGeneration(KimiLinearForCausalLM):
     """Text only: the vision tower is not loaded, and vLLM refuses a request with an image."""
+
+
+class KimiK31ForConditionalGeneration(KimiK3ForConditionalGeneration):
+    """Its indexer follows from the config."""

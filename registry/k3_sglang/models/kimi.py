@@ -102,4 +102,12 @@ class KimiK3ForConditionalGeneration(KimiLinearForCausalLM):
     """Text only: the vision tower is not loaded, and SGLang refuses a request with an image."""
 
 
-EntryClass = [KimiLinearForCausalLM, KimiK3ForConditionalGeneration]
+class KimiK31ForConditionalGeneration(KimiK3ForConditionalGeneration):
+    """Its indexer follows from the config."""
+
+
+EntryClass = [
+    KimiLinearForCausalLM,
+    KimiK3ForConditionalGeneration,
+    KimiK31ForConditionalGeneration,
+]

@@ -1,0 +1,1 @@
+"""K3's tokenizer and chat format, so that no code from a checkpoint has to run."""

@@ -1,0 +1,39 @@
+"""The pieces of an XTML prompt. Each is tokenised alone, so content can never form a marker."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+OPEN, CLOSE, SEP, END_OF_MESSAGE = "<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"
+MEDIA_PAD = "<|media_pad|>"
+# Ordinary text to the tokenizer. It stands for an image whose size is not yet known.
+IMAGE_PLACEHOLDER = "<|kimi_image_placeholder|>"
+
+
+class Segment(NamedTuple):
+    text: str
+    is_marker: bool = False
+
+
+def start_tag(name: str, /, **attributes: object) -> Iterator[Segment]:
+    yield Segment(OPEN, True)
+    yield Segment(name)
+    for key, value in attributes.items():
+        escaped = str(value).replace("&", "&amp;").replace('"', "&quot;")
+        yield from map(Segment, (f" {key}", '="', escaped, '"'))
+    yield Segment(SEP, True)
+
+
+def element(name: str, body: Iterable[Segment], /, **attributes: object) -> Iterator[Segment]:
+    yield from start_tag(name, **attributes)
+    yield from body
+    yield from (Segment(CLOSE, True), Segment(name), Segment(SEP, True))
+
+
+def turn(body: Iterable[Segment], /, **attributes: object) -> Iterator[Segment]:
+    yield from element("message", body, **attributes)
+    yield Segment(END_OF_MESSAGE, True)
+
+
+def image_prompt(width: int, height: int, pads: int = 1) -> str:
+    """The size is the image's own, before any resizing."""
+    return f"<|media_begin|>image {width}x{height}<|media_content|>{MEDIA_PAD * pads}<|media_end|>"

@@ -1,0 +1,69 @@
+"""Reads an assistant's tool calls, and pairs the results that follow with them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from k3_plugin.chat.instructions import check_depth
+from k3_plugin.errors import RequestError
+
+Message = Mapping[str, Any]
+
+
+class Call(NamedTuple):
+    id: str | None
+    name: str
+    arguments: Mapping[str, Any] | str  # text is what the model wrote, where that was not JSON
+
+
+def read_calls(message: Message) -> list[Call]:
+    calls = []
+    for call in message.get("tool_calls") or ():
+        function = call.get("function", call) if isinstance(call, Mapping) else None
+        if not isinstance(function, Mapping) or function.get("name") is None:
+            raise RequestError("A tool call has no function name.")
+        arguments = _parse_arguments(function.get("arguments"), function["name"])
+        calls.append(Call(_text_or_none(call.get("id")), function["name"], arguments))
+    return calls
+
+
+def in_call_order(results: Sequence[Message], calls: Sequence[Call]) -> list[Message]:
+    """The format ties a result to its call by position. If any id is unknown, none is trusted."""
+    positions: dict[str | None, int] = {}
+    for position, call in enumerate(calls):
+        positions.setdefault(call.id, position)
+    ids = [_text_or_none(result.get("tool_call_id", result.get("id"))) for result in results]
+    if any(id_ is None or id_ not in positions for id_ in ids):
+        return list(results)
+    placed = sorted(zip(map(positions.__getitem__, ids), results, strict=True), key=lambda p: p[0])
+    return [{**result, "tool": calls[position].name} for position, result in placed]
+
+
+def answered_tool(result: Message, index: int, calls: Sequence[Call]) -> str:
+    """`index` counts results since the last assistant turn, from 1."""
+    if (name := result.get("tool", result.get("name"))) is not None:
+        return name
+    if index > len(calls):
+        raise RequestError(
+            "A tool message answers no call of the assistant's last turn. "
+            "Send that turn with its tool_calls, or give the message a name."
+        )
+    return calls[index - 1].name
+
+
+def _parse_arguments(arguments: Any, tool: str) -> Mapping[str, Any] | str:
+    if arguments is None or (isinstance(arguments, str) and not arguments.strip()):
+        return {}
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError):
+            return arguments
+    if not isinstance(arguments, Mapping):
+        raise RequestError(f"The arguments of a call to {tool} must be a JSON object.")
+    check_depth(arguments, f"An argument of a call to {tool}")
+    return arguments
+
+
+def _text_or_none(value: Any) -> str | None:
+    return None if value is None else str(value)
