@@ -27,6 +27,15 @@ def cache_config(raw: Mapping[str, Any]) -> K3Config:
     return config
 
 
+def refuse_index_keys_apart(config: K3Config, host: str) -> None:
+    """For when the host's own model serves."""
+    if config.mla.indexer:
+        raise K3Error(
+            f"The tiered cache cannot store the index keys of {host}'s own Kimi K3.1, and a "
+            "restore without them would be wrong. Set K3_PLUGIN=on, or turn the tiered cache off."
+        )
+
+
 def identify(
     checkpoint: Path,
     config: K3Config,
@@ -55,7 +64,7 @@ def identify(
 def _config_facts(config: K3Config) -> dict[str, Any]:
     """The settings that change the numbers, as part of format 1. Sizes are in the fingerprint."""
     mla, routing = config.mla, config.moe.routing if config.moe else None
-    return {
+    facts = {
         "eps": config.eps,
         "activation": [config.activation.gate_cap, config.activation.up_cap],
         "residual_block_size": config.residual_block_size,
@@ -67,6 +76,9 @@ def _config_facts(config: K3Config) -> dict[str, Any]:
         "routing": routing
         and [routing.top_k, routing.scale, routing.renormalize, routing.groups, routing.top_groups],
     }
+    if mla.indexer:  # absent otherwise, so that K3's keys stay as they were
+        facts["indexer"] = [mla.indexer.heads, mla.indexer.head_size, mla.indexer.top_k]
+    return facts
 
 
 def _known(dtype: object, what: str) -> str:

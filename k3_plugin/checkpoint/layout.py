@@ -102,7 +102,7 @@ def _mla(config: K3Config, share: Share) -> Parts:
         yield "q_b_proj.weight", _split(share, ROWS, queries, mla.query_rank)
     else:
         yield "q_proj.weight", _split(share, ROWS, queries, hidden)
-    yield "kv_a_proj_with_mqa.weight", _whole(mla.cache_width, hidden)
+    yield "kv_a_proj_with_mqa.weight", _whole(mla.latent_width, hidden)
     yield "kv_a_layernorm.weight", _whole(mla.latent_rank)
     yield (
         "kv_b_proj.weight",
@@ -111,6 +111,12 @@ def _mla(config: K3Config, share: Share) -> Parts:
     if mla.gated:
         yield "g_proj.weight", _split(share, ROWS, values, hidden)
     yield "o_proj.weight", _split(share, COLUMNS, hidden, values)
+    if (indexer := mla.indexer) and mla.query_rank:
+        yield "indexer.wq_b.weight", _whole(indexer.heads * indexer.head_size, mla.query_rank)
+        yield "indexer.wk.weight", _whole(indexer.head_size, hidden)
+        yield "indexer.weights_proj.weight", _whole(indexer.heads, hidden)
+        yield "indexer.k_norm.weight", _whole(indexer.head_size)
+        yield "indexer.k_norm.bias", _whole(indexer.head_size)
 
 
 def _mlp(hidden: int, inner: int, share: Share) -> Parts:

@@ -9,9 +9,10 @@ from k3_kernels.activation import Activation
 from k3_kernels.experts.mxfp4 import GROUP_SIZE
 from k3_kernels.routing import Routing
 from k3_plugin.model.fields import Fields
+from k3_plugin.model.indexer_config import IndexerConfig, read_indexer
 from k3_plugin.model.transformers_dialect import in_released_spelling
 
-MODEL_TYPES = ("kimi_k3", "kimi_linear")
+MODEL_TYPES = ("kimi_k3", "kimi_k31", "kimi_linear")
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,16 @@ class MlaConfig:
     rope_size: int
     value_size: int
     gated: bool
+    indexer: IndexerConfig | None = None
+
+    @property
+    def latent_width(self) -> int:
+        return self.latent_rank + self.rope_size
 
     @property
     def cache_width(self) -> int:
-        return self.latent_rank + self.rope_size
+        """A token's row holds its latent and then, in K3.1, its index key."""
+        return self.latent_width + (self.indexer.head_size if self.indexer else 0)
 
 
 @dataclass(frozen=True)
@@ -74,25 +81,22 @@ class K3Config:
         text = in_released_spelling(
             outer.section("text_config") if "text_config" in outer else outer
         )
-        if "dsa_config" in text:
-            text.refuse(
-                "dsa_config", "asks for Kimi K3.1's sparse attention, which is not supported"
-            )
         text.one_of("mla_use_nope", True)
 
         num_layers = text.count("num_hidden_layers")
         linear = text.section("linear_attn_config")
+        kda_layers, eps = _kda_layers(linear, num_layers), text.number("rms_norm_eps", 1e-6)
         return cls(
             num_layers=num_layers,
             hidden_size=text.count("hidden_size"),
             vocab_size=text.count("vocab_size"),
             dense_size=text.count("intermediate_size"),
-            eps=text.number("rms_norm_eps", 1e-6),
+            eps=eps,
             activation=_activation(text),
             residual_block_size=text.optional_count("attn_res_block_size"),
             tied_head=text.flag("tie_word_embeddings"),
             has_draft_layers=text.count("num_nextn_predict_layers", 0, minimum=0) > 0,
-            kda_layers=_kda_layers(linear, num_layers),
+            kda_layers=kda_layers,
             kda=KdaConfig(
                 heads=linear.count("num_heads"),
                 head_size=linear.count("head_dim"),
@@ -108,6 +112,7 @@ class K3Config:
                 rope_size=text.count("qk_rope_head_dim", minimum=0),
                 value_size=text.count("v_head_dim"),
                 gated=text.flag("mla_use_output_gate"),
+                indexer=read_indexer(outer, text, frozenset(range(num_layers)) - kda_layers, eps),
             ),
             moe=_moe(text, num_layers, _is_mxfp4(text if "quantization_config" in text else outer)),
         )

@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+from k3_kernels.indexer.attend import attend_selected
+from k3_kernels.mla import MlaCache
+from k3_plugin.model.indexer import Indexer
 from k3_plugin.model.source import Source
 from k3_plugin.model.step import Step
 
@@ -26,24 +29,31 @@ class Mla:
             self.widen_query = source.linear("q_b_proj")
         self.latent_norm = source.norm("kv_a_layernorm", LATENT_NORM_EPS)
         self.kv_b = source.matrix("kv_b_proj").unflatten(0, (self.heads, -1))
+        self.indexer = Indexer(source.under("indexer"), config.indexer) if config.indexer else None
         self.output = source.linear("o_proj")
         self.all_reduce = source.collectives.all_reduce
 
     def __call__(self, x: Tensor, step: Step | None) -> Tensor:
-        query, latent, *gate = self.project(x)
+        query, latent, *gates = self.project(x)
         if self.config.query_rank:
-            query = self.widen_query(self.query_norm(query))
+            query_latent = self.query_norm(query)
+            query = self.widen_query(query_latent)
+        query, gate = query.unflatten(1, (self.heads, -1)), gates[0] if gates else None
         rank = self.config.latent_rank
         latent = torch.cat([self.latent_norm(latent[:, :rank]), latent[:, rank:]], dim=1)
         if step is None:
-            heads = x.new_zeros(len(x), self.heads * self.config.value_size)
-        else:
-            heads = self.attend(
-                query.unflatten(1, (self.heads, -1)),
-                latent,
-                self.kv_b,
-                gate[0] if gate else None,
-                step.mla_cache(self.layer),
-                step.sequences,
-            )
+            return self._finish(x.new_zeros(len(x), self.heads * self.config.value_size))
+
+        cache, sequences = step.mla_cache(self.layer), step.sequences
+        if self.indexer:
+            selection = self.indexer(x, query_latent, latent, cache, sequences)
+            cache = MlaCache(cache.pages[..., : self.config.latent_width], cache.page_table)
+            # A decode step may be a captured graph, whose `max_length` says nothing of a replay.
+            if sequences.max_query_len <= 1 or sequences.max_length > self.indexer.config.top_k:
+                return self._finish(
+                    attend_selected(self.attend, query, self.kv_b, gate, cache.pages, selection)
+                )
+        return self._finish(self.attend(query, latent, self.kv_b, gate, cache, sequences))
+
+    def _finish(self, heads: Tensor) -> Tensor:
         return self.all_reduce(self.output(heads))

@@ -11,6 +11,7 @@ from torch import Tensor
 from k3_kernels.activation import Activation
 from k3_kernels.attn_res import ResidualStream, Sites
 from k3_kernels.experts import Expert
+from k3_kernels.indexer import Selection
 from k3_kernels.kda import KdaCache, KdaInputs, KdaWeights
 from k3_kernels.mla import MlaCache
 from k3_kernels.routing import Routing
@@ -41,6 +42,7 @@ class KernelSet:
     residual_stream: Callable[[Sites, Tensor, Tensor], ResidualStream]
     kda: Callable[[KdaInputs, KdaWeights, KdaCache, Sequences], Tensor]
     mla: Callable[[Tensor, Tensor, Tensor, Tensor | None, MlaCache, Sequences], Tensor]
+    select: Callable[[Tensor, Tensor, Tensor, MlaCache, Sequences, int], Selection]
     route: Callable[[Tensor, Tensor, Routing], tuple[Tensor, Tensor]]
     pack_experts: Callable[[Sequence[Expert], torch.device], Any]
     run_experts: Callable[[Tensor, Any, Tensor, Tensor, Activation], Tensor]
@@ -65,6 +67,7 @@ def load_kernels(name: KernelName, device: torch.device) -> KernelSet:
         residual_stream=module("attn_res").Stream,
         kda=module("kda").kda,
         mla=module("mla").mla,
+        select=module("indexer").select,
         route=module("routing").route,
         pack_experts=module("experts").pack_experts,
         run_experts=module("experts").run_experts,

@@ -11,6 +11,9 @@ from k3_plugin.model.config import K3Config
 from k3_plugin.model.fields import Fields
 from k3_plugin.model.transformers_dialect import in_released_spelling
 
+# SGLang's copy of the overrides may hold some of ours, so it carries the user's under this name.
+_USERS_OVERRIDES = "k3_plugin_user_overrides"
+
 
 def peek_architecture(args: Any) -> str | None:
     """None if the config cannot be read, which is left for SGLang to report."""
@@ -41,11 +44,25 @@ def overrides_for_host(args: Any, folder: Path) -> str:
     stored = Fields(read_json(folder / "config.json"))
     if "linear_attn_config" not in stored and "text_config" not in stored:
         ours["linear_attn_config"] = in_released_spelling(stored).get("linear_attn_config")
-    return json.dumps(ours | _overrides(args))
+    users = _overrides(args)
+    mla = K3Config.from_dict(_overridden(stored.values, users)).mla
+    if not mla.indexer:
+        return json.dumps(ours | users)
+
+    # Our index keys lie inside the MLA rows, so to SGLang K3.1 is a K3 with wider rows.
+    text = {
+        "dsa_config": None,
+        "index_topk": None,
+        "qk_rope_head_dim": mla.cache_width - mla.latent_rank,
+    }
+    if "text_config" in stored:
+        text = {"index_topk": None, "text_config": users.get("text_config", {}) | text}
+    return json.dumps(ours | users | text | {_USERS_OVERRIDES: users})
 
 
 def _overrides(args: Any) -> dict[str, Any]:
     overrides = json.loads(args.json_model_override_args)
+    overrides = overrides.get(_USERS_OVERRIDES, overrides)
     if overrides.get("quantization_config") is None:
         overrides.pop("quantization_config", None)
     return overrides

@@ -118,7 +118,7 @@ def test_a_bad_tensor(tmp_path, name, tensor, expected):
         ("mla_use_nope", False, "is False"),
         ("num_experts_per_token", 9, "chooses among 8 experts"),
         ("moe_intermediate_size", 48, "must be a multiple of 32"),
-        ("dsa_config", {"index_topk": 2048}, "sparse attention"),
+        ("dsa_config", [2048], "must be an object"),
     ],
 )
 def test_a_bad_field(field, value, expected):

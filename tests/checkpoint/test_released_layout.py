@@ -18,7 +18,14 @@ from tests.reference_data import reference_file
 
 
 def released_config(model="kimi-k3"):
-    return K3Config.from_dict(json.loads(reference_file(f"{model}/config.json").read_text()))
+    if model != "kimi-k3.1-pro":
+        return K3Config.from_dict(json.loads(reference_file(f"{model}/config.json").read_text()))
+    k3, changes = (
+        json.loads(reference_file(name).read_text())
+        for name in ("kimi-k3/config.json", f"{model}/config_delta.INFERRED.json")
+    )
+    text = k3["text_config"] | changes["text_config"]
+    return K3Config.from_dict(k3 | changes | {"text_config": text})
 
 
 def released_tensors(model):
@@ -41,7 +48,7 @@ def test_every_name_in_the_index_is_mapped_or_is_vision():
     assert {name.split(".")[0] for name in names - mapped} == {"vision_tower", "mm_projector"}
 
 
-@pytest.mark.parametrize("model", ["kimi-k3", "kimi-linear-48b"])
+@pytest.mark.parametrize("model", ["kimi-k3", "kimi-k3.1-pro", "kimi-linear-48b"])
 def test_shapes_and_packing_are_the_released_ones(model):
     config, stored = released_config(model), released_tensors(model)
     wanted = plan(config)

@@ -27,6 +27,7 @@ ON_TENSOR_CORES = {
     "_expand_window",
     "attend_window",
     "multiply_tiles",
+    "_rank_keys",
 }
 
 # The degree of tensor parallelism changes the tiles on sm_90 only. fp32 is tried where shared

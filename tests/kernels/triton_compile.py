@@ -27,6 +27,7 @@ with mock.patch("k3_kernels.library.library_op", return_value=lambda launch: lau
     from k3_kernels.activation.triton import activate
     from k3_kernels.attn_res.triton import Stream
     from k3_kernels.experts.triton import run_experts
+    from k3_kernels.indexer.triton import select
     from k3_kernels.kda.triton import kda
     from k3_kernels.mla.triton import mla
     from k3_kernels.norm.triton import rms_norm
@@ -63,6 +64,15 @@ def run_mla(make, ranks):
         mla(*make.mla(new, past=8192, page_size=1 if ranks > 1 else 5760, ranks=ranks))
 
 
+def run_indexer(make, ranks):
+    for new in BATCHES:
+        step = make.mla(new, past=8192, page_size=1 if ranks > 1 else 5760, ranks=ranks)
+        tokens, width = len(step.query), step.latent.shape[1] + 128
+        cache = replace(step.cache, pages=make.activations(*step.cache.pages.shape[:2], width))
+        query, rows = make.activations(tokens, 32, 128), make.activations(tokens, width)
+        select(query, make.activations(tokens, 32), rows, cache, step.sequences, 2048)
+
+
 def run_moe(make, ranks):
     shapes = make.shapes
     route(make.parameters(16, shapes.experts), make.parameters(shapes.experts), Routing(16))
@@ -86,6 +96,7 @@ OPS = {
     "attn_res": run_attn_res,
     "kda": run_kda,
     "mla": run_mla,
+    "indexer": run_indexer,
     "moe": run_moe,
     "dense_moe": run_dense_moe,
     "rows": run_rows,

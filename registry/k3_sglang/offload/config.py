@@ -6,11 +6,12 @@ from typing import Any
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 
-from k3_plugin.cache.identify import cache_config
+from k3_plugin.cache.identify import cache_config, refuse_index_keys_apart
 from k3_plugin.cache.pieces import PAGE_TOKENS
 from k3_plugin.cache.settings import CacheSettings
 from k3_plugin.errors import K3Error
-from k3_plugin.selection import ARCHITECTURES
+from k3_plugin.selection import ARCHITECTURES, choose_model
+from k3_plugin.settings import Settings
 from k3_sglang.model_config import peek_architecture, stored_config
 from k3_sglang.server_args import names_a_model
 
@@ -50,12 +51,14 @@ def enable_storage(server_args: Any) -> None:
         return
     if not options and (args.hicache_storage_backend or args.hicache_storage_backend_extra_config):
         raise K3Error("K3_CACHE_DIR is set, but the flags name another storage backend. Drop one.")
+    config = cache_config(stored_config(args)[1])
+    device = (args.device or get_device()).partition(":")[0]
+    if not choose_model(Settings.from_environment().plugin, device).ours:
+        refuse_index_keys_apart(config, "SGLang")
     _refuse_unsupported(args)
     settings.check_machines(args.nnodes)
-    cache_config(stored_config(args)[1])
 
     options = {"prefetch_threshold": PAGE_TOKENS, **(options or {}), **_REQUIRED}
-    on_cpu = (args.device or get_device()).startswith("cpu")
     declare_resolution(
         server_args,
         "k3-plugin",
@@ -64,7 +67,7 @@ def enable_storage(server_args: Any) -> None:
         hicache_storage_backend_extra_config=json.dumps(options),
         hicache_host_memory_mode="cache",
         page_size=PAGE_TOKENS,
-        **_defaults(args, on_cpu),
+        **_defaults(args, device == "cpu"),
     )
 
 

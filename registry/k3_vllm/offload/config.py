@@ -2,14 +2,17 @@
 
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.model_executor.layers.mamba.mamba_utils import MambaStateDtypeCalculator
+from vllm.platforms import current_platform
 
-from k3_plugin.cache.identify import cache_config, identify
+from k3_plugin.cache.identify import cache_config, identify, refuse_index_keys_apart
 from k3_plugin.cache.metrics import Metrics
 from k3_plugin.cache.pieces import PAGE_TOKENS
 from k3_plugin.cache.settings import CacheSettings
 from k3_plugin.cache.store import Store
 from k3_plugin.checkpoint.folder import locate
 from k3_plugin.errors import K3Error
+from k3_plugin.selection import choose_model
+from k3_plugin.settings import Settings
 from k3_vllm import logger
 
 CONNECTOR = "K3Connector"
@@ -33,8 +36,10 @@ def enable_connector(vllm_config: VllmConfig) -> None:
     cache = vllm_config.cache_config
     cache.prefix_match_unit = cache.prefix_match_unit or PAGE_TOKENS
     cache.enable_mamba_shared_prefix_checkpoint = True
+    config = cache_config(vllm_config.model_config.hf_config.to_dict())
+    if not choose_model(Settings.from_environment().plugin, current_platform.device_type).ours:
+        refuse_index_keys_apart(config, "vLLM")
     _refuse_unsupported(vllm_config)
-    cache_config(vllm_config.model_config.hf_config.to_dict())
     if transfer.kv_connector == CONNECTOR:
         read_settings(vllm_config)
 

@@ -1,0 +1,32 @@
+"""Kimi K3.1's indexer, which picks the tokens that an MLA layer attends to."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from k3_kernels.indexer import Selection
+from k3_kernels.mla import MlaCache
+from k3_kernels.sequences import Sequences
+from k3_plugin.model.indexer_config import IndexerConfig
+from k3_plugin.model.source import Source
+
+
+class Indexer:
+    """Every rank runs all of its heads, as all must make the same choice."""
+
+    def __init__(self, source: Source, config: IndexerConfig) -> None:
+        self.config = config
+        self.select = source.kernels.select
+        self.widen_query = source.linear("wq_b")
+        self.project = source.linears("wk", "weights_proj")
+        self.key_norm = source.fp32("k_norm.weight"), source.fp32("k_norm.bias"), source.config.eps
+
+    def __call__(
+        self, x: Tensor, query_latent: Tensor, latent: Tensor, cache: MlaCache, sequences: Sequences
+    ) -> Selection:
+        """Caches each token's key behind its latent, so that whatever moves one moves both."""
+        key, weights = self.project(x)
+        key = F.layer_norm(key.float(), key.shape[1:], *self.key_norm).to(x.dtype)
+        query = self.widen_query(query_latent).unflatten(1, (self.config.heads, -1))
+        rows = torch.cat([latent, key], dim=1)
+        return self.select(query, weights, rows, cache, sequences, self.config.top_k)

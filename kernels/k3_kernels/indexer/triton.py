@@ -1,0 +1,67 @@
+"""Adds the new rows to the cache, then scores and picks. It has never run on a GPU."""
+
+import torch
+from torch import Tensor
+
+from k3_kernels.indexer import Selection, Slots
+from k3_kernels.indexer.triton_pick import pick
+from k3_kernels.indexer.triton_rank import rank_keys
+from k3_kernels.library import library_op
+from k3_kernels.mla import MlaCache
+from k3_kernels.mla.triton_pages import Batch, append
+from k3_kernels.sequences import Sequences
+
+# 256 MiB. A step with more scores than this takes its tokens in several passes.
+_MOST_SCORES = 1 << 26
+
+
+def select(
+    query: Tensor, weights: Tensor, rows: Tensor, cache: MlaCache, sequences: Sequences, top_k: int
+) -> Selection:
+    decoding = sequences.max_query_len <= 1
+    # A captured decode step is replayed at any length that the table has room for.
+    room = cache.page_table.shape[1] * cache.pages.shape[1]
+    longest = max(room if decoding else sequences.max_length, 1)
+    picked = rows.new_zeros(len(rows), min(top_k, longest), dtype=torch.int32)
+    counts = rows.new_zeros(len(rows), dtype=torch.int32)
+    batch = Batch(cache.page_table, sequences.query_start, sequences.lengths)
+    _launch(picked, counts, cache.pages, query, weights, rows, *batch, top_k, longest, decoding)
+    return Selection(picked, counts)
+
+
+@library_op("triton_select", mutates=("picked", "counts", "pages"))
+def _launch(
+    picked: Tensor,
+    counts: Tensor,
+    pages: Tensor,
+    query: Tensor,
+    weights: Tensor,
+    rows: Tensor,
+    page_table: Tensor,
+    query_start: Tensor,
+    lengths: Tensor,
+    top_k: int,
+    longest: int,
+    decoding: bool,
+) -> None:
+    if len(lengths) == 0 or len(rows) == 0:
+        return
+    whole = Batch(page_table, query_start, lengths)
+    append(pages, rows, whole)
+
+    slots, keys = Slots.of(pages), pages[..., -query.shape[2] :]
+    step = min(max(_MOST_SCORES // longest, 1), len(rows))
+    ranks = picked.new_empty(step, -(-longest // 16) * 16)
+    for start in range(0, len(rows), step):
+        part = slice(start, min(start + step, len(rows)))
+        batch = whole if step == len(rows) else _only(whole, part)
+        if longest > top_k:
+            rank_keys(ranks, query[part], weights[part], keys, batch, top_k, decoding)
+        pick(Selection(picked[part], counts[part]), ranks, slots, pages.shape[1], batch, top_k)
+
+
+def _only(batch: Batch, tokens: slice) -> Batch:
+    """The batch as it would be had the step brought only these tokens."""
+    starts = (batch.query_start - tokens.start).clamp(0, tokens.stop - tokens.start)
+    later = (batch.query_start[1:] - tokens.stop).clamp(min=0)
+    return Batch(batch.page_table, starts, batch.lengths - later)

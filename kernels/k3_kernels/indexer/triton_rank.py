@@ -1,0 +1,110 @@
+"""Index scores, written as integers that sort as the scores do."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from k3_kernels.mla.triton_pages import BATCH, Batch, locate
+from k3_kernels.triton_layout import Rows, Stack, dot_size, find_tile, rows, stack
+from k3_kernels.triton_numerics import INTERPRETED, dot
+from k3_kernels.triton_runtime import current_gpu
+
+_BLOCK_KEYS = 64
+# In a prefill, the heads of several tokens make up this many columns and share a read of the keys.
+_PREFILL_COLUMNS = 128
+_INFINITY_BITS = tl.constexpr(0x7F800000)
+
+
+def rank_keys(
+    ranks: Tensor,
+    query: Tensor,
+    weights: Tensor,
+    keys: Tensor,
+    batch: Batch,
+    top_k: int,
+    decoding: bool,
+) -> None:
+    """Fills `ranks[t, s]` for each s that t sees, if t sees more than `top_k`."""
+    tokens, heads, size = query.shape
+    block_j, is_wide = dot_size(heads), not decoding and query.element_size() == 2
+    block_q = max(_PREFILL_COLUMNS // block_j, 1) if is_wide else 1
+    spare = int(block_q > 1)
+    tiles = tokens // block_q + spare * len(batch.lengths)
+    wanted = triton.cdiv(8 * current_gpu().processors, tiles)
+    _rank_keys[(tiles, min(wanted, triton.cdiv(ranks.shape[1], 4 * _BLOCK_KEYS)))](
+        rows(ranks),
+        stack(query),
+        rows(weights),
+        stack(keys),
+        *batch.arguments(),
+        TOP_K=top_k,
+        PAGE=keys.shape[1],
+        J=heads,
+        D=size,
+        SPARE=spare,
+        BLOCK_Q=block_q,
+        BLOCK_J=block_j,
+        BLOCK_D=dot_size(size),
+        BLOCK_S=_BLOCK_KEYS,
+        num_warps=8 if is_wide else 4,
+        num_stages=2,
+    )
+
+
+@triton.jit
+def _products(keys: tl.tensor, q: tl.tensor) -> tl.tensor:
+    """Equal keys must tie. A GPU sums every row in one order, but NumPy's BLAS does not."""
+    if INTERPRETED:
+        keys, q = keys.to(tl.float32).to(tl.float64), q.to(tl.float32).to(tl.float64)
+        products = tl.dot(keys, q, out_dtype=tl.float64).to(tl.float32)
+    else:
+        products = dot(keys, q)
+    return products
+
+
+@triton.jit(do_not_specialize=BATCH)
+def _rank_keys(
+    ranks: Rows,
+    query: Stack,
+    weights: Rows,
+    keys: Stack,
+    page_table: tl.tensor,
+    table_stride: tl.int64,
+    query_start: tl.tensor,
+    lengths: tl.tensor,
+    sequences: tl.int32,
+    TOP_K: tl.constexpr,
+    PAGE: tl.constexpr,
+    J: tl.constexpr,
+    D: tl.constexpr,
+    SPARE: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_J: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+) -> None:
+    row, tile = find_tile(query_start, sequences, tl.program_id(0), BLOCK_Q, SPARE)
+    first, end = tl.load(query_start + row) + tile * BLOCK_Q, tl.load(query_start + row + 1)
+    seen = tl.load(lengths + row) - tl.maximum(end - first - BLOCK_Q, 0)  # by the tile's last token
+    if (first >= end) | (seen <= TOP_K):
+        return
+
+    columns, dims = tl.arange(0, BLOCK_Q * BLOCK_J)[None, :], tl.arange(0, BLOCK_D)
+    token, head = (first + columns // BLOCK_J).to(tl.int64), (columns % BLOCK_J).to(tl.int64)
+    used = (token < end) & (head < J)
+    heads = query.base + token * query.outer_stride + head * query.stride
+    q = tl.load(heads + dims[:, None], used & (dims[:, None] < D), 0.0)
+    w = tl.load(weights.base + token * weights.stride + head, used, 0.0).to(tl.float32)
+    tokens = (first + tl.arange(0, BLOCK_Q)[None, :]).to(tl.int64)
+
+    table_row = page_table + row.to(tl.int64) * table_stride
+    for start in range(tl.program_id(1) * BLOCK_S, seen, tl.num_programs(1) * BLOCK_S):
+        positions = start + tl.arange(0, BLOCK_S)[:, None]
+        real = positions < seen
+        cached = locate(keys, table_row, positions, real, PAGE)
+        products = _products(tl.load(cached + dims[None, :], real & (dims[None, :] < D), 0.0), q)
+        terms = tl.where(products < 0, 0.0, products) * w  # `maximum` would drop a NaN
+        scores = tl.sum(tl.reshape(terms, [BLOCK_S, BLOCK_Q, BLOCK_J]), 2)
+        size = tl.minimum(scores.to(tl.int32, bitcast=True) & 0x7FFFFFFF, _INFINITY_BITS)
+        pointers = ranks.base + tokens * ranks.stride + positions
+        tl.store(pointers, tl.where(scores < 0, -size, size), real & (tokens < end))
