@@ -56,4 +56,5 @@ $(VENVS)/%/.plugin: $(VENVS)/%/.host $(BUILD_INPUTS)
 
 $(VENVS)/vllm/.dev: $(VENVS)/vllm/.plugin
 	$(INSTALL) $(@D) --group test --group lint
+	$(INSTALL) $(@D) --no-deps --group oracle
 	touch $@

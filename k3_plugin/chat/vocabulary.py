@@ -87,6 +87,10 @@ class Vocabulary:
             raise RequestError(f"Token id {stray} is not from 0 to {len(self) - 1}.") from None
 
 
+def holds_vocabulary(folder: Path) -> bool:
+    return (folder / RANKS_FILE).exists()
+
+
 def read_ranks(path: Path) -> dict[bytes, int]:
     """tiktoken's own reader caches by path, so it would miss a file that was replaced."""
     try:

@@ -9,6 +9,7 @@ from k3_plugin.checkpoint.shard import Shard
 from k3_plugin.errors import K3Error
 
 INDEX = "model.safetensors.index.json"
+_SMALL_FILES = ("*config.json", "tiktoken.model", INDEX)
 _NUMBERED = re.compile(r"(.*-)(\d+)(-of-(\d+)\.safetensors)")
 
 
@@ -17,6 +18,7 @@ def locate(
     revision: str | None = None,
     cache_dir: str | None = None,
     token: str | bool | None = None,
+    weights: bool = True,
 ) -> Path:
     """`model` is a folder, or a name on the Hugging Face Hub, which is downloaded."""
     if Path(model).is_dir():
@@ -31,13 +33,23 @@ def locate(
                 revision=revision,
                 cache_dir=cache_dir,
                 token=token,
-                allow_patterns=["config.json", INDEX, "*.safetensors"],
+                allow_patterns=[*_SMALL_FILES, *(["*.safetensors"] if weights else [])],
             )
         )
     except (OSError, ValueError) as error:
         raise K3Error(
             f"{model} is not a folder, and the Hugging Face Hub did not supply it: {error}"
         ) from error
+
+
+def peek_config(model: str, revision: str | None) -> dict[str, Any]:
+    """Any model's config.json. Empty if it cannot be read, which is left for the host to report."""
+    from transformers import PreTrainedConfig
+
+    try:
+        return PreTrainedConfig.get_config_dict(model, revision=revision)[0]
+    except (OSError, ValueError):
+        return {}
 
 
 def lacks_tokenizer(model: str | Path) -> bool:
@@ -60,10 +72,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def open_shards(folder: Path) -> dict[str, Shard]:
-    """The shard of each tensor."""
+def open_shards(folder: Path, prefixes: tuple[str, ...] = ("",)) -> dict[str, Shard]:
+    """The shard of each tensor. An index spares opening those with no name under `prefixes`."""
     if (folder / INDEX).exists():
-        return _open_indexed(folder)
+        return _open_indexed(folder, prefixes)
 
     holders: dict[str, Shard] = {}
     for shard in map(Shard, _unindexed_files(folder)):
@@ -76,10 +88,16 @@ def open_shards(folder: Path) -> dict[str, Shard]:
     return holders
 
 
-def _open_indexed(folder: Path) -> dict[str, Shard]:
+def read_index(folder: Path) -> dict[str, str]:
+    """The file of each tensor."""
     files = read_json(folder / INDEX).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
         raise K3Error(f"{folder / INDEX} has no usable weight_map. Download it again.")
+    return files
+
+
+def _open_indexed(folder: Path, prefixes: tuple[str, ...]) -> dict[str, Shard]:
+    files = {name: file for name, file in read_index(folder).items() if name.startswith(prefixes)}
     names = sorted(set(files.values()))
     if outside := [file for file in names if Path(file).is_absolute() or ".." in Path(file).parts]:
         raise K3Error(

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
 
-_VISION = ("vision_tower.", "mm_projector.")
+VISION_PREFIXES = ("vision_tower.", "mm_projector.")
 _LAYER = re.compile(r"layers\.(\d+)\.")
 # `save_pretrained` in transformers files a dense MLP under the name of the mixture.
 _DENSE_AS_MOE = re.compile(r"\.block_sparse_moe\.(?=(gate|up|down)_proj\.)")
@@ -45,7 +45,7 @@ def match_names(config: K3Config, wanted: Collection[str], stored: Iterable[str]
 
 
 def _is_set_aside(config: K3Config, name: str) -> bool:
-    if name.startswith(_VISION) or (config.tied_head and name == "lm_head.weight"):
+    if name.startswith(VISION_PREFIXES) or (config.tied_head and name == "lm_head.weight"):
         return True
     layer = _LAYER.match(name)
     return config.has_draft_layers and layer is not None and int(layer[1]) >= config.num_layers

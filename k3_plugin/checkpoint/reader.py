@@ -8,6 +8,7 @@ from torch import Tensor
 from k3_plugin.checkpoint.folder import open_shards
 from k3_plugin.checkpoint.layout import Part, plan
 from k3_plugin.checkpoint.naming import match_names
+from k3_plugin.checkpoint.shard import Shard
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
 
@@ -22,7 +23,8 @@ class Checkpoint:
         wanted = plan(config)
         self._stored_names = match_names(config, wanted, self._shards)
         for name, part in wanted.items():
-            self._check(name, part)
+            stored_name = self._stored_names[name]
+            check_tensor(self._shards[stored_name], stored_name, part.shape, part.packed)
 
     def read(self, name: str, part: Part) -> Tensor:
         """A view of the mapped shard, so a rank touches only the pages that it uses."""
@@ -35,21 +37,20 @@ class Checkpoint:
         # No kernel reads fp16, and fp32 holds it exactly.
         return tensor.float() if tensor.dtype == torch.float16 else tensor
 
-    def _check(self, name: str, part: Part) -> None:
-        stored_name = self._stored_names[name]
-        shard = self._shards[stored_name]
-        entry = shard.entries[stored_name]
-        dtypes = ("U8",) if part.packed else _FLOATS
-        if entry.dtype not in dtypes:
-            problem = f"has dtype {entry.dtype}, but must be {' or '.join(dtypes)}"
-        elif entry.shape != part.shape and not _is_per_head(name, entry.shape, part.shape[0]):
-            problem = f"has shape {list(entry.shape)}, but config.json calls for {list(part.shape)}"
-        else:
-            return
-        raise K3Error(
-            f"Tensor {stored_name} in {shard.path} {problem}. "
-            "Fetch the checkpoint again, with the config that belongs to it."
-        )
+
+def check_tensor(shard: Shard, name: str, shape: tuple[int, ...], packed: bool = False) -> None:
+    entry = shard.entries[name]
+    dtypes = ("U8",) if packed else _FLOATS
+    if entry.dtype not in dtypes:
+        problem = f"has dtype {entry.dtype}, but must be {' or '.join(dtypes)}"
+    elif entry.shape != shape and not _is_per_head(name, entry.shape, shape[0]):
+        problem = f"has shape {list(entry.shape)}, but config.json calls for {list(shape)}"
+    else:
+        return
+    raise K3Error(
+        f"Tensor {name} in {shard.path} {problem}. "
+        "Fetch the checkpoint again, with the config that belongs to it."
+    )
 
 
 def _is_per_head(name: str, shape: tuple[int, ...], heads: int) -> bool:

@@ -69,6 +69,12 @@ class ImageSettings:
     def tokens(self, size: Size) -> int:
         return math.prod(self.grid(size)) // MERGE**2
 
+    @property
+    def most_tokens(self) -> int:
+        """A bound for any size: rounding and padding add at most MERGE patches to each side."""
+        long, short = self.max_patches_a_side, self.max_patches / self.max_patches_a_side
+        return math.ceil(min((long + MERGE) * (short + MERGE + 1), long * long) / MERGE**2)
+
 
 def patchify(image: Image.Image, settings: ImageSettings) -> tuple[Tensor, tuple[int, int]]:
     """Row-major [patches, 3, P, P] from -1 to 1, and their grid."""

@@ -13,10 +13,11 @@ from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
 from k3_plugin.byte_order_mark import tolerate_in_configs
 from k3_plugin.errors import K3Error
-from k3_plugin.selection import ARCHITECTURES, choose_model
+from k3_plugin.selection import ARCHITECTURES, K3_ARCHITECTURES, choose_model
 from k3_plugin.settings import Settings
 from k3_sglang import logger
 from k3_sglang.compat import hooks
+from k3_sglang.model_config import peek_architecture
 from k3_sglang.offload.config import enable_storage, our_options
 from k3_sglang.server_args import BACKEND, adapt_server_args, names_a_model
 
@@ -45,6 +46,10 @@ def _prepare_process(server_args: Any, role: str) -> None:
         return
 
     tolerate_in_configs()
+    if peek_architecture(args := resolving_view(server_args)) in K3_ARCHITECTURES:
+        from k3_sglang.inputs import prepare_inputs
+
+        prepare_inputs(args, role)
     if role in ("tokenizer", "scheduler"):
         hooks.register_models("k3_sglang.models")
     if role == "scheduler":

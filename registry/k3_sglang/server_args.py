@@ -22,11 +22,18 @@ from k3_plugin.selection import (
     gpu_needed,
 )
 from k3_plugin.settings import Settings
+from k3_plugin.vision.loading import why_blind
 from k3_sglang import logger
 from k3_sglang.cpu import on_our_platform
-from k3_sglang.model_config import find_checkpoint, overrides_for_host, peek_architecture
+from k3_sglang.model_config import (
+    find_checkpoint,
+    overrides_for_host,
+    peek_architecture,
+    stored_config,
+)
 
 BACKEND = "k3_plugin"
+PARSER = "kimi_k3"
 
 # Hits land on SGLang's snapshot grid of 64 tokens, so smaller pages only make tables longer.
 PAGE_SIZE = 64
@@ -81,8 +88,6 @@ def _defaults(args: Any, architecture: str, folder: Path) -> dict[str, Any]:
         "json_model_override_args": overrides_for_host(args, folder),
         "disable_prefill_cuda_graph": True,
     }
-    if architecture in K3_ARCHITECTURES:
-        defaults["language_model_only"] = True
     if args.page_size is None and args.mamba_radix_cache_strategy != "no_buffer":
         chunk = max(args.chunked_prefill_size or 0, 0)
         defaults["page_size"] = math.gcd(PAGE_SIZE, chunk, args.mamba_track_interval or 0)
@@ -90,6 +95,19 @@ def _defaults(args: Any, architecture: str, folder: Path) -> dict[str, Any]:
     if not args.skip_tokenizer_init and lacks_tokenizer(tokenizer):
         logger.info("%s has no tokenizer, so prompts must be token ids", tokenizer)
         defaults["skip_tokenizer_init"] = True
+    if architecture in K3_ARCHITECTURES:
+        defaults |= _k3_defaults(
+            args, chats=not (args.skip_tokenizer_init or lacks_tokenizer(tokenizer))
+        )
+    return defaults
+
+
+def _k3_defaults(args: Any, chats: bool) -> dict[str, Any]:
+    parsers = ("reasoning_parser", "tool_call_parser") if chats else ()
+    defaults: dict[str, Any] = {name: PARSER for name in parsers if getattr(args, name) is None}
+    if not args.language_model_only and (reason := why_blind(*stored_config(args))):
+        logger.info("Images are not served. %s", reason)
+        defaults["language_model_only"] = True
     return defaults
 
 
@@ -160,7 +178,6 @@ _FEATURES_WE_LACK = (
     "enable_lora",
     "lora_paths",
     "is_embedding",
-    "enable_multimodal",
     "encoder_only",
     "language_only",
     "enable_mis",

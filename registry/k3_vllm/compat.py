@@ -40,10 +40,25 @@ def hook_config(
 
         @staticmethod
         def verify_and_update_config(vllm_config: Any) -> None:
-            host.verify_and_update_config(vllm_config)
+            # For K3.1 it would choose a cache that only its own kernels read.
+            if replace_model_hook is None:
+                host.verify_and_update_config(vllm_config)
             after_engine_hook(vllm_config)
 
     MODELS_CONFIG_MAP[architecture] = Hooks
+
+
+def before_engine_args(adjust: Callable[[Any], None]) -> None:
+    """The tool parser is a flag of the server, which no config hook is shown."""
+    from vllm.engine.arg_utils import EngineArgs
+
+    build = EngineArgs.from_cli_args.__func__
+
+    def adjust_and_build(cls: type, args: Any) -> Any:
+        adjust(args)
+        return build(cls, args)
+
+    EngineArgs.from_cli_args = classmethod(adjust_and_build)
 
 
 def before_weight_reload(notify: Callable[[], None]) -> None:
@@ -63,6 +78,19 @@ def hide_quantization(model_config: Any) -> None:
     """vLLM would look for MXFP4 kernels of its own, and refuse a device that has none."""
     model_config.quantization = None
     model_config.model_arch_config.quantization_config = None
+
+
+def stored_config(model_config: Any) -> dict[str, Any]:
+    """config.json as it is stored, before vLLM's config classes have dropped or filled fields."""
+    from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+
+    name = model_config.hf_config_path or model_config.model
+    return get_hf_file_to_dict("config.json", name, model_config.revision) or {}
+
+
+def set_row_width(model_config: Any, width: int) -> None:
+    """vLLM sizes a block from this, and not from the layers' own specs."""
+    model_config.model_arch_config.head_size = width
 
 
 def fit_context_to_memory(model_config: Any) -> None:

@@ -1,25 +1,40 @@
 """Checks and completes vLLM's configuration for our model, before any worker starts."""
 
 import math
+import os
 from pathlib import Path
 
 from vllm.config import CompilationMode, CUDAGraphMode, ModelConfig, VllmConfig
 
-from k3_plugin.checkpoint.folder import lacks_tokenizer
+from k3_plugin.chat.vocabulary import holds_vocabulary
+from k3_plugin.checkpoint.folder import INDEX, lacks_tokenizer, locate
 from k3_plugin.checkpoint.reader import Checkpoint
 from k3_plugin.errors import K3Error
 from k3_plugin.loading import check_dtype
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import check_degrees
+from k3_plugin.vision.loading import Vision, why_blind
+from k3_plugin.vision.pictures import MAX_PIXELS
 from k3_vllm import compat, logger
+from k3_vllm.index_keys import make_room_for_index_keys
 
 # A cache block holds thousands of tokens at K3's widths. Hits land on multiples of this instead.
 PREFIX_MATCH_UNIT = 16
+TOKENIZER_MODE = "k3_plugin"
 
 
 def read_config(model_config: ModelConfig) -> K3Config:
     """From vLLM's copy, so that `--hf-overrides` applies."""
     return K3Config.from_dict(model_config.hf_config.to_dict())
+
+
+def read_vision(model_config: ModelConfig) -> Vision:
+    return Vision.read(_model_folder(model_config), model_config.hf_config.to_dict())
+
+
+def _model_folder(model_config: ModelConfig, weights: bool = False) -> Path:
+    name, revision = model_config.model, model_config.revision
+    return locate(name, revision, token=model_config.hf_token, weights=weights)
 
 
 def expert_groups(vllm_config: VllmConfig) -> int:
@@ -36,9 +51,26 @@ def adapt_model_config(model_config: ModelConfig) -> None:
             "weights as they are stored. Drop the flag."
         )
     compat.hide_quantization(model_config)
+    make_room_for_index_keys(model_config)
     if not model_config.skip_tokenizer_init and lacks_tokenizer(model_config.tokenizer):
         logger.info("%s has no tokenizer, so prompts must be token ids", model_config.tokenizer)
         model_config.skip_tokenizer_init = True
+    if not model_config.skip_tokenizer_init and model_config.tokenizer_mode == "kimi_k3":
+        name, revision = model_config.tokenizer, model_config.tokenizer_revision
+        if holds_vocabulary(locate(name, revision, token=model_config.hf_token, weights=False)):
+            model_config.tokenizer_mode = TOKENIZER_MODE
+    if model_config.multimodal_config and not model_config.multimodal_config.language_model_only:
+        _offer_images(model_config)
+
+
+def _offer_images(model_config: ModelConfig) -> None:
+    # With no index, only the weights themselves say whether there is a tower.
+    folder = _model_folder(model_config, not (_model_folder(model_config) / INDEX).exists())
+    if reason := why_blind(folder, model_config.hf_config.to_dict()):
+        logger.info("Images are not served. %s", reason)
+        model_config.multimodal_config.language_model_only = True
+    # vLLM checks this before it decodes a file.
+    os.environ.setdefault("VLLM_MAX_IMAGE_PIXELS", str(MAX_PIXELS))
 
 
 def adapt_engine_config(vllm_config: VllmConfig) -> None:
@@ -61,6 +93,7 @@ def adapt_engine_config(vllm_config: VllmConfig) -> None:
 def _refuse_unsupported(vllm_config: VllmConfig) -> None:
     model, cache = vllm_config.model_config, vllm_config.cache_config
     parallel, load_format = vllm_config.parallel_config, vllm_config.load_config.load_format
+    images = model.multimodal_config
     native = ("auto", str(model.dtype).removeprefix("torch."))
     asked = {
         f"--load-format {load_format}": load_format not in ("auto", "hf", "safetensors"),
@@ -71,6 +104,8 @@ def _refuse_unsupported(vllm_config: VllmConfig) -> None:
         ),
         f"--runner {model.runner_type}": model.runner_type != "generate",
         "--speculative-config": vllm_config.speculative_config is not None,
+        "--enable-mm-embeds": bool(images and images.enable_mm_embeds),
+        "--mm-encoder-only": bool(images and images.mm_encoder_only),
         "--enable-lora": vllm_config.lora_config is not None,
         "--use-replayssm": cache.use_replayssm,
         "--enable-eplb": parallel.enable_eplb,

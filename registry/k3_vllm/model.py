@@ -1,6 +1,6 @@
 """The model classes that vLLM builds. They translate, and hold no maths."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,16 @@ from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.utils import get_pp_indices
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.mamba_utils import MambaStateCopyFuncCalculator
-from vllm.model_executor.models.interfaces import HasInnerState, IsHybrid, SupportsPP
+from vllm.model_executor.models.interfaces import (
+    HasInnerState,
+    IsHybrid,
+    SupportsMultiModal,
+    SupportsPP,
+)
+from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.sequence import IntermediateTensors
 
+from k3_plugin.chat.segments import MEDIA_PAD
 from k3_plugin.checkpoint.folder import locate
 from k3_plugin.errors import K3Error
 from k3_plugin.loading import load_model
@@ -21,6 +28,7 @@ from k3_plugin.model.stack import K3Model
 from k3_plugin.model.step import Residual
 from k3_plugin.selection import choose_kernels, choose_model
 from k3_plugin.settings import Settings
+from k3_plugin.vision.loading import load_image_encoder
 from k3_vllm import logger
 from k3_vllm.cache_layers import (
     Shapes,
@@ -29,7 +37,8 @@ from k3_vllm.cache_layers import (
     kda_state_dtypes,
     kda_state_shapes,
 )
-from k3_vllm.engine_config import expert_groups, read_config
+from k3_vllm.engine_config import expert_groups, read_config, read_vision
+from k3_vllm.images import DummyImages, ImageInfo, ImageProcessor
 
 
 class KimiLinearForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP):
@@ -54,7 +63,7 @@ class KimiLinearForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP):
             raise K3Error("k3-plugin cannot replace its weights while it runs. Restart the engine.")
         model_config, settings = self.vllm_config.model_config, Settings.from_environment()
         selection = choose_kernels(settings.kernels, self.device)
-        folder = locate(
+        self.folder = locate(
             model_config.model,
             model_config.revision,
             self.vllm_config.load_config.download_dir,
@@ -62,7 +71,7 @@ class KimiLinearForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP):
         )
         tensor = get_tp_group()
         self.core = load_model(
-            folder,
+            self.folder,
             self.k3_config,
             selection.kernels,
             self.device,
@@ -125,8 +134,37 @@ class KimiLinearForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP):
         return MambaStateCopyFuncCalculator.kda_state_copy_func()
 
 
-class KimiK3ForConditionalGeneration(KimiLinearForCausalLM):
-    """Text only: the vision tower is not loaded, and vLLM refuses a request with an image."""
+@MULTIMODAL_REGISTRY.register_processor(ImageProcessor, info=ImageInfo, dummy_inputs=DummyImages)
+class KimiK3ForConditionalGeneration(KimiLinearForCausalLM, SupportsMultiModal):
+    @classmethod
+    def get_placeholder_str(cls, modality: str, i: int) -> str:
+        return MEDIA_PAD
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        super().load_weights(weights)
+        model_config = self.vllm_config.model_config
+        if model_config.supports_multimodal_inputs and self.core.is_first:
+            config = read_vision(model_config).config
+            self.encode_image = load_image_encoder(self.folder, config, self.core)
+
+    def get_language_model(self) -> nn.Module:
+        return self
+
+    def embed_multimodal(self, *, patches: Tensor, grids: Tensor) -> list[Tensor]:
+        images = patches.split(grids.prod(-1).tolist())
+        return list(map(self.encode_image, images, grids.tolist()))
+
+    def embed_input_ids(
+        self,
+        input_ids: Tensor,
+        multimodal_embeddings: Sequence[Tensor] | None = None,
+        *,
+        is_multimodal: Tensor | None = None,
+    ) -> Tensor:
+        rows = self.core.embed(input_ids)
+        if multimodal_embeddings is not None and len(multimodal_embeddings):
+            rows[is_multimodal] = torch.cat(list(multimodal_embeddings))
+        return rows
 
 
 class KimiK31ForConditionalGeneration(KimiK3ForConditionalGeneration):

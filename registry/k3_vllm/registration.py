@@ -5,12 +5,17 @@ from typing import Any
 from vllm import ModelRegistry
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.platforms import current_platform
+from vllm.reasoning import ReasoningParserManager
+from vllm.renderers.registry import RENDERER_REGISTRY
+from vllm.tokenizers import TokenizerRegistry
+from vllm.tool_parsers import ToolParserManager
 
 from k3_plugin.byte_order_mark import tolerate_in_configs
 from k3_plugin.selection import ARCHITECTURES, choose_model
 from k3_plugin.settings import Settings
 from k3_vllm import compat, logger
-from k3_vllm.engine_config import adapt_engine_config, adapt_model_config
+from k3_vllm.engine_config import TOKENIZER_MODE, adapt_engine_config, adapt_model_config
+from k3_vllm.serve_args import PARSER, default_to_parsers
 
 
 def register_models(settings: Settings) -> None:
@@ -32,4 +37,13 @@ def register_models(settings: Settings) -> None:
             ModelRegistry.register_model(architecture, f"k3_vllm.model:{architecture}")
     if choice.ours:
         tolerate_in_configs()
+        _register_chat()
     KVConnectorFactory.register_connector("K3Connector", "k3_vllm.offload.connector", "K3Connector")
+
+
+def _register_chat() -> None:
+    TokenizerRegistry.register(TOKENIZER_MODE, "k3_vllm.tokenizer", "Loader")
+    RENDERER_REGISTRY.register(TOKENIZER_MODE, "vllm.renderers.kimi_k3", "KimiK3Renderer")
+    ReasoningParserManager.register_lazy_module(PARSER, "k3_vllm.parsers", "ReasoningParser")
+    ToolParserManager.register_lazy_module(PARSER, "k3_vllm.parsers", "ToolParser")
+    compat.before_engine_args(default_to_parsers)

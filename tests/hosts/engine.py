@@ -38,6 +38,12 @@ class Engine(Child):
         answers = self.call("generate", prompts=prompts, max_tokens=max_tokens, **sampling)
         return [Answer(*answer) for answer in answers]
 
+    def generate_with_images(self, prompt, files, max_tokens=6):
+        files = [str(file) for file in files]
+        return Answer(
+            *self.call("generate_with_images", prompt=prompt, files=files, max_tokens=max_tokens)
+        )
+
     def generate_with_preemption(self, prompts, max_tokens):
         """Like `generate`, but the host preempts running requests part of the way through."""
         before = self.call("preemptions")

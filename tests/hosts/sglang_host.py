@@ -58,6 +58,10 @@ class Driver:
     def generate(self, prompts, max_tokens, **sampling):
         return [as_answer(output) for output in self.outputs(prompts, max_tokens, sampling)]
 
+    def generate_with_images(self, prompt, files, max_tokens):
+        images = [Path(file).read_bytes() for file in files]
+        return as_answer(self.outputs([prompt], max_tokens, {}, image_data=[images])[0])
+
     def tokens_only(self, prompts, max_tokens):
         """SGLang mixes decodes with a chunk only if none of them wants log-probabilities."""
         outputs = self.outputs(prompts, max_tokens, {}, return_logprob=False)

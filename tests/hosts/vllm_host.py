@@ -73,6 +73,16 @@ class Driver:
         inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
         return self.llm.generate(inputs, self._sampling(max_tokens, sampling), use_tqdm=False)
 
+    def generate_with_images(self, prompt, files, max_tokens):
+        from PIL import Image
+
+        inputs = {"prompt_token_ids": prompt}
+        inputs["multi_modal_data"] = {"image": [Image.open(file) for file in files]}
+        # One name for all, which must not make them one image.
+        inputs["multi_modal_uuids"] = {"image": ["same"] * len(files)}
+        (output,) = self.llm.generate(inputs, self._sampling(max_tokens), use_tqdm=False)
+        return self._answer(output)
+
     def generate_with_preemption(self, prompts, max_tokens):
         engine, finished, preempted = self.llm.llm_engine, {}, set()
         for index, prompt in enumerate(prompts):

@@ -1,12 +1,14 @@
 """The model classes that SGLang builds. They translate, and hold no maths."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.distributed import get_pp_indices
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.managers.mm_utils import pad_mm_tokens, prepare_mm_inputs
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, PPProxyTensors
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.runtime_context import get_parallel, get_server_args
@@ -19,10 +21,11 @@ from k3_plugin.model.stack import K3Model
 from k3_plugin.model.step import Residual
 from k3_plugin.selection import choose_kernels, choose_model
 from k3_plugin.settings import Settings
+from k3_plugin.vision.loading import Vision, load_image_encoder
 from k3_sglang import logger
 from k3_sglang.backends import SglangStep
 from k3_sglang.compat.logits import HeadLogitsProcessor
-from k3_sglang.model_config import find_checkpoint
+from k3_sglang.model_config import find_checkpoint, stored_config
 
 # SGLang's graph runner keeps buffers under these names for what one stage passes to the next.
 RUNNING_SUM, BANK = "hidden_states", "attn_res_bank"
@@ -98,8 +101,49 @@ class KimiLinearForCausalLM(nn.Module):
         return Residual(running_sum, running_sum[:, None][:, :0])
 
 
+@dataclass(frozen=True)
+class _Embeddings:
+    """As much of `nn.Embedding` as SGLang uses."""
+
+    core: K3Model
+    num_embeddings: int
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        return self.core.embed(ids)
+
+
 class KimiK3ForConditionalGeneration(KimiLinearForCausalLM):
-    """Text only: the vision tower is not loaded, and SGLang refuses a request with an image."""
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        super().load_weights(weights)
+        args = resolving_view(get_server_args())
+        if self.core.is_first and not (args.language_model_only or args.disable_multimodal):
+            config = Vision.read(*stored_config(args)).config
+            self.encode_image = load_image_encoder(self.folder, config, self.core)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        forward_batch: ForwardBatch,
+        input_embeds: Tensor | None = None,
+        pp_proxy_tensors: PPProxyTensors | None = None,
+    ) -> LogitsProcessorOutput | PPProxyTensors:
+        if not forward_batch.forward_mode.is_decode() and forward_batch.contains_mm_inputs():
+            input_embeds = prepare_mm_inputs(input_ids, forward_batch, self, {}, self)
+        return super().forward(input_ids, positions, forward_batch, input_embeds, pp_proxy_tensors)
+
+    def pad_input_ids(self, input_ids: Any, mm_inputs: Any) -> Any:
+        return pad_mm_tokens(input_ids, mm_inputs)
+
+    def get_image_feature(self, items: Iterable[Any]) -> Tensor:
+        return torch.cat([self.encode_image(item.feature, item.grid) for item in items])
+
+    def get_input_embeddings(self) -> _Embeddings:
+        return _Embeddings(self.core, self.k3_config.vocab_size)
+
+    @property
+    def pp_group(self) -> Any:
+        return get_parallel().pp_group
 
 
 class KimiK31ForConditionalGeneration(KimiK3ForConditionalGeneration):

@@ -1,0 +1,106 @@
+"""The vocabulary and the chat format, as the transformers tokenizer that both hosts expect."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from transformers import AddedToken, PreTrainedTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from k3_plugin.chat.segments import END_OF_MESSAGE, MEDIA_PAD
+from k3_plugin.chat.vocabulary import RANKS_FILE, SETTINGS_FILE, Vocabulary
+from k3_plugin.chat.xtml import render
+from k3_plugin.checkpoint.folder import read_json
+
+# transformers names a token by a printable stand-in for each of its bytes.
+_SPELLING = {byte: ord(char) for byte, char in bytes_to_unicode().items()}
+_BYTES = {char: byte for byte, char in _SPELLING.items()}
+_CHAT_OPTIONS = ("thinking", "thinking_effort", "tool_choice", "response_format", "image_prompts")
+
+
+class K3Tokenizer(PreTrainedTokenizer):
+    # xgrammar knows a tiktoken vocabulary by this file's name.
+    vocab_files_names: ClassVar = {"vocab_file": RANKS_FILE}
+    model_input_names: ClassVar = ["input_ids", "attention_mask"]
+
+    def __init__(self, folder: Path, **options: Any) -> None:
+        self.vocabulary = Vocabulary.load(folder)
+        self.model = self.vocabulary.encoding  # SGLang reads a token's bytes from here
+        self._names = [
+            self.model.decode_single_token_bytes(id_).decode("latin-1").translate(_SPELLING)
+            for id_ in range(len(self.vocabulary))
+        ]
+        self._ids = {name: id_ for id_, name in enumerate(self._names)}
+        settings = read_json(folder / SETTINGS_FILE)
+        added = {
+            int(id_): AddedToken(
+                token["content"], special=bool(token.get("special")), normalized=False
+            )
+            for id_, token in settings["added_tokens_decoder"].items()
+        }
+        super().__init__(
+            added_tokens_decoder=added,
+            # The file names [EOS], which the model never writes, but which a grammar would force.
+            eos_token=END_OF_MESSAGE,
+            **{role: settings.get(role) for role in ("bos_token", "pad_token", "unk_token")},
+            extra_special_tokens=[token.content for token in added.values() if token.special],
+            special_tokens_pattern="none",
+            clean_up_tokenization_spaces=False,
+            **options,
+        )
+        self.all_special_ids_set = frozenset(self.all_special_ids)
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self._names)
+
+    def get_vocab(self) -> dict[str, int]:
+        return dict(self._ids)
+
+    def encode(self, text: Any, *args: Any, add_special_tokens: bool = True, **options: Any) -> Any:
+        """A raw prompt may spell out markers. Nothing is added to it: K3 takes no BOS."""
+        if isinstance(text, str) and not args and not options:
+            return self.vocabulary.encode(text, markers=True)
+        return super().encode(text, *args, add_special_tokens=add_special_tokens, **options)
+
+    def tokenize(self, text: str, **_: Any) -> list[str]:
+        return [self._names[id_] for id_ in self.vocabulary.encode(text, markers=True)]
+
+    def convert_tokens_to_string(self, tokens: Sequence[str]) -> str:
+        return "".join(tokens).translate(_BYTES).encode("latin-1").decode(errors="replace")
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Any],
+        tools: Sequence[Any] | None = None,
+        *,
+        tokenize: bool = False,
+        add_generation_prompt: bool = True,
+        **options: Any,
+    ) -> Any:
+        """Takes the options of Moonshot's tokenizer. Hosts pass others, meant for Jinja."""
+        chosen = {name: options[name] for name in _CHAT_OPTIONS if options.get(name) is not None}
+        segments = render(
+            conversation,
+            tools,
+            add_generation_prompt=add_generation_prompt,
+            # No text can spell this id, so none can take an image's place.
+            image_slot=MEDIA_PAD,
+            **{"thinking_effort": "max"} | chosen,
+        )
+        if not tokenize:
+            return "".join(segment.text for segment in segments)
+        ids = self.vocabulary.encode_segments(segments)
+        return {"input_ids": ids} if options.get("return_dict") else ids
+
+    def _convert_token_to_id(self, token: str) -> int:
+        return self._ids.get(token, self.unk_token_id)
+
+    def _convert_id_to_token(self, index: int) -> str | None:
+        return self._names[index] if 0 <= index < len(self._names) else None
+
+    def _decode(self, token_ids: Any, skip_special_tokens: bool = False, **_: Any) -> str:
+        """Markers get no spaces around them, as the parsers match them exactly."""
+        ids = [token_ids] if isinstance(token_ids, int) else token_ids
+        skipped = self.all_special_ids_set if skip_special_tokens else ()
+        return self.vocabulary.decode([id_ for id_ in ids if id_ not in skipped])

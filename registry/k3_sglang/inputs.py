@@ -1,0 +1,30 @@
+"""Gives each of SGLang's processes our tokenizer, and our image processor."""
+
+from importlib import import_module
+from typing import Any
+
+from k3_plugin.chat.vocabulary import holds_vocabulary
+from k3_plugin.checkpoint.folder import locate
+from k3_sglang.compat import inputs as compat
+
+_MANAGERS = {"tokenizer": "tokenizer_manager", "scheduler": "scheduler"}
+
+
+def prepare_inputs(args: Any, role: str) -> None:
+    def load_tokenizer(name: str, revision: str | None) -> Any:
+        from k3_plugin.chat.tokenizer import K3Tokenizer
+
+        folder = locate(name, revision, args.download_dir, weights=False)
+        return K3Tokenizer(folder, name_or_path=name) if holds_vocabulary(folder) else None
+
+    def build_image_processor(*arguments: Any, model_config: Any = None, **options: Any) -> Any:
+        from k3_sglang.images import ImageProcessor
+
+        # A scheduler wants one only for rotary positions, which K3 has none of.
+        return ImageProcessor(*arguments, **options) if role == "tokenizer" else None
+
+    compat.supply_tokenizer(load_tokenizer)
+    compat.supply_processor(has_tokenizer=not args.skip_tokenizer_init)
+    if role in _MANAGERS:
+        manager = import_module(f"sglang.srt.managers.{_MANAGERS[role]}")
+        compat.supply_image_processor(manager, build_image_processor)

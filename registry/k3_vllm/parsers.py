@@ -1,0 +1,2 @@
+from vllm.reasoning.kimi_k3_reasoning_parser import KimiK3ReasoningParser as ReasoningParser
+from vllm.tool_parsers.kimi_k3_tool_parser import KimiK3ToolParser as ToolParser

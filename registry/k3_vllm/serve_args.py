@@ -1,0 +1,22 @@
+"""Turns on K3's parsers in `vllm serve`, where the user named none."""
+
+from argparse import Namespace
+
+from k3_plugin.checkpoint.folder import lacks_tokenizer, peek_config
+from k3_plugin.selection import K3_ARCHITECTURES
+
+PARSER = "kimi_k3"
+
+
+def default_to_parsers(args: Namespace) -> None:
+    if not hasattr(args, "tool_call_parser") or args.skip_tokenizer_init:
+        return
+    architectures = peek_config(args.model, args.revision).get("architectures") or ()
+    if lacks_tokenizer(args.tokenizer or args.model) or not set(architectures) & {
+        *K3_ARCHITECTURES
+    }:
+        return
+    structured = args.structured_outputs_config
+    args.reasoning_parser = args.reasoning_parser or structured.reasoning_parser or PARSER
+    if args.tool_call_parser is None:
+        args.tool_call_parser, args.enable_auto_tool_choice = PARSER, True
