@@ -4,44 +4,59 @@ import argparse
 import logging
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
-from k3_plugin.cli import cache_explain, cache_prune, cache_simulate, cache_stats, cache_verify
 from k3_plugin.errors import K3Error
 
-_CACHE_COMMANDS = {
-    "stats": cache_stats,
-    "verify": cache_verify,
-    "prune": cache_prune,
-    "explain": cache_explain,
-    "simulate": cache_simulate,
-}
+# "eval recall" is the module `eval_recall`. Each has `add_arguments(parser)`, `run(args)`, and a
+# docstring that holds a summary, a blank line and examples.
+COMMANDS = (
+    "doctor",
+    "plan",
+    "verify",
+    "eval recall",
+    "inspect",
+    "cache stats",
+    "cache verify",
+    "cache prune",
+    "cache explain",
+    "cache simulate",
+)
+_GROUPS = {"eval": "Measure a server's answers.", "cache": "Look after the tiered cache."}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="k3", description="Tools for serving Kimi K3 with k3-plugin."
-    )
-    groups = parser.add_subparsers(required=True, metavar="COMMAND")
-    cache = groups.add_parser("cache", help="look after the tiered cache").add_subparsers(
-        required=True, metavar="COMMAND"
-    )
-    for name, module in _CACHE_COMMANDS.items():
-        summary, _, example = (module.__doc__ or "").partition("\n\n")
-        command = cache.add_parser(
-            name,
-            help=summary,
-            description=summary,
-            epilog=f"example:\n{example}",
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-        )
-        module.add_arguments(command)
-        command.add_argument("--json", action="store_true", help="print one JSON object")
-        command.set_defaults(run=module.run)
-
-    args = parser.parse_args(arguments)
+    args = _parser().parse_args(arguments)
     logging.basicConfig(format="%(message)s")
     try:
         return args.run(args)
     except K3Error as error:
         print(f"k3: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="k3", description="Tools for serving Kimi K3 with k3-plugin."
+    )
+    groups = {"": parser.add_subparsers(required=True, metavar="COMMAND")}
+    for words in COMMANDS:
+        group, _, name = words.rpartition(" ")
+        if group not in groups:
+            parent = groups[""].add_parser(group, help=_GROUPS[group], description=_GROUPS[group])
+            groups[group] = parent.add_subparsers(required=True, metavar="COMMAND")
+        module = import_module(f"{__name__}.{words.replace(' ', '_')}")
+        summary, _, examples = (module.__doc__ or "").partition("\n\n")
+        command = groups[group].add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog=f"example:\n{examples}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print one JSON object")
+        command.set_defaults(run=module.run)
+    return parser

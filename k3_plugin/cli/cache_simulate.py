@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from k3_plugin.cache.settings import parse_size
-from k3_plugin.cli.common import readable_size
 from k3_plugin.errors import K3Error
+from k3_plugin.reporting.text import readable_size
 
 K3_BYTES_A_TOKEN, K3_SNAPSHOT_BYTES = "27648", "449372160"
 

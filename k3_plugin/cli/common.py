@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from k3_plugin.cache.metrics import CacheFault, Metrics
 from k3_plugin.cache.settings import CacheSettings
 from k3_plugin.errors import K3Error
+from k3_plugin.reporting.text import readable_size
 
 if TYPE_CHECKING:
     from k3_plugin.cache.tiers.folder import Folder
@@ -55,11 +56,3 @@ def show(args: argparse.Namespace, facts: Mapping[str, Any]) -> None:
         elif name.endswith("bytes"):
             value = readable_size(value)
         print(f"{name.replace('_', ' '):21} {value}")
-
-
-def readable_size(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024:
-            return f"{size:.4g} {unit}"
-        size /= 1024
-    return f"{size:.4g} TiB"

@@ -1,0 +1,1 @@
+"""Shows what the model does with a prompt: what it reads, forgets and routes."""

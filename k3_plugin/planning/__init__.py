@@ -1,0 +1,1 @@
+"""Says from a config alone what a deployment needs, and whether it fits."""

@@ -1,0 +1,43 @@
+"""What is asked, and whether a reply answers it."""
+
+import re
+import unicodedata
+from typing import NamedTuple
+
+DEPTHS = (0, 25, 50, 75, 100)  # per cent of the way through a document
+
+
+class Question(NamedTuple):
+    text: str
+    answer: str
+    depth: int | None  # None where the document does not hold the answer
+
+
+class Conversation(NamedTuple):
+    """The document comes with the first question, and each later question is a turn."""
+
+    document: str
+    questions: list[Question]
+    length: int | None = None  # the tokens that were aimed for
+
+
+def position_of(answer: str, text: str) -> float | None:
+    """From 0 to 1. Case and spacing do not count, but 417 is not in 4170, 1,417 or 417.5."""
+    answer, text = _plain(answer).rstrip(".") or ".", _plain(text)
+    before = r"(?<![a-z0-9])" if re.match(r"[a-z0-9]", answer) else ""
+    after = r"(?![a-z0-9])" if re.match(r"[a-z0-9]", answer[-1]) else ""
+    before += r"(?<!\d\.)" if answer[0].isdigit() else ""
+    after += r"(?!\.\d)" if answer[-1].isdigit() else ""
+    found = re.search(before + re.escape(answer) + after, text)
+    return None if found is None else found.start() / max(len(text) - len(answer), 1)
+
+
+def depth_of(answer: str, document: str) -> int | None:
+    if (position := position_of(answer, document)) is None:
+        return None
+    return min(DEPTHS, key=lambda depth: abs(depth - 100 * position))
+
+
+def _plain(text: str) -> str:
+    text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    return re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", text.replace("’", "'"))

@@ -1,0 +1,1 @@
+"""How the `k3` command shows results: in a terminal, and as a web page."""

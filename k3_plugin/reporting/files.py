@@ -1,0 +1,12 @@
+"""Writes the file that `--output` names."""
+
+from pathlib import Path
+
+from k3_plugin.errors import K3Error
+
+
+def write_output(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise K3Error(f"{path} cannot be written: {error.strerror}.") from None

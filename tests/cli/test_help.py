@@ -1,0 +1,50 @@
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from k3_plugin import cli
+from tests.reference_data import ROOT
+
+LIST_IMPORTS = """
+import sys
+before = set(sys.modules)
+from k3_plugin.cli import main
+try:
+    main(["--help"])
+finally:
+    print(*{name.split(".")[0] for name in set(sys.modules) - before}, file=sys.stderr)
+"""
+
+
+def test_help_imports_only_the_standard_library():
+    done = subprocess.run([sys.executable, "-c", LIST_IMPORTS], capture_output=True, text=True)
+    assert done.returncode == 0
+    assert set(done.stderr.split()) - sys.stdlib_module_names == {"k3_plugin"}
+    assert all(words.split()[0] in done.stdout for words in cli.COMMANDS)
+
+
+def assert_parses(example):
+    words = shlex.split(example)
+    cli._parser().parse_args(words[words.index("k3") + 1 :])
+
+
+@pytest.mark.parametrize("command", cli.COMMANDS)
+def test_each_help_has_examples_that_parse(k3, command):
+    status, text = k3(*command.split(), "--help", as_json=False)
+    examples = text.partition("example:\n")[2].splitlines()
+    assert status == 0
+    assert "--json" in text
+    assert examples
+    for example in examples:
+        assert f"k3 {command}" in example
+        assert_parses(example)
+
+
+def test_the_manuals_examples_parse():
+    manual = (ROOT / "docs" / "command.md").read_text().splitlines()
+    examples = [line for line in manual if line.startswith("    k3 ")]
+    assert examples
+    for example in examples:
+        assert_parses(example)

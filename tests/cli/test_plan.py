@@ -1,0 +1,144 @@
+"""`test_servers.py` compares a plan with what each host allocates."""
+
+import json
+
+import pytest
+
+from tests import checkpoints, k31
+from tests.checkpoints import TINY
+from tests.reference_data import reference_file
+
+# K3's published shape, where it bears on the caches.
+MLA_LAYERS = [*range(4, 93, 4), 93]
+K3_CACHES = {
+    "num_hidden_layers": 93,
+    "max_position_embeddings": 2**20,
+    "num_attention_heads": 96,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "linear_attn_config": {
+        "full_attn_layers": MLA_LAYERS,
+        "kda_layers": [n for n in range(1, 94) if n not in MLA_LAYERS],
+        "num_heads": 96,
+        "head_dim": 128,
+        "short_conv_kernel_size": 4,
+    },
+}
+
+
+def config_file(folder, config):
+    (path := folder / "config.json").write_text(json.dumps(config))
+    return path
+
+
+@pytest.fixture
+def deep(tmp_path):
+    return config_file(tmp_path, checkpoints.read_config(**K3_CACHES))
+
+
+def stored_bytes(tensors, padded_heads):
+    """All but the padding of `A_log`, which is never loaded."""
+    return sum(
+        4 * padded_heads if name.endswith("A_log") else tensor.nbytes
+        for name, tensor in tensors.items()
+    )
+
+
+def test_k3s_cache_sizes(k3, deep):
+    _, plan = k3("plan", deep, "--memory", "80GiB", "--context", 2**20)
+    model = plan["model"]
+    assert (model["state_bytes"], model["token_bytes"]) == (449_372_160, 27_648)
+    assert model["sequence_bytes"] == 449_372_160 + 27 * 2**30
+    assert model["all_mla_sequence_bytes"] == 93 * 1152 * 2**20
+
+
+def test_tensor_ranks_share_the_state_but_not_the_mla_cache(k3, deep):
+    one, two = (
+        k3("plan", deep, "--memory", "80GiB", "--tp", tp)[1]["hosts"]["sglang"]["stages"][0]
+        for tp in (1, 2)
+    )
+    assert (one["kda_bytes"], one["mla_bytes"]) == (2 * two["kda_bytes"], two["mla_bytes"])
+
+
+def test_weights_are_the_checkpoints_bytes(k3):
+    _, plan = k3("plan", TINY, "--memory", "1GB", "--pp", 4)
+    assert plan["model"]["weight_bytes"] == stored_bytes(checkpoints.read_tensors(), 4)
+    cuts = {}
+    for name, host in plan["hosts"].items():
+        assert sum(s["weight_bytes"] for s in host["stages"]) == plan["model"]["weight_bytes"]
+        cuts[name] = [stage["first_layer"] for stage in host["stages"]]
+    # The ninth layer goes to vLLM's last stage but one, and to SGLang's last.
+    assert cuts == {"vllm": [0, 2, 4, 7], "sglang": [0, 2, 4, 6]}
+
+
+def test_k31_adds_its_indexer_and_its_keys(k3, tmp_path):
+    _, plan = k3("plan", config_file(tmp_path, k31.config()), "--memory", "1GB")
+    assert plan["model"]["weight_bytes"] == stored_bytes(k31.tensors(), 4)
+    assert plan["model"]["token_bytes"] == 3 * (32 + 8 + 24) * 2
+
+
+def test_the_released_weights(k3):
+    folder = reference_file("kimi-k3")
+    status, plan = k3("plan", folder, "--memory", "80GiB", "--tp", 8, "--ep")
+    assert plan["model"]["weight_bytes"] == 1_560_860_324_864 - 69 * 32 * 4  # A_log's padding
+    assert status == 1
+    (stage,) = plan["hosts"]["vllm"]["stages"]
+    assert stage["weight_bytes"] > 92 * 896 // 8 * 17_547_264
+    assert plan["hosts"]["vllm"]["suggested_layout"] == {"tp": 8, "pp": 3}
+
+
+@pytest.mark.parametrize("host", ["vllm", "sglang"])
+def test_each_limit_is_the_last_that_fits(k3, deep, host):
+    def plan(*flags):
+        usual = ("--memory", "12GiB", "--context", 20_000, "--concurrency", 2)
+        return k3("plan", deep, *usual, *flags)[1]["hosts"][host]
+
+    limits = plan()
+    for name in ("context", "concurrency"):
+        most = limits[f"max_{name}"]
+        assert [plan(f"--{name}", n)["fits"] for n in (most, most + 1)] == [True, False]
+
+    crowded = plan("--concurrency", 12)
+    assert (crowded["fits"], crowded["commands"]) == (False, [])
+    layout = crowded["suggested_layout"]
+    assert plan("--concurrency", 12, "--tp", layout["tp"], "--pp", layout["pp"])["fits"]
+
+
+def test_what_does_not_fit_fails(k3):
+    status, text = k3("plan", TINY, "--memory", "100kB", as_json=False)
+    assert status == 1
+    assert text.count("DOES NOT FIT") == text.count("No layout fits") == 2
+
+
+def test_a_command_for_each_machine(k3, tmp_path):
+    (folder := tmp_path / "my model; v2").mkdir()
+    config_file(folder, checkpoints.read_config())
+    _, plan = k3("plan", folder, "--memory", "1GB", "--tp", 2, "--ep", "--nodes", 2)
+    first, second = plan["hosts"]["vllm"]["commands"]
+    assert first.startswith(f"vllm serve '{folder}' ")
+    assert "--tensor-parallel-size 2 --enable-expert-parallel" in first
+    assert second == first.replace("--node-rank 0", "--node-rank 1") + " --headless"
+    assert "--tp-size 2 --ep-size 2" in plan["hosts"]["sglang"]["commands"][1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--tp", 3], "does not divide"),
+        (["--pp", 10], "more than the model's 9 layers"),
+        (["--nodes", 2], "must divide the 1 ranks"),
+        (["--context", 4097], "limit of 4096"),
+        (["--concurrency", 0], "not a whole number above 0"),
+        (["--memory", 80], "Give a unit"),
+        (["--memory", "plenty"], "is not a size"),
+    ],
+)
+def test_bad_input(k3, flags, cause):
+    status, message = k3("plan", TINY, *flags)
+    assert status == 2
+    assert cause in message
+
+
+def test_a_missing_model(k3, tmp_path):
+    status, message = k3("plan", tmp_path / "absent")
+    assert (status, "absent is not a folder" in message) == (2, True)
