@@ -10,6 +10,7 @@ from tests import checkpoints
 from tests.checkpoints import FIXTURES, PREFIX, Golden
 
 TOP_K = 40
+NAMES = {"architectures": ["KimiK31ForConditionalGeneration"], "model_type": "kimi_k31"}
 
 
 def as_k31(config, **dsa_changes):
@@ -25,7 +26,7 @@ def as_k31(config, **dsa_changes):
         "index_topk_freq": 1,
         "index_skip_topk_offset": 1,
     } | dsa_changes
-    return config | {"architectures": ["KimiK31ForConditionalGeneration"], "model_type": "kimi_k31"}
+    return config | NAMES
 
 
 def config(**dsa_changes):

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from k3_kernels.experts import Expert
+from k3_kernels.indexer.attend import attend_selected
 from k3_kernels.kernel_set import load_kernels
 from k3_kernels.routing import Routing
 from tests.kernels.checks import assert_close, int32
@@ -87,6 +88,29 @@ def test_mla(kernels, reference, make, capture, captured_length):
     expected = deepcopy(step)
     assert_close(replay()[:2], reference.mla(*expected)[:2], BF16)
     assert torch.equal(step.cache.pages, expected.cache.pages)
+
+
+def test_sparse_mla(kernels, reference, make, capture):
+    step = make.mla([1] * 4, past=599, page_size=48)
+    step.sequences.lengths.fill_(1)
+    sequences = replace(step.sequences, max_length=1)
+    query, weights, rows = (make.activations(4, *shape) for shape in ([16, 16], [16], [96]))
+    pages = make.activations(*step.cache.pages.shape[:2], 96)
+
+    def forward(kernels, pages):
+        cache = replace(step.cache, pages=pages)
+        picked = kernels.select(query, weights, rows, cache, sequences, 20)
+        latents = pages[..., :80]
+        return attend_selected(kernels.mla, step.query, step.kv_b, step.gate, latents, picked)
+
+    replay = capture(lambda: forward(kernels, pages))
+    become_two_sequences(sequences, [600, 2])
+    step.cache.page_table[1::2] = 2**30
+    for x in (query, weights, rows):
+        x.normal_()
+    expected = pages.clone()
+    assert_close(replay()[:2], forward(reference, expected)[:2], BF16)
+    assert torch.equal(pages, expected)
 
 
 def test_attn_res(kernels, reference, make, capture):

@@ -27,6 +27,7 @@ with mock.patch("k3_kernels.library.library_op", return_value=lambda launch: lau
     from k3_kernels.activation.triton import activate
     from k3_kernels.attn_res.triton import Stream
     from k3_kernels.experts.triton import run_experts
+    from k3_kernels.indexer.attend import attend_selected
     from k3_kernels.indexer.triton import select
     from k3_kernels.kda.triton import kda
     from k3_kernels.mla.triton import mla
@@ -70,7 +71,8 @@ def run_indexer(make, ranks):
         tokens, width = len(step.query), step.latent.shape[1] + 128
         cache = replace(step.cache, pages=make.activations(*step.cache.pages.shape[:2], width))
         query, rows = make.activations(tokens, 32, 128), make.activations(tokens, width)
-        select(query, make.activations(tokens, 32), rows, cache, step.sequences, 2048)
+        picked = select(query, make.activations(tokens, 32), rows, cache, step.sequences, 2048)
+        attend_selected(mla, step.query, step.kv_b, step.gate, cache.pages[..., :-128], picked)
 
 
 def run_moe(make, ranks):

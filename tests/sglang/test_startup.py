@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from tests import checkpoints
+from tests import checkpoints, k31
 from tests.checkpoints import PREFIX, TINY
 from tests.hosts.process import run
 from tests.vllm.plugins import install
@@ -99,6 +99,13 @@ def test_the_caller_of_engine_gets_the_cause(tmp_path):
         f"lacks tensor {norm}": written("less", tensors=tensors),
         "leave a gap: layer 2": written("gap", gap),
         "quant_method is 'awq'": written("awq", awq),
+        "dsa_config is missing": written("dense", checkpoints.read_config() | k31.NAMES),
+        "index_kpool is an option": written("pool", k31.config(index_kpool=4), k31.tensors()),
+        "cannot store the index keys of SGLang's own Kimi K3.1": {
+            "model_path": str(k31.write(tmp_path / "k31")),
+            "device": "cuda",
+            "K3_CACHE_DIR": str(tmp_path),
+        },
         "hidden_act is 'gelu'": flags(
             json_model_override_args='{"text_config": {"hidden_act": "gelu"}}'
         ),

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from k3_plugin.selection import ARCHITECTURES
-from tests import checkpoints
+from tests import checkpoints, k31
 from tests.checkpoints import PREFIX, TINY
 from tests.hosts.process import run
 from tests.vllm import plugins
@@ -86,6 +86,8 @@ def test_the_caller_of_llm_gets_the_cause(tmp_path):
         ),
         "leave a gap: layer 2": written("gap", gap),
         "quant_method is 'awq'": written("awq", awq),
+        "dsa_config is missing": written("dense", checkpoints.read_config() | k31.NAMES),
+        "index_kpool is an option": written("pool", k31.config(index_kpool=4), k31.tensors()),
         "cannot run in float16": flags(dtype="float16"),
         "--quantization fp8": flags(quantization="fp8"),
         "--load-format dummy": flags(load_format="dummy"),
@@ -103,6 +105,13 @@ def test_the_caller_of_llm_gets_the_cause(tmp_path):
     for expected, message in messages.items():
         assert message.startswith("K3Error: ")
         assert expected in message
+
+
+def test_the_tiered_cache_refuses_vllms_own_k31(tmp_path):
+    env = plugins.install_platform(tmp_path, "accelerator")
+    case = {"model": str(k31.write(tmp_path / "k31")), "skip_tokenizer_init": True}
+    messages, _ = probe("refusals", json.dumps({"own": case}), K3_CACHE_DIR=str(tmp_path), **env)
+    assert "cannot store the index keys of vLLM's own Kimi K3.1" in messages["own"]
 
 
 def test_another_model_is_told_why_it_cannot_run_here(tmp_path):
