@@ -12,10 +12,10 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo demo-sglang test lint vllm sglang servers
 
 demo: vllm
-	$(BIN)/python examples/offline_vllm.py
+	$(BIN)/python -m demo
 
 demo-sglang: sglang
-	$(VENVS)/sglang/bin/python examples/offline_sglang.py
+	$(VENVS)/sglang/bin/python -m demo --host sglang
 
 test: $(VENVS)/vllm/.dev sglang servers
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadscope $(ARGS)

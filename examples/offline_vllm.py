@@ -2,7 +2,7 @@
 
     python examples/offline_vllm.py [MODEL] [--prompt TEXT]
 
-The default model is a tiny K3 with random weights and no tokenizer, so it answers in token ids.
+With no MODEL it chats with the demo model. Another is given the raw prompt, or else token ids.
 """
 
 import argparse
@@ -10,22 +10,26 @@ from pathlib import Path
 
 from vllm import LLM, SamplingParams
 
-TINY_K3 = Path(__file__).resolve().parents[1] / "tests" / "fixtures" / "tiny-k3-wide"
+DEMO = str(Path(__file__).resolve().parents[1] / "demo" / "model")
+FACTS = "Alice lives in Oslo. David lives in Athens. " + "The morning was quiet. " * 20
+CHAT = [{"role": "user", "content": f"{FACTS}Where does Alice live?"}]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", nargs="?", default=str(TINY_K3), help="a folder or a hub name")
+    parser.add_argument("model", nargs="?", default=DEMO, help="a folder or a hub name")
     parser.add_argument("--prompt", help="text, for a model that has a tokenizer")
     parser.add_argument("--trust-remote-code", action="store_true")
     args = parser.parse_args()
 
     llm = LLM(args.model, trust_remote_code=args.trust_remote_code)
-    prompt = args.prompt or {"prompt_token_ids": list(range(200))}
+    ids, sampling = list(range(200)), SamplingParams(temperature=0, max_tokens=12)
+    if args.model == DEMO:
+        sampling = SamplingParams(temperature=0, max_tokens=12, stop="<|close|>")
+        ids = llm.get_tokenizer().apply_chat_template(CHAT, tokenize=True, thinking=False)
+    prompt = args.prompt or {"prompt_token_ids": ids}
     for run in ("cold", "warm"):
-        (result,) = llm.generate(
-            prompt, SamplingParams(temperature=0, max_tokens=12), use_tqdm=False
-        )
+        (result,) = llm.generate(prompt, sampling, use_tqdm=False)
         answer = result.outputs[0].text or list(result.outputs[0].token_ids)
         cached, total = result.num_cached_tokens, len(result.prompt_token_ids)
         print(f"{run}: {cached} of {total} prompt tokens from the cache -> {answer}")

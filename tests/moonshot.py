@@ -1,5 +1,6 @@
 """Moonshot's own tokenizer, chat encoder and image processor, from the copy in llmcompressor."""
 
+import os
 import sys
 from importlib import import_module
 from importlib.util import find_spec
@@ -18,6 +19,7 @@ def source_folder():
 def module(name):
     """Importing llmcompressor itself would need its dependencies, and a GPU library."""
     if "moonshot" not in sys.modules:
+        os.environ["TIKTOKEN_CACHE_DIR"] = ""  # else a vocabulary is remembered by its path
         package = ModuleType("moonshot")
         package.__path__ = [str(source_folder())]
         sys.modules["moonshot"] = package

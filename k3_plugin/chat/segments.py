@@ -1,5 +1,6 @@
 """The pieces of an XTML prompt. Each is tokenised alone, so content can never form a marker."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -7,6 +8,8 @@ OPEN, CLOSE, SEP, END_OF_MESSAGE = "<|open|>", "<|close|>", "<|sep|>", "<|end_of
 MEDIA_PAD = "<|media_pad|>"
 # Ordinary text to the tokenizer. It stands for an image whose size is not yet known.
 IMAGE_PLACEHOLDER = "<|kimi_image_placeholder|>"
+
+_CUT_TAG = re.compile(r"<\|(?:open|close)\|>[a-z]*\Z")
 
 
 class Segment(NamedTuple):
@@ -37,3 +40,8 @@ def turn(body: Iterable[Segment], /, **attributes: object) -> Iterator[Segment]:
 def image_prompt(width: int, height: int, pads: int = 1) -> str:
     """The size is the image's own, before any resizing."""
     return f"<|media_begin|>image {width}x{height}<|media_content|>{MEDIA_PAD * pads}<|media_end|>"
+
+
+def without_cut_tag(output: str) -> str:
+    """Drops the start of a tag that the model ran out of tokens in."""
+    return _CUT_TAG.sub("", output)

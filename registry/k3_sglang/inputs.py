@@ -1,4 +1,4 @@
-"""Gives each of SGLang's processes our tokenizer, and our image processor."""
+"""Gives each of SGLang's processes our tokenizer, image processor and mended parser."""
 
 from importlib import import_module
 from typing import Any
@@ -28,3 +28,7 @@ def prepare_inputs(args: Any, role: str) -> None:
     if role in _MANAGERS:
         manager = import_module(f"sglang.srt.managers.{_MANAGERS[role]}")
         compat.supply_image_processor(manager, build_image_processor)
+    if role == "tokenizer":
+        from k3_sglang.parsers import mend_parser
+
+        mend_parser()

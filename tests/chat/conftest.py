@@ -1,7 +1,8 @@
 import pytest
 
+from demo import MODEL as DEMO
 from k3_plugin.chat.tokenizer import K3Tokenizer
-from tests.reference_data import DEMO, reference_file
+from tests.reference_data import reference_file
 
 
 @pytest.fixture(scope="session", params=["demo", "released"])

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from demo import MODEL as DEMO
 from k3_plugin import K3Error
 from k3_plugin.chat.instructions import MAX_JSON_DEPTH
 from k3_plugin.chat.segments import IMAGE_PLACEHOLDER
@@ -12,7 +13,6 @@ from k3_plugin.chat.vocabulary import Vocabulary
 from k3_plugin.chat.xtml import render
 from k3_plugin.errors import RequestError
 from tests.checkpoints import resave_as_notepad
-from tests.reference_data import DEMO
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

@@ -125,7 +125,8 @@ def wait_for(condition):
 class Api:
     ENV: ClassVar = {RENDEZVOUS: "file:///proc/self/cwd/rendezvous"}
 
-    REPORTING_FLAGS = ("--enable-metrics",)
+    REPORTING_FLAGS = ("--enable-metrics", "--enable-cache-report")
+    UNCOUNTED_PROMPT_TOKENS = 3  # the tag that opens the thought
 
     def __init__(self, http):
         self.http = http
@@ -176,3 +177,48 @@ class Api:
     def _body(prompt, max_tokens):
         sampling = {"temperature": 0, "max_new_tokens": max_tokens}
         return {"input_ids": prompt, "sampling_params": sampling}
+
+
+class Parser:
+    """The server's reasoning parser, and its tool parser if the request has tools."""
+
+    def __init__(self, tokenizer):
+        from k3_sglang.parsers import mend_parser
+
+        mend_parser()
+        self.tokenizer = tokenizer
+
+    def whole(self, text, ids, thinking, tools):
+        reasoner, caller = self._start(thinking, tools, streaming=False)
+        reasoning, content = reasoner.parse_non_stream(text)
+        calls = []
+        if caller and caller.has_tool_call(content):
+            content, calls = caller.parse_non_stream(content)
+        return [(reasoning, content, self._parts(calls))]
+
+    def stream(self, steps, thinking, tools):
+        reasoner, caller = self._start(thinking, tools, streaming=True)
+        for number, (text, _) in enumerate(steps, 1):
+            parts = [reasoner.parse_stream_chunk(text)]
+            if finished := number == len(steps):
+                parts.append(reasoner.parse_stream_end())
+            reasoning, rest = ("".join(filter(None, side)) for side in zip(*parts, strict=True))
+            yield reasoning, "", []
+            segments = (
+                caller.parse_stream_segments(rest, finished=finished) if caller else [(rest, [])]
+            )
+            for content, calls in segments:
+                yield "", content, self._parts(calls)
+
+    def _start(self, thinking, tools, streaming):
+        from sglang.srt.entrypoints.openai.protocol import Tool
+        from sglang.srt.function_call.function_call_parser import FunctionCallParser
+        from sglang.srt.parser.reasoning_parser import ReasoningParser
+
+        options = {"tokenizer": self.tokenizer, "tool_call_parser_active": bool(tools)}
+        reasoner = ReasoningParser("kimi_k3", streaming, thinking, **options)
+        return reasoner, tools and FunctionCallParser([Tool(**tool) for tool in tools], "kimi_k3")
+
+    @staticmethod
+    def _parts(calls):
+        return [(call.tool_index, call.name, call.parameters) for call in calls]

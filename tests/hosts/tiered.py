@@ -17,6 +17,7 @@ from tests.hosts.server import Server
 class TieredServer(Server):
     def __init__(self, host, model, folder, env=None, flags=(), **options):
         self.model, self.folder = model, folder
+        self.dtype = options.get("dtype", "float32") or "bfloat16"
         reporting = import_module(f"tests.hosts.{host}_host").Api.REPORTING_FLAGS
         env = {"K3_CACHE_DIR": str(folder)} | (env or {})
         super().__init__(host, model, env, [*reporting, *flags], **options)
@@ -51,7 +52,7 @@ class TieredServer(Server):
     def view(self, folder=None, **settings):
         """Another handle on the server's store, keyed with no help from the host."""
         config = cache_config(read_json(self.model / "config.json"))
-        identity = identify(self.model, config, self.folder, "float32")
+        identity = identify(self.model, config, self.folder, self.dtype)
         return Node(folder or self.folder, identity, **settings)
 
     def file(self, prompt, kind):

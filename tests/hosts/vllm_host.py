@@ -143,6 +143,7 @@ class Api:
 
     # With these, `complete` reports cached tokens and /metrics is served.
     REPORTING_FLAGS = ("--enable-prompt-tokens-details",)
+    UNCOUNTED_PROMPT_TOKENS = 0
 
     def __init__(self, http):
         self.http = http
@@ -194,3 +195,39 @@ class Api:
     def _body(prompt, max_tokens):
         greedy = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
         return {"prompt": prompt, "max_tokens": max_tokens, **greedy}
+
+
+class Parser:
+    """What the server builds for each chat request."""
+
+    def __init__(self, tokenizer):
+        from vllm.parser.parser_manager import ParserManager
+        from vllm.plugins import load_general_plugins
+
+        load_general_plugins()
+        self.tokenizer = tokenizer
+        self.build = ParserManager.get_parser("kimi_k3", "kimi_k3", enable_auto_tools=True)
+
+    def whole(self, text, ids, thinking, tools):
+        parser, request, _ = self._start(thinking, tools)
+        reasoning, content, calls = parser.parse(text, request, True, ids)
+        return [(reasoning, content, [(i, c.name, c.arguments) for i, c in enumerate(calls or ())])]
+
+    def stream(self, steps, thinking, tools):
+        parser, request, prompt = self._start(thinking, tools)
+        for number, (text, ids) in enumerate(steps, 1):
+            if delta := parser.parse_delta(
+                text, ids, request, prompt, finished=number == len(steps)
+            ):
+                calls = [(c.index, c.function.name, c.function.arguments) for c in delta.tool_calls]
+                yield delta.reasoning, delta.content, calls
+
+    def _start(self, thinking, tools):
+        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+
+        messages = [{"role": "user", "content": "Hi"}]
+        request = ChatCompletionRequest(messages=messages, **{"tools": tools} if tools else {})
+        options = {"thinking": thinking}
+        prompt = self.tokenizer.apply_chat_template(messages, tokenize=True, **options)
+        parser = self.build(self.tokenizer, request.tools, chat_template_kwargs=options)
+        return parser, request, prompt

@@ -9,12 +9,13 @@ import pytest
 import torch
 from PIL import Image
 
+from demo import MODEL as DEMO
 from k3_plugin.errors import RequestError
 from k3_plugin.vision.pictures import prepare_pictures
 from k3_plugin.vision.preprocess import ImageSettings, normalize
 from tests import moonshot
 from tests.pictures import encoded, noise
-from tests.reference_data import DEMO, reference_file
+from tests.reference_data import reference_file
 
 RELEASED = ImageSettings()
 # So that small files are resized too.
@@ -129,7 +130,7 @@ def test_a_broken_file_is_named(file, cause):
 
 def test_limits_apply_before_anything_is_decoded():
     """Each file is only a header, so decoding it would fail in another way."""
-    with pytest.raises(RequestError, match="is 9000x9000, but .* 80,000,000 pixels"):
+    with pytest.raises(RequestError, match=r"is 9000x9000, but .* 80,000,000 pixels"):
         prepare(encoded(Image.new("1", (9000, 9000)))[:100])
     with pytest.raises(RequestError, match="take 200 tokens, but the context length is 200"):
         prepare(*[encoded(noise((280, 280)))[:100]] * 2, context=200)

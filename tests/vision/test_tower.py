@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from demo import MODEL as DEMO
 from k3_plugin import K3Error
 from k3_plugin.chat.vocabulary import Vocabulary
 from k3_plugin.errors import RequestError
@@ -14,7 +15,7 @@ from k3_plugin.vision.loading import why_blind
 from k3_plugin.vision.prompt import frame_images
 from tests import checkpoints
 from tests.checkpoints import TINY
-from tests.reference_data import DEMO, reference_file
+from tests.reference_data import reference_file
 from tests.vision.reference import Seer
 
 GOLDEN, IMAGE = load_file(TINY / "golden.safetensors"), TINY / "image.png"
