@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import openai
 
 from demo import MODEL, quiz
-from demo.server import serve
 from k3_plugin.cache.explain import explain
 from k3_plugin.cache.identify import cache_config, identify
 from k3_plugin.cache.metrics import Metrics
@@ -22,6 +21,7 @@ from k3_plugin.cache.store import Store
 from k3_plugin.chat.vocabulary import Vocabulary
 from k3_plugin.chat.xtml import render
 from k3_plugin.checkpoint.folder import read_json
+from k3_plugin.probing.launch import HOSTS, find_host, launch
 
 DOCUMENTS, DOCUMENT_TOKENS = 3, 2000
 
@@ -35,7 +35,7 @@ class Answer(NamedTuple):
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m demo", description=__doc__)
-    parser.add_argument("--host", choices=["vllm", "sglang"], default="vllm")
+    parser.add_argument("--host", choices=HOSTS, default="vllm")
     host = parser.parse_args().host
 
     warm_up, *readings = (quiz.reading(seed, DOCUMENT_TOKENS) for seed in range(DOCUMENTS + 1))
@@ -43,16 +43,17 @@ def main() -> None:
     print(textwrap.indent(textwrap.fill(readings[0].document[:300] + " ...", 88), "    "))
 
     runs = []
-    with tempfile.TemporaryDirectory() as name:
-        cache, log = Path(name, "cache"), Path(name, "log")
+    with tempfile.TemporaryDirectory() as cache:
         for step in ("Starting {} with an empty cache", "Killed it. Starting {} again"):
             print(f"\n{step.format(host)}, which takes about half a minute.", flush=True)
-            with serve(host, MODEL, cache, log) as url:
+            with launch(find_host(host), MODEL, {"K3_CACHE_DIR": cache}) as server:
                 direct = openai.DefaultHttpxClient(trust_env=False)
-                client = openai.OpenAI(base_url=url, api_key="none", http_client=direct)
+                client = openai.OpenAI(
+                    base_url=f"{server.url}/v1", api_key="none", http_client=direct
+                )
                 ask(client, warm_up)  # a server's first request is slow for other reasons
                 runs.append([show(reading, ask(client, reading)) for reading in readings])
-                wait_until_stored(cache, readings)
+                wait_until_stored(Path(cache), readings)
 
     cold, warm = (sum(answer.seconds for answer in run) * 1000 for run in runs)
     restored = sum(answer.restored_tokens for answer in runs[1])

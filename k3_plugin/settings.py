@@ -8,18 +8,21 @@ from k3_plugin.errors import K3Error
 
 PluginMode = Literal["auto", "on", "off"]
 KernelChoice = Literal["auto", "reference", "cpu", "triton"]
+Projections = Literal["exact", "int8"]
 
 
 @dataclass(frozen=True)
 class Settings:
     plugin: PluginMode = "auto"
     kernels: KernelChoice = "auto"
+    projections: Projections = "exact"
 
     @classmethod
     def from_environment(cls) -> "Settings":
         return cls(
             plugin=cast(PluginMode, _choice("K3_PLUGIN", get_args(PluginMode))),
             kernels=cast(KernelChoice, _choice("K3_KERNELS", get_args(KernelChoice))),
+            projections=cast(Projections, _choice("K3_PROJECTIONS", get_args(Projections))),
         )
 
 
