@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from k3_kernels.experts import Expert, Matrix
+from k3_kernels.experts import Expert, Matrix, Paged
 from k3_plugin.model.config import MoeConfig
 from k3_plugin.model.source import Source
 
@@ -54,6 +54,7 @@ class Moe:
             [Expert(gate=matrix(e, "w1"), up=matrix(e, "w3"), down=matrix(e, "w2")) for e in held],
             source.device,
         )
+        self.read_ahead = self.experts.read_ahead if isinstance(self.experts, Paged) else None
 
     def __call__(self, x: Tensor) -> Tensor:
         config, kernels = self.config, self.kernels
@@ -61,9 +62,11 @@ class Moe:
         ids, weights = kernels.route(logits, self.router_bias, config.routing)
         if self.first_expert:
             ids = ids - self.first_expert
+        if self.read_ahead:
+            self.read_ahead(ids)  # the disk works while the dense products run
+        shared = self.shared.partial_sum(x) if self.shared else None
         z = self.to_latent(x) if config.latent_size else x
         routed = kernels.run_experts(z, self.experts, ids, weights, self.activation)
-        shared = self.shared.partial_sum(x) if self.shared else None
 
         if not config.latent_size:
             return self.all_reduce(routed if shared is None else routed + shared)

@@ -7,7 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from k3_kernels.cpu_options import int8_product
 from k3_kernels.kernel_set import KernelSet
+from k3_kernels.pages import release
+from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import Collectives, Placement
 
@@ -27,6 +30,14 @@ class Source:
     dtype: torch.dtype
     read: Callable[[str], Tensor]
     prefix: str = ""
+    int8: bool = False  # rounds what `linear` and `linears` read; a `matrix` stays exact
+
+    def __post_init__(self) -> None:
+        if self.int8 and not self._maps_weights:
+            raise K3Error(
+                f"int8 projections run only on a CPU, with the cpu or reference kernels, and not "
+                f"with {self.kernels.name} on {self.device}. Turn them off."
+            )
 
     def under(self, name: str) -> "Source":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -42,13 +53,19 @@ class Source:
         return weight if self._maps_weights else weight.to(self.device, self.dtype).contiguous()
 
     def linear(self, name: str) -> Callable[[Tensor], Tensor]:
-        return partial(self.kernels.linear, weight=self.matrix(name))
+        weight = self.matrix(name)
+        if not self.int8:
+            return partial(self.kernels.linear, weight=weight)
+        product = int8_product(self.kernels, weight)
+        release(weight)
+        return product
 
     def linears(self, *names: str) -> Callable[[Tensor], Sequence[Tensor]]:
         """Several maps of one input. Where weights are copied anyway, they become one product."""
-        linear, weights = self.kernels.linear, [self.matrix(name) for name in names]
         if self._maps_weights:
-            return lambda x: [linear(x, weight) for weight in weights]
+            products = [self.linear(name) for name in names]
+            return lambda x: [product(x) for product in products]
+        linear, weights = self.kernels.linear, [self.matrix(name) for name in names]
         sizes = [len(weight) for weight in weights]
         padding = weights[0].new_zeros(-sum(sizes) % _ROW_ALIGNMENT, weights[0].shape[1])
         joined = torch.cat([*weights, padding])

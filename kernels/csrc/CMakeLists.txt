@@ -44,8 +44,8 @@ install(TARGETS k3_cpu LIBRARY DESTINATION k3_kernels)
 function(add_instruction_set name)
   add_library(${name} OBJECT
     ops/attn_res.cpp ops/experts.cpp ops/kda.cpp ops/limits.cpp ops/linear.cpp ops/mla.cpp
-    ops/mla_attend.cpp ops/product.cpp ops/product_blocked.cpp ops/product_streamed.cpp
-    ops/rowwise.cpp ops/table.cpp)
+    ops/mla_attend.cpp ops/product.cpp ops/product_blocked.cpp ops/product_buffered.cpp
+    ops/product_streamed.cpp ops/quantize.cpp ops/routing.cpp ops/rowwise.cpp ops/table.cpp)
   target_compile_definitions(${name} PRIVATE K3_ISA=${name} K3_ISA_HEADER="simd/${name}.h")
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(k3_cpu PRIVATE ${name})

@@ -87,9 +87,11 @@ K3_EXPORT bool k3_has_bf16_products() {
   }
 
 K3_EXPORT_OP(linear)
+K3_EXPORT_OP(quantize)
 K3_EXPORT_OP(rms_norm)
 K3_EXPORT_OP(activate)
 K3_EXPORT_OP(attn_res)
+K3_EXPORT_OP(route)
 K3_EXPORT_OP(experts)
 K3_EXPORT_OP(kda)
 K3_EXPORT_OP(mla)

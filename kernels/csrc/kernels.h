@@ -9,6 +9,12 @@ namespace k3 {
 
 struct LinearArgs {
   Tensor out, x, weight;
+  Tensor scales;  // of an int8 weight
+  Index invariant;
+};
+
+struct QuantizeArgs {
+  Tensor values, scales, weight;
 };
 
 struct NormArgs {
@@ -34,11 +40,19 @@ struct AttnResArgs {
   double eps;
 };
 
+struct RouteArgs {
+  Tensor ids, weights, logits, bias;
+  Index groups, top_groups, renormalize;
+  double scale;
+};
+
 struct ExpertsArgs {
-  Tensor out, x, ids, weights;
+  Tensor totals;  // fp32, and added to, so that calls on runs of experts equal one call on all
+  Tensor x, ids, weights;
   Tensor addresses;  // int64 [experts, gate | up | down, values | stride | scales | stride]
+  Tensor arriving;   // uint8 [experts]: those that are still being read from disk, if any
   Dtype dtype;       // of the values; uint8 is MXFP4
-  Index inner;
+  Index inner, invariant;
   Caps caps;
 };
 
@@ -90,9 +104,11 @@ struct FmaLimitArgs {
 struct Kernels {
   const char* name;
   void (*linear)(const LinearArgs&, int threads);
+  void (*quantize)(const QuantizeArgs&, int threads);
   void (*rms_norm)(const NormArgs&, int threads);
   void (*activate)(const ActivationArgs&, int threads);
   void (*attn_res)(const AttnResArgs&, int threads);
+  void (*route)(const RouteArgs&, int threads);
   void (*experts)(const ExpertsArgs&, int threads);
   void (*kda)(const KdaArgs&, int threads);
   void (*mla)(const MlaArgs&, int threads);

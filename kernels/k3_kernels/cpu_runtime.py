@@ -20,7 +20,14 @@ ISA_NAMES = ("avx512", "avx2", "portable")
 FLOATS = (torch.bfloat16, torch.float32)
 
 # These follow `Dtype` and `Tensor` in tensor.h, and `Status` in api.cpp.
-DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.uint8: 2, torch.int32: 3, torch.int64: 4}
+DTYPE_CODES = {
+    torch.float32: 0,
+    torch.bfloat16: 1,
+    torch.uint8: 2,
+    torch.int32: 3,
+    torch.int64: 4,
+    torch.int8: 5,
+}
 _TENSOR = struct.Struct("Pq4q4q")
 _ERRORS = {1: ValueError, 2: MemoryError, 3: KernelsUnavailableError}
 

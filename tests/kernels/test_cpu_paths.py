@@ -5,11 +5,10 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from k3_kernels import cpu_runtime
 from k3_kernels.activation import Activation
 from k3_kernels.experts import Expert, Matrix
-from k3_kernels.kernel_set import load_kernels
-from tests.kernels import oracles
+from k3_kernels.routing import Routing
+from tests.kernels import oracles, test_experts
 from tests.kernels.checks import assert_close, exact, int32, random
 from tests.kernels.test_attn_res import check_stream
 from tests.kernels.test_experts import SITU, dense, random_matrix
@@ -29,21 +28,9 @@ quick = settings(
 )
 
 
-@pytest.fixture(params=cpu_runtime.ISA_NAMES)
-def kernels(request, monkeypatch):
-    if request.param not in cpu_runtime.supported_isas():
-        pytest.skip(f"this CPU has no {request.param}")
-    monkeypatch.setenv("K3_CPU_ISA", request.param)
-    loaded = load_kernels("cpu", CPU)
-    assert loaded.description.startswith(f"cpu ({request.param},")
-    return loaded
-
-
 @pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
+def kernels(isa_kernels):
+    return isa_kernels
 
 
 def check_linear(kernels, dtype, weight_dtype, tokens, outputs, inputs):
@@ -83,8 +70,8 @@ def check_kda(kernels, dtype, count, snapshot_after, **shape):
     layer.assert_slot(4, after[1 + snapshot_after])
 
 
-# Token tiles of 1 to 4; the change of method at 20; half and whole panels; batches of 320.
-@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 20, 21, 24, 25, 32, 33, 48, 49, 320, 321, 700])
+# Bands of 1 to 6; the change of method at 20; half and whole panels; batches of 320.
+@pytest.mark.parametrize("tokens", [*range(1, 22), 24, 25, 32, 33, 48, 49, 320, 321, 700])
 def test_linear_over_token_counts(kernels, dtype, tokens):
     check_linear(kernels, dtype, dtype, tokens, 29, 545)
 
@@ -114,7 +101,7 @@ def test_weights_may_start_at_any_byte(kernels, dtype, tokens):
 
 @pytest.mark.parametrize("form", ["mxfp4", torch.bfloat16, torch.float32])
 def test_experts_with_every_load_and_several_waves(kernels, dtype, form):
-    loads = torch.tensor([1, 2, 0, 3, 4, 7, 20, 21, 33, 320, 321, 700])
+    loads = torch.tensor([1, 2, 0, 3, 4, 5, 6, 7, 12, 13, 20, 21, 33, 320, 321, 700])
     ids = torch.arange(len(loads)).repeat_interleave(loads)
     ids = ids[torch.randperm(len(ids))].view(-1, 2)
     check_experts(kernels, dtype, random_experts(form, len(loads), 288, 160), ids)
@@ -147,6 +134,20 @@ def test_every_mxfp4_code_and_scale_is_exact(kernels, tokens):
     finite = scales[:, 0] <= 242
     assert torch.equal(out[finite].double(), oracles.mxfp4(packed, scales)[finite])
     assert out[scales[:, 0] == 255].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("count", "routing"),
+    [(896, Routing(16)), (5, Routing(5, 2.4, False)), (21, Routing(4, groups=7, top_groups=3))],
+)
+def test_routing(kernels, count, routing):
+    test_experts.test_routing(kernels, CPU, count, routing)
+    logits = torch.randn(2, count).index_put(
+        (torch.tensor(1), torch.tensor(3)), torch.tensor(torch.nan)
+    )
+    ids, weights = kernels.route(logits, torch.zeros(count), routing)
+    assert weights.isnan().any(1).tolist() == [False, True]
+    assert len(set(ids[1].tolist()) & set(range(count))) == routing.top_k
 
 
 @pytest.mark.parametrize("caps", [(4.0, 25.0), (None, None)])
@@ -241,7 +242,8 @@ def test_mla_over_token_chunks(kernels, new):
 @pytest.mark.parametrize("threads", [1, 2, 5])
 def test_mla_splits_a_long_context(kernels, dtype, set_threads, threads):
     set_threads(threads)
-    check_step(kernels, CPU, dtype, REAL, [1, 1, 1], [383, 384, 2000], 64)
+    check_step(kernels, CPU, dtype, REAL, [1, 1, 1], [767, 768, 2000], 64)
+    check_step(kernels, CPU, dtype, SMALL, [1], [16_000], 64)
 
 
 @quick

@@ -16,6 +16,7 @@ from k3_kernels.kda import KdaCache
 from k3_kernels.kernel_set import KernelsUnavailableError, load_kernels
 from k3_kernels.linear import cpu as cpu_linear
 from k3_kernels.mla import MlaCache
+from k3_kernels.routing import Routing
 from k3_kernels.sequences import Sequences
 from tests.kernels import oracles
 from tests.kernels.checks import assert_close, exact, int32
@@ -109,6 +110,26 @@ runtimes = set(re.findall(r"/\\S*lib[gi]?omp\\S*", open("/proc/self/maps").read(
 print(len(runtimes), set(os.listdir("/proc/self/task")) == before)
 """)
     assert report.split() == ["1", "True"]
+
+
+@linux
+def test_mla_takes_no_more_memory_for_a_longer_context():
+    report = run_python("""
+import re, torch
+from k3_kernels.mla import MlaCache
+from k3_kernels.mla.cpu import mla
+from k3_kernels.sequences import Sequences
+torch.set_num_threads(2)
+# One page serves every position, so the cache itself does not grow.
+cache = MlaCache(torch.ones(1, 128, 576), torch.zeros(1, 256, dtype=torch.int32))
+query, latent, kv_b = torch.ones(9, 48, 80), torch.ones(9, 576), torch.ones(48, 32, 512)
+for past in (3_000, 32_000):
+    for new in (1, 9):
+        mla(query[:new], latent[:new], kv_b, None, cache, Sequences.of([new], [past]))
+    print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+""")
+    short, long = map(int, report.split())
+    assert long - short < 1024  # KB; a score for each head and key would take 6,000
 
 
 def test_only_large_bf16_products_go_to_onednn(kernels, monkeypatch):
@@ -256,6 +277,9 @@ def test_tensors_that_a_kernel_would_misread_are_refused(kernels):
         "down must have scales": lambda: pack(packed, packed, plain),
         "up scales has shape": lambda: pack(packed, packed._replace(scales=packed.values), packed),
         "ids is torch.int64": lambda: kernels.run_experts(x, experts, ids.long(), x[:, :1], SITU),
+        "bias has shape": lambda: kernels.route(x, x[0, :5], Routing(2)),
+        "top_k is 33": lambda: kernels.route(x, x[0], Routing(33)),
+        "cut to 2 of 5 groups": lambda: kernels.route(x, x[0], Routing(2, groups=5, top_groups=2)),
         "weights has shape": lambda: kernels.run_experts(x, experts, ids, x, SITU),
         "state has strides": lambda: kda(state=layer.state.mT),
         "history has shape": lambda: kda(history=layer.history[:, :2]),

@@ -58,19 +58,19 @@ struct Worker {
 
 class Waves {
  public:
-  Waves(const ExpertsArgs& args, const Choices& choices, float* totals, int threads)
+  Waves(const ExpertsArgs& args, const Choices& choices, int threads)
       : args_(args),
         choices_(choices),
-        totals_(totals),
         threads_(threads),
         width_(args.x.shape[1]),
         capacity_(min(kWaveChoices, args.ids.shape[0] * args.ids.shape[1])),
         batches_(capacity_),
-        // Padding to whole panels at most doubles a batch that is too large to be streamed.
-        packed_(2 * capacity_ * round_up(max(width_, args.inner), kGroup)),
+        order_(capacity_),
+        // Padding to whole bands or panels at most triples a batch.
+        packed_(3 * capacity_ * round_up(max(width_, args.inner), kGroup)),
         hidden_(capacity_ * args.inner),
         workers_(threads) {
-    static_assert(kPanel <= 2 * (kMaxStreamedTokens + 1));
+    static_assert(kPanel <= 3 * (2 * kMaxBand + 1));
   }
 
   void add(Index expert, Range choices) {
@@ -108,7 +108,8 @@ class Waves {
     Index panels = 0;
     for (Index b = 0; b < count_; ++b) {
       PackedTokens& packed = batches_[b].packed;
-      packed = {free, batches_[b].choices.size, columns, args_.dtype};
+      packed =
+          PackedTokens::plan(free, batches_[b].choices.size, columns, args_.dtype, args_.invariant);
       free += packed.size();
       panels = max(panels, packed.panels());
     }
@@ -118,10 +119,18 @@ class Waves {
     });
   }
 
+  // Here the order changes no bit, so the experts that are already in memory go first.
   void project_up() {
+    Index placed = 0;
+    for (int late = 0; late < 2; ++late) {
+      for (Index b = 0; b < count_; ++b) {
+        const bool arriving = args_.arriving.data && *args_.arriving.at(batches_[b].expert);
+        if (arriving == late) order_[placed++] = b;
+      }
+    }
     const Partition blocks = row_blocks(args_.inner, threads_);
     parallel_for(count_ * blocks.size(), threads_, [&](Index task, int thread) {
-      const Batch& batch = batches_[task / blocks.size()];
+      const Batch& batch = batches_[order_[task / blocks.size()]];
       const Range rows = blocks[task % blocks.size()];
       Worker& worker = workers_[thread];
       multiply(worker.gate, batch.packed, matrix(batch, kGate), rows, worker.scratch);
@@ -148,7 +157,7 @@ class Waves {
         for (Index t = 0; t < batch.choices.size; ++t) {
           const Index choice = batch.choices.start + t;
           const Vec weight = splat(choices_.weights[choice]);
-          float* total = totals_ + choices_.tokens[choice] * width_ + rows.start;
+          float* total = args_.totals.at<float>(choices_.tokens[choice], rows.start);
           for_each_vector(rows.size, [&](Index i, Index n) {
             store(total + i, fma(weight, load(worker.product.of[t] + i, n), load(total + i, n)), n);
           });
@@ -159,10 +168,10 @@ class Waves {
 
   const ExpertsArgs& args_;
   const Choices& choices_;
-  float* const totals_;
   const int threads_;
   const Index width_, capacity_;
   const Scratch<Batch> batches_;
+  const Scratch<Index> order_;
   const Scratch<float> packed_, hidden_;
   const Scratch<Worker> workers_;
   Index count_ = 0;
@@ -171,13 +180,10 @@ class Waves {
 }  // namespace
 
 void experts(const ExpertsArgs& args, int threads) {
-  const Index tokens = args.x.shape[0], width = args.x.shape[1], count = args.addresses.shape[0];
-  const Scratch<float> totals(tokens * width);
-  fill_zero(totals, tokens * width);
-
+  const Index width = args.x.shape[1], count = args.addresses.shape[0];
   const Choices choices(args.ids, args.weights, count);
   threads = threads_for(choices.starts[count] * width * args.inner / kLanes, threads);
-  Waves waves(args, choices, totals, threads);
+  Waves waves(args, choices, threads);
   for (Index expert = 0; expert < count; ++expert) {
     const Index start = choices.starts[expert];
     const Partition batches = token_blocks(choices.starts[expert + 1] - start);
@@ -186,10 +192,6 @@ void experts(const ExpertsArgs& args, int threads) {
     }
   }
   waves.flush();
-
-  parallel_rows(tokens, width, threads, [&](Index token, int) {
-    write_row(args.out.at(token), args.out.dtype, totals + token * width, width);
-  });
 }
 
 }  // namespace k3::K3_ISA

@@ -26,21 +26,37 @@ struct Matrix {
   }
 };
 
-template <class T>
-struct Dense {
-  static constexpr bool kScaled = false;
-  static constexpr Index kGroupBytes = kGroup * sizeof(T);
+struct Fp32Format {
+  static constexpr Index kGroupBytes = kGroup * sizeof(float), kScaleBytes = 0;
+  static constexpr bool kSharesDecoding = false;
 
   static K3_INLINE Vec decode(Row row, Index group, int part) {
-    return load(reinterpret_cast<const T*>(row.values) + group * kGroup + part * kLanes);
+    return load(reinterpret_cast<const float*>(row.values) + group * kGroup + part * kLanes);
   }
 
   static constexpr int column(int part, int lane) { return part * kLanes + lane; }
 };
 
-struct Mxfp4 {
-  static constexpr bool kScaled = true;
-  static constexpr Index kGroupBytes = kGroup / 2;
+// A lane's word holds two values, and a shift or a mask widens either with no shuffle.
+struct Bf16Format {
+  static constexpr Index kGroupBytes = kGroup * sizeof(Bf16), kScaleBytes = 0;
+  static constexpr bool kSharesDecoding = false;
+
+  static K3_INLINE Vec decode(Row row, Index group, int part) {
+    Bits pairs;
+    __builtin_memcpy(&pairs, row.values + group * kGroupBytes + part / 2 * sizeof pairs,
+                     sizeof pairs);
+    return Vec(part % 2 ? pairs & 0xffff0000 : pairs << 16);
+  }
+
+  static constexpr int column(int part, int lane) {
+    return part / 2 * 2 * kLanes + 2 * lane + part % 2;
+  }
+};
+
+struct Mxfp4Format {
+  static constexpr Index kGroupBytes = kGroup / 2, kScaleBytes = 1;
+  static constexpr bool kSharesDecoding = true;
 
   static K3_INLINE Vec decode(Row row, Index group, int part) {
     return decode_mxfp4(row.values + group * kGroupBytes, row.scales[group], part);
@@ -49,14 +65,42 @@ struct Mxfp4 {
   static constexpr int column(int part, int lane) { return mxfp4_column(part, lane); }
 };
 
+// A bf16 scale times an int8 is exact in fp32.
+struct Int8Format {
+  static constexpr Index kGroupBytes = kGroup, kScaleBytes = sizeof(Bf16);
+  static constexpr bool kSharesDecoding = false;
+
+  static K3_INLINE Vec decode(Row row, Index group, int part) {
+    using Halves = std::uint16_t __attribute__((vector_size(sizeof(Vec))));
+    const Halves scale = reinterpret_cast<const std::uint16_t*>(row.scales)[group] + Halves{};
+    return widen_int8(row.values + group * kGroupBytes + part * kLanes) * Vec(Bits(scale) << 16);
+  }
+
+  static constexpr int column(int part, int lane) { return part * kLanes + lane; }
+};
+
 template <class Body>
 K3_INLINE void with_format(Dtype dtype, Body body) {
-  if (dtype == Dtype::kUint8) return body(Mxfp4{});
-  with_type(dtype, [&](auto type) { body(Dense<decltype(type)>{}); });
+  if (dtype == Dtype::kUint8) return body(Mxfp4Format{});
+  if (dtype == Dtype::kInt8) return body(Int8Format{});
+  dtype == Dtype::kFloat32 ? body(Fp32Format{}) : body(Bf16Format{});
+}
+
+// The groups that can be read in place. Scaled formats store their last group whole.
+template <class Format>
+constexpr Index whole_groups(Index columns) {
+  return Format::kScaleBytes ? ceil_div(columns, kGroup) : columns / kGroup;
+}
+
+template <class Format>
+K3_INLINE void prefetch_groups(Row row, Index first, Index count) {
+  for (Index offset = 0; offset <= count * Format::kGroupBytes; offset += kCacheLine) {
+    prefetch_to_l2(row.values, first * Format::kGroupBytes + offset);
+  }
+  if (Format::kScaleBytes) prefetch_to_l2(row.scales, (first + count) * Format::kScaleBytes - 1);
 }
 
 // A copy of the columns after a row's last whole group, filled up with zeros.
-// Scaled formats have no such columns.
 template <class Format>
 struct Remainder {
   Byte values[Format::kGroupBytes];

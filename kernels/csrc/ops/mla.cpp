@@ -1,6 +1,9 @@
 // Paged MLA, with kv_b folded into the query and the output so that no head's key is ever built.
 // Tokens go through fold, attend and unfold a chunk at a time, so scratch memory does not grow with
 // the batch or the context.
+//
+// Keys are cut into segments at fixed positions, whose results are merged in order. So a token has
+// the same bits in any batch, in prefill or decode, and however many threads share its segments.
 #include "ops/mla_attend.h"
 #include "ops/ops.h"
 #include "ops/product.h"
@@ -11,9 +14,9 @@ namespace k3::K3_ISA {
 namespace {
 
 constexpr Index kChunkTokens = 96;
-// When there are fewer tasks than this for each thread, long contexts are split among several.
+// When there are fewer tasks than this for each thread, several segments of a token run at once.
 constexpr Index kTasksPerThread = 4;
-constexpr Index kMinSplitKeys = 4 * kKeyBlock;
+constexpr Index kSegmentKeys = 8 * kKeyBlock;
 constexpr Index kPrefetchBytes = 4096;
 
 struct Token {
@@ -90,15 +93,33 @@ class Chunk {
 
   void attend() const {
     const Index floats = attention_.scratch_floats(), groups = head_groups_.size();
-    const Scratch<float> scratch(threads_ * floats);
-    parallel_for(count_ * splits_ * groups, threads_, [&](Index task, int thread) {
-      const Index t = task / groups / splits_, split = task / groups % splits_;
-      const Range heads = head_groups_[task % groups];
-      const Partition keys = keys_of(t);
-      if (split >= keys.size()) return;
-      attention_.run(result(t, split, heads.start), query(t, heads.start), query_stride_,
-                     heads.size, tokens_[t].sequence, keys[split], scratch + thread * floats);
-    });
+    const Index stride = round_up(floats + kMaxHeads * attention_.result_floats(), kCacheLine);
+    const Scratch<float> scratch(threads_ * stride);
+    Index segments = 0;
+    for (Index t = 0; t < count_; ++t) segments = max(segments, segments_of(t));
+
+    for (Index first = 0; first < segments; first += splits_) {
+      parallel_for(count_ * splits_ * groups, threads_, [&](Index task, int thread) {
+        const Index t = task / groups / splits_, split = task / groups % splits_;
+        if (first + split >= segments_of(t)) return;
+        const Range heads = head_groups_[task % groups];
+        const Index start = (first + split) * kSegmentKeys;
+        const Range keys = {start, min(kSegmentKeys, tokens_[t].length - start)};
+        // Split 0 holds all earlier rounds. Its segment is the next in order, so it need not wait.
+        const bool merges = first > 0 && split == 0;
+        float *own = scratch + thread * stride, *kept = result(t, split, heads.start);
+        attention_.run(merges ? own + floats : kept, query(t, heads.start), query_stride_,
+                       heads.size, tokens_[t].sequence, keys, own);
+        if (merges) merge(kept, own + floats, heads.size);
+      });
+      if (splits_ == 1 || first + 1 == segments) continue;
+      parallel_rows(count_ * heads_, splits_ * rank_, threads_, [&](Index row, int) {
+        const Index t = row / heads_, head = row % heads_;
+        for (Index split = 1; split < min(splits_, segments_of(t) - first); ++split) {
+          merge(result(t, 0, head), result(t, split, head), 1);
+        }
+      });
+    }
   }
 
   void unfold() const {
@@ -109,8 +130,9 @@ class Chunk {
     const Index stride = splits_ * heads_ * attention_.result_floats() * sizeof(float);
 
     parallel_for(heads_, threads_, [&](Index head, int thread) {
-      for (Index t = 0; t < count_; ++t) merge(t, head);
-      const PackedTokens packed = {storage + thread * floats, count_, rank_, args_.kv_b.dtype};
+      for (Index t = 0; t < count_; ++t) take_mean(result(t, 0, head));
+      const auto packed =
+          PackedTokens::plan(storage + thread * floats, count_, rank_, args_.kv_b.dtype, true);
       for (Index panel = 0; panel < packed.panels(); ++panel) {
         packed.fill(panel, {result(0, 0, head), stride, Dtype::kFloat32});
       }
@@ -131,10 +153,7 @@ class Chunk {
     return threads_ == 1 ? 1 : ceil_div(kTasksPerThread * threads_, count_ * head_groups_.size());
   }
 
-  Partition keys_of(Index t) const {
-    const Index length = tokens_[t].length;
-    return {length, kKeyBlock, max(kMinSplitKeys, round_up(ceil_div(length, splits_), kKeyBlock))};
-  }
+  Index segments_of(Index t) const { return ceil_div(tokens_[t].length, kSegmentKeys); }
 
   float* query(Index t, Index head) const { return queries_ + (t * heads_ + head) * query_stride_; }
 
@@ -156,22 +175,25 @@ class Chunk {
     });
   }
 
-  // Leaves the weighted mean over all splits in the first one.
-  void merge(Index t, Index head) const {
-    const Index splits = keys_of(t).size();
-    Vec best = splat(-kInfinity), total = {};
-    for (Index s = 0; s < splits; ++s) best = max(best, splat(result(t, s, head)[rank_]));
-    const auto share = [&](Index s) { return exp(result(t, s, head)[rank_] - best); };
-    for (Index s = 0; s < splits; ++s) total += share(s) * result(t, s, head)[rank_ + 1];
-
-    float* mean = result(t, 0, head);
-    for (Index s = 0; s < splits; ++s) {
-      const Vec weight = share(s) / total;
-      const float* sums = result(t, s, head);
-      for_each_vector(rank_, [&](Index i, Index n) {
-        store(mean + i, fma(weight, load(sums + i, n), s ? load(mean + i, n) : Vec{}), n);
-      });
+  // Adds the results of a later segment to those so far, as online softmax does.
+  void merge(float* kept, const float* later, Index heads) const {
+    const Index rank = rank_, floats = attention_.result_floats();
+    for (Index head = 0; head < heads; ++head, kept += floats, later += floats) {
+      const Vec best = max(splat(kept[rank]), splat(later[rank]));
+      const Vec old_share = exp(kept[rank] - best), new_share = exp(later[rank] - best);
+      const auto add = [&](Index i, Index n) K3_INLINE_LAMBDA {
+        store(kept + i, fma(new_share, load(later + i, n), old_share * load(kept + i, n)), n);
+      };
+      for_each_vector(rank, add);
+      kept[rank] = best[0];
+      add(rank + 1, 1);
     }
+  }
+
+  void take_mean(float* sums) const {
+    const float scale = 1 / sums[rank_ + 1];
+    for_each_vector(rank_,
+                    [&](Index i, Index n) { store(sums + i, load(sums + i, n) * scale, n); });
   }
 
   void write(Index row, Index column, const float* values, Index size) const {

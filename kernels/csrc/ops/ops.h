@@ -6,9 +6,11 @@
 namespace k3::K3_ISA {
 
 void linear(const LinearArgs& args, int threads);
+void quantize(const QuantizeArgs& args, int threads);
 void rms_norm(const NormArgs& args, int threads);
 void activate(const ActivationArgs& args, int threads);
 void attn_res(const AttnResArgs& args, int threads);
+void route(const RouteArgs& args, int threads);
 void experts(const ExpertsArgs& args, int threads);
 void kda(const KdaArgs& args, int threads);
 void mla(const MlaArgs& args, int threads);

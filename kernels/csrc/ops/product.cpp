@@ -20,25 +20,56 @@ void fill_panel(const PackedTokens& x, Index panel, const TokenRows& source) {
         reinterpret_cast<const T*>(static_cast<const Byte*>(source.data) + row * source.stride);
   }
 
+  // Tokens of zeros fill up the last band.
+  const Index padded = first + count == x.tokens ? x.bands() * x.band - first : count;
+  Index offsets[kPanel + kMaxBand];
+  if (x.method != Method::kBlocked) {
+    for (Index t = 0; t < padded; ++t) {
+      offsets[t] = x.band_at(0, (first + t) / x.band) - x.data + (first + t) % x.band * kGroup;
+    }
+  }
+
   for (Index column = 0; column < x.columns; column += kGroup) {
     float values[kPanel][kGroup];
     const Index width = min(kGroup, x.columns - column);
     if (width < kGroup) fill_zero(values[0], kPanel * kGroup);
     for (Index t = 0; t < count; ++t) convert(values[t], rows[t] + column, width);
 
-    if (x.streamed()) {
-      float* target = x.data + column * x.tokens + first * kGroup;
-      for (Index t = 0; t < count; ++t) scatter_group<Format>(target + t * kGroup, 1, values[t]);
-    } else {
+    if (x.method == Method::kBlocked) {
       const Index within = column % kBlockDepth;
       float* target = x.panel_at(column - within, panel) + within * kPanel;
       if (count < kPanel) fill_zero(target, kGroup * kPanel);
       for (Index t = 0; t < count; ++t) scatter_group<Format>(target + t, kPanel, values[t]);
+    } else {
+      float* target = x.band_at(column, 0);
+      for (Index t = 0; t < count; ++t) scatter_group<Format>(target + offsets[t], 1, values[t]);
+      for (Index t = count; t < padded; ++t) fill_zero(target + offsets[t], kGroup);
     }
   }
 }
 
+// The band that needs the least padding. Each band decodes the weights anew, so scaled formats
+// prefer wide ones. For the others, four tokens make the tile with the fewest loads.
+Index streamed_band(Index tokens, bool scaled) {
+  if (tokens <= kMaxBand) return tokens;
+  Index best = 4;
+  for (Index band = 5; band <= kMaxBand; ++band) {
+    if (round_up(tokens, band) < round_up(tokens, best) + scaled) best = band;
+  }
+  return best;
+}
+
 }  // namespace
+
+PackedTokens PackedTokens::plan(float* data, Index tokens, Index columns, Dtype weight_dtype,
+                                bool invariant) {
+  const bool scaled = weight_dtype == Dtype::kUint8 || weight_dtype == Dtype::kInt8;
+  if (tokens <= (scaled ? 2 * kMaxBand : kMaxStreamedTokens)) {
+    return {data, tokens, columns, weight_dtype, Method::kStreamed, streamed_band(tokens, scaled)};
+  }
+  if (invariant) return {data, tokens, columns, weight_dtype, Method::kBuffered, kBufferedBand};
+  return {data, tokens, columns, weight_dtype, Method::kBlocked, kPanel};
+}
 
 void PackedTokens::fill(Index panel, const TokenRows& source) const {
   with_format(weight_dtype, [&](auto format) {

@@ -1,8 +1,9 @@
 // One thread's share of x · weightᵀ, from which linear, the experts and MLA are built.
 //
 // Only the activations are rearranged: widened to fp32, and put in the order in which the weights
-// decode. A few tokens are *streamed* past the weights, and many go through a *blocked* product.
-// Within either method, a token's result depends on no other token and on no division of the work.
+// decode. A few tokens are *streamed* past the weights. Many go through a *blocked* product, or a
+// slower *buffered* one that sums in the streamed order. Given the order, a token's result depends
+// on no other token and on no division of the work.
 #pragma once
 
 #include "ops/formats.h"
@@ -16,6 +17,8 @@ constexpr Index kMaxTokens = 320;
 constexpr Index kRowUnit = 12;  // every tile's height divides this
 constexpr Index kMaxRows = 144;
 constexpr Index kBlockDepth = 4096 / kPanel;  // a panel this deep takes half of a 32 KB L1 cache
+constexpr Index kMaxBand = 6, kBufferedBand = 4;
+constexpr Index kBufferRows = 48, kBufferDepth = 4096 / kLanes;
 
 // Where tokens come from. Token t is row `index[t]`, or row t with no index.
 struct TokenRows {
@@ -25,22 +28,34 @@ struct TokenRows {
   const std::int32_t* index = nullptr;
 };
 
-// Up to kMaxTokens activations, arranged for weights of one dtype.
-//   streamed: [group][token][kGroup]
-//   blocked:  [block of kBlockDepth columns][panel][column][kPanel tokens]
+enum class Method { kStreamed, kBuffered, kBlocked };
+
+// Up to kMaxTokens activations, arranged for one method and for weights of one dtype.
+//   streamed, buffered: [band][group][token of the band][kGroup]
+//   blocked:            [block of kBlockDepth columns][panel][column][kPanel tokens]
 struct PackedTokens {
   float* data;
   Index tokens, columns;
   Dtype weight_dtype;
+  Method method;
+  Index band;  // the tokens that share a tile
 
-  bool streamed() const { return tokens <= kMaxStreamedTokens; }
-  Index groups() const { return ceil_div(columns, kGroup); }
-  Index panels() const { return ceil_div(tokens, kPanel); }
-  Index size() const { return groups() * kGroup * (streamed() ? tokens : panels() * kPanel); }
+  // An invariant product gives a token the same bits however many others there are.
+  static PackedTokens plan(float* data, Index tokens, Index columns, Dtype weight_dtype,
+                           bool invariant);
 
   // A size that is enough for any count of tokens up to this one.
   static Index capacity(Index tokens, Index columns) {
-    return PackedTokens{nullptr, tokens, columns, {}}.size();
+    return round_up(tokens, tokens <= kMaxBand ? 1 : kPanel) * round_up(columns, kGroup);
+  }
+
+  Index groups() const { return ceil_div(columns, kGroup); }
+  Index bands() const { return ceil_div(tokens, band); }
+  Index panels() const { return ceil_div(tokens, kPanel); }
+  Index size() const { return bands() * band * groups() * kGroup; }
+
+  float* band_at(Index column, Index index) const {
+    return data + (index * groups() * kGroup + column) * band;
   }
 
   Index depth_from(Index column) const { return min(kBlockDepth, groups() * kGroup - column); }
@@ -57,21 +72,24 @@ struct alignas(kCacheLine) Product {
 };
 
 struct alignas(kCacheLine) ProductScratch {
-  float weights[kMaxRows * kBlockDepth];
-  float sums[kMaxTokens * kMaxRows];
+  float weights[max(kMaxRows * kBlockDepth, kBufferRows* kBufferDepth)];
+  float sums[kMaxTokens * max(kMaxRows, kBufferRows* kLanes)];
 };
 
 inline Partition row_blocks(Index rows, int threads) { return {rows, kRowUnit, kMaxRows, threads}; }
 inline Partition token_blocks(Index tokens) { return {tokens, kPanel, kMaxTokens}; }
 
 void multiply_streamed(Product& out, const PackedTokens& x, const Matrix& weight, Range rows);
+void multiply_buffered(Product& out, const PackedTokens& x, const Matrix& weight, Range rows,
+                       ProductScratch& scratch);
 void multiply_blocked(Product& out, const PackedTokens& x, const Matrix& weight, Range rows,
                       ProductScratch& scratch);
 
 inline void multiply(Product& out, const PackedTokens& x, const Matrix& weight, Range rows,
                      ProductScratch& scratch) {
-  x.streamed() ? multiply_streamed(out, x, weight, rows)
-               : multiply_blocked(out, x, weight, rows, scratch);
+  if (x.method == Method::kStreamed) return multiply_streamed(out, x, weight, rows);
+  if (x.method == Method::kBuffered) return multiply_buffered(out, x, weight, rows, scratch);
+  multiply_blocked(out, x, weight, rows, scratch);
 }
 
 }  // namespace k3::K3_ISA

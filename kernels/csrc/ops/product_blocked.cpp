@@ -2,45 +2,11 @@
 //
 // Lanes run along the tokens and weights are broadcast, so weights are never transposed. A block of
 // them is decoded once into L2, and each panel of tokens stays in L1 while the block passes by.
+#include "ops/decode_block.h"
 #include "ops/product.h"
 
 namespace k3::K3_ISA {
 namespace {
-
-// Decoded weights are [tile][vector of columns][kTileRows][kLanes], which a tile reads in order.
-template <class Format>
-K3_INLINE void decode_group(float* target, Row row, Index group) {
-  Vec parts[kParts];
-  K3_UNROLL for (int p = 0; p < kParts; ++p) parts[p] = Format::decode(row, group, p);
-  K3_UNROLL for (int p = 0; p < kParts; ++p) store(target + p * kTileRows * kLanes, parts[p]);
-}
-
-template <class Format>
-void decode_block(float* block, const Matrix& weight, Range rows, Range columns, Index width) {
-  const Index first = columns.start / kGroup, end = columns.end() / kGroup;
-  const Index whole = min(end, width / kGroup);
-  for (Index r = 0; r < round_up(rows.size, kTileRows); ++r) {
-    // The last tile is filled up with copies of the last row, whose sums go unused.
-    const Row row = weight.row(rows.start + min(r, rows.size - 1));
-    float* target = block + r / kTileRows * kTileRows * columns.size + r % kTileRows * kLanes;
-    for (Index group = first; group < whole; ++group, target += kTileRows * kGroup) {
-      decode_group<Format>(target, row, group);
-    }
-    if (whole < end) {
-      Remainder<Format> remainder;
-      decode_group<Format>(target, remainder.copy(row, width), 0);
-    }
-  }
-}
-
-template <class Format>
-K3_INLINE void prefetch_row(Row row, Range columns) {
-  const Index first = columns.start / kGroup, bytes = columns.size / kGroup * Format::kGroupBytes;
-  for (Index offset = 0; offset <= bytes; offset += kCacheLine) {
-    prefetch_to_l2(row.values, first * Format::kGroupBytes + offset);
-  }
-  if (Format::kScaled) prefetch_to_l2(row.scales, columns.end() / kGroup - 1);
-}
 
 // `upcoming` is a share of the next panel, which is fetched a line at a time along the way.
 template <int Vectors>
@@ -66,7 +32,7 @@ void multiply_as(Product& out, const PackedTokens& x, const Matrix& weight, Rang
 
   for (Index column = 0; column < x.columns; column += kBlockDepth) {
     const Index depth = x.depth_from(column);
-    decode_block<Format>(scratch.weights, weight, rows, {column, depth}, x.columns);
+    decode_block<Format, kTileRows>(scratch.weights, weight, rows, {column, depth}, x.columns);
 
     // The next block arrives from memory while this one is used, a few rows with each tile.
     const Range next = {column + depth, x.depth_from(column + depth)};
@@ -78,7 +44,8 @@ void multiply_as(Product& out, const PackedTokens& x, const Matrix& weight, Rang
       const auto add = x.tokens - p * kPanel > kLanes ? add_tile<2> : add_tile<1>;
       for (Index tile = 0; tile < tiles; ++tile) {
         while (fetched < rows.size && fetched * panels < (p * tiles + tile + 1) * kTileRows) {
-          prefetch_row<Format>(weight.row(rows.start + fetched++), next);
+          prefetch_groups<Format>(weight.row(rows.start + fetched++), next.start / kGroup,
+                                  next.size / kGroup);
         }
         add(scratch.sums + p * panel_sums + tile * kTileRows * kPanel,
             scratch.weights + tile * kTileRows * depth, panel, depth,

@@ -1,4 +1,4 @@
-// The product for a few tokens, where reading the weights is most of the cost.
+// The product for a few tokens, where reading and decoding the weights is much of the cost.
 //
 // Weights are decoded in registers, and lanes run along the columns. A block's rows are dealt into
 // streams of consecutive rows, so memory sees a few long sequential reads.
@@ -8,47 +8,61 @@ namespace k3::K3_ISA {
 namespace {
 
 constexpr int kMinStreams = 4, kMaxStreams = kRowUnit;
-constexpr int kTileTokens = 4;
 constexpr Index kChunkFloats = 4096;  // half of a 32 KB L1 cache
 constexpr Index kPrefetchBytes = 768;
 
 // As many rows as leave registers for decoding.
 template <class Format>
 constexpr int tile_rows(int tokens) {
-  if (kRegisters == 32 || tokens == 1) return 4;
-  if (Format::kScaled) return 2;
-  return tokens == 2 ? 4 : 3;
+  if (kRegisters == 32 || tokens <= 2) return 4;
+  return tokens <= (Format::kScaleBytes ? 3 : 4) ? 3 : 2;
 }
 
 // One or two tokens wait on memory, which is fastest when a few streams run without a break. More
 // would wait on their activations, so many streams take turns on a chunk of those that stays in L1.
 constexpr bool takes_turns(Index tokens) { return tokens > 2; }
 
-using Sums = Vec[kMaxStreams];  // of one token
-
-struct Streams {
-  Row rows[kMaxStreams];
-  int count;
+struct Stream {
+  Row row;
+  const Byte* upcoming;  // weights to fetch while this chunk is multiplied
 };
 
+// Some groups of columns, for every token. `x` is the first band's first group.
+struct Chunk {
+  Range groups;
+  const float* x;
+  Index bands, band_floats;
+};
+
+using Sums = Vec[kMaxStreams];  // of one token
+
+// The bands share the fetching, so that memory is kept evenly busy: this one's starts at `fetched`,
+// and moves on by `pace` bytes with each group.
 template <class Format, int Rows, int Tokens>
-K3_INLINE void add_tile(Sums* sums, int stream, const Streams& streams, Range groups,
-                        const float* x, Index x_stride) {
+K3_INLINE void add_tile(Sums* sums, int first_stream, const Stream* streams, Range groups,
+                        const float* x, Index fetched, Index pace) {
+  streams += first_stream;
   Row rows[Rows];
   Vec tile[Rows][Tokens];
   K3_UNROLL for (int r = 0; r < Rows; ++r) {
-    rows[r] = streams.rows[stream + r];
-    K3_UNROLL for (int t = 0; t < Tokens; ++t) tile[r][t] = sums[t][stream + r];
+    rows[r] = streams[r].row;
+    K3_UNROLL for (int t = 0; t < Tokens; ++t) tile[r][t] = sums[t][first_stream + r];
   }
 
-  for (Index group = groups.start; group < groups.end(); ++group, x += x_stride) {
-    K3_UNROLL for (int r = 0; r < Rows; ++r) {
-      K3_UNROLL for (Index line = 0; line < Format::kGroupBytes; line += kCacheLine) {
-        prefetch(rows[r].values, group * Format::kGroupBytes + line + kPrefetchBytes);
+  for (Index group = groups.start; group < groups.end(); ++group, x += Tokens * kGroup) {
+    if constexpr (Rows % 2 == 0 && Rows * Format::kGroupBytes <= kCacheLine) {
+      prefetch(streams[group & (Rows - 1)].upcoming, fetched);
+    } else {
+      K3_UNROLL for (int r = 0; r < Rows; ++r) {
+        K3_UNROLL for (Index line = 0; line < Format::kGroupBytes; line += kCacheLine) {
+          prefetch(streams[r].upcoming, fetched + line);
+        }
       }
     }
-    // A scaled group's parts share their decoding, so there it pays to finish one row at a time.
-    constexpr int kTogether = Format::kScaled && Tokens == 1 ? 1 : Rows;
+    fetched += pace;
+
+    // Where a group's parts share their decoding, it pays to finish one row at a time.
+    constexpr int kTogether = Format::kSharesDecoding && kRegisters == 16 ? 1 : Rows;
     K3_UNROLL for (int first = 0; first < Rows; first += kTogether) {
       K3_UNROLL for (int part = 0; part < kParts; ++part) {
         Vec weights[kTogether];
@@ -56,9 +70,14 @@ K3_INLINE void add_tile(Sums* sums, int stream, const Streams& streams, Range gr
           weights[r] = Format::decode(rows[first + r], group, part);
         }
         K3_UNROLL for (int t = 0; t < Tokens; ++t) {
-          const Vec inputs = load(x + t * kGroup + part * kLanes);
-          K3_UNROLL for (int r = 0; r < kTogether; ++r) {
-            add_product(tile[first + r][t], weights[r], inputs);
+          const float* source = x + t * kGroup + part * kLanes;
+          if constexpr (kTogether == 1 && Tokens > 1) {
+            add_product_from(tile[first][t], weights[0], source);
+          } else {
+            const Vec inputs = load(source);
+            K3_UNROLL for (int r = 0; r < kTogether; ++r) {
+              add_product(tile[first + r][t], weights[r], inputs);
+            }
           }
         }
       }
@@ -66,64 +85,79 @@ K3_INLINE void add_tile(Sums* sums, int stream, const Streams& streams, Range gr
   }
 
   K3_UNROLL for (int r = 0; r < Rows; ++r) {
-    K3_UNROLL for (int t = 0; t < Tokens; ++t) sums[t][stream + r] = tile[r][t];
+    K3_UNROLL for (int t = 0; t < Tokens; ++t) sums[t][first_stream + r] = tile[r][t];
   }
 }
 
+// A tile's weights meet every band at once. Rows often lie a multiple of 4 KB apart, and then L1
+// could not hold all the streams.
 template <class Format, int Tokens>
-__attribute__((noinline)) void add_tokens(Sums* sums, const Streams& streams, Range groups,
-                                          const float* x, Index x_stride) {
+__attribute__((noinline)) void add_chunk(Sums* sums, const Stream* streams, const Chunk& chunk) {
   constexpr int kRows = tile_rows<Format>(Tokens);
-  static_assert(kMaxStreams % kRows == 0 && (takes_turns(Tokens) || kMinStreams % kRows == 0));
-  for (int stream = 0; stream < streams.count; stream += kRows) {
-    add_tile<Format, kRows, Tokens>(sums, stream, streams, groups, x, x_stride);
+  constexpr int kStreams = takes_turns(Tokens) ? kMaxStreams : kMinStreams;
+  static_assert(kStreams % kRows == 0);
+  const Index pace = ceil_div(Format::kGroupBytes, chunk.bands);
+  for (int stream = 0; stream < kStreams; stream += kRows) {
+    for (Index band = 0; band < chunk.bands; ++band) {
+      add_tile<Format, kRows, Tokens>(sums + band * Tokens, stream, streams, chunk.groups,
+                                      chunk.x + band * chunk.band_floats,
+                                      band * pace * chunk.groups.size, pace);
+    }
   }
 }
 
-// `x` points at the activations for the first of the groups.
+// Streams that take turns fetch for the one whose turn comes half a round later.
 template <class Format>
-void add_chunk(Sums* sums, const Streams& streams, Range groups, const float* x, Index tokens) {
-  constexpr decltype(&add_tokens<Format, 1>) kByTokens[kTileTokens] = {
-      add_tokens<Format, 1>, add_tokens<Format, 2>, add_tokens<Format, 3>, add_tokens<Format, 4>};
-  for (Index t = 0; t < tokens; t += kTileTokens) {
-    kByTokens[min(kTileTokens, tokens - t) - 1](sums + t, streams, groups, x + t * kGroup,
-                                                tokens * kGroup);
+void look_ahead(Stream* streams, int count, Range groups) {
+  for (int s = 0; s < count; ++s) {
+    const int later = s + count / 2;
+    const bool turns = count == kMaxStreams;
+    const Index group = turns && later >= count ? groups.end() : groups.start;
+    const Byte* values = streams[turns ? later % count : s].row.values;
+    streams[s].upcoming =
+        beyond(values, group * Format::kGroupBytes + (turns ? 0 : kPrefetchBytes));
   }
 }
 
 template <class Format>
 void multiply_as(Product& out, const PackedTokens& x, const Matrix& weight, Range rows) {
-  Streams streams;
-  streams.count = takes_turns(x.tokens) ? kMaxStreams : kMinStreams;
-  const Index run = ceil_div(rows.size, streams.count);
-  const Index groups = x.columns / kGroup, group_floats = x.tokens * kGroup;
-  const Index chunk = takes_turns(x.tokens) ? kChunkFloats / group_floats : groups;
+  constexpr decltype(&add_chunk<Format, 1>) kByBand[kMaxBand] = {
+      add_chunk<Format, 1>, add_chunk<Format, 2>, add_chunk<Format, 3>,
+      add_chunk<Format, 4>, add_chunk<Format, 5>, add_chunk<Format, 6>};
+  const auto add = kByBand[x.band - 1];
+  const int count = takes_turns(x.tokens) ? kMaxStreams : kMinStreams;
+  const Index run = ceil_div(rows.size, count), groups = whole_groups<Format>(x.columns);
+  const Index bands = x.bands(), band_floats = x.groups() * kGroup * x.band;
+  const Index limit = takes_turns(x.tokens) ? kChunkFloats / kGroup / (bands * x.band) : x.groups();
+  const Index chunk = groups ? ceil_div(groups, ceil_div(groups, limit)) : 0;
 
   for (Index step = 0; step < run; ++step) {
+    Stream streams[kMaxStreams];
     // A stream that has run out repeats the last row, and its sums go unused.
-    for (int s = 0; s < streams.count; ++s) {
-      streams.rows[s] = weight.row(rows.start + min(s * run + step, rows.size - 1));
-      if (Format::kScaled && s * run + step + 1 < rows.size) {
-        prefetch_bytes(streams.rows[s].scales + weight.scale_stride, groups);
+    for (int s = 0; s < count; ++s) {
+      streams[s].row = weight.row(rows.start + min(s * run + step, rows.size - 1));
+      if (Format::kScaleBytes && s * run + step + 1 < rows.size) {
+        prefetch_bytes(streams[s].row.scales + weight.scale_stride, groups * Format::kScaleBytes);
       }
     }
     Sums sums[kMaxStreamedTokens];
-    __builtin_memset(sums, 0, x.tokens * sizeof(Sums));
+    __builtin_memset(sums, 0, bands * x.band * sizeof(Sums));
 
     for (Index group = 0; group < groups; group += chunk) {
-      add_chunk<Format>(sums, streams, {group, min(chunk, groups - group)},
-                        x.data + group * group_floats, x.tokens);
+      const Range part = {group, min(chunk, groups - group)};
+      look_ahead<Format>(streams, count, part);
+      add(sums, streams, {part, x.band_at(group * kGroup, 0), bands, band_floats});
     }
     if (groups < x.groups()) {
       Remainder<Format> remainders[kMaxStreams];
-      for (int s = 0; s < streams.count; ++s) {
-        streams.rows[s] = remainders[s].copy(streams.rows[s], x.columns);
+      for (int s = 0; s < count; ++s) {
+        streams[s] = {remainders[s].copy(streams[s].row, x.columns), remainders[s].values};
       }
-      add_chunk<Format>(sums, streams, {0, 1}, x.data + groups * group_floats, x.tokens);
+      add(sums, streams, {{0, 1}, x.band_at(groups * kGroup, 0), bands, band_floats});
     }
 
     for (Index t = 0; t < x.tokens; ++t) {
-      for (int s = 0; s < streams.count; s += 4) {
+      for (int s = 0; s < count; s += 4) {
         const Quad totals = sum_four(sums[t] + s);
         K3_UNROLL for (int i = 0; i < 4; ++i) out.of[t][(s + i) * run + step] = totals[i];
       }

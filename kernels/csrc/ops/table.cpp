@@ -6,7 +6,7 @@
 namespace k3::K3_ISA {
 
 extern const Kernels kKernels = {
-    K3_NAME_OF(K3_ISA), linear,    rms_norm, activate, attn_res, experts, kda, mla,
+    K3_NAME_OF(K3_ISA), linear,    quantize, rms_norm, activate, attn_res, route, experts, kda, mla,
     read_limit,         fma_limit,
 };
 

@@ -21,6 +21,11 @@ K3_INLINE Vec widen_bf16(const void* source) {
   return Vec(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_16_bytes(source)), 16));
 }
 
+K3_INLINE Vec widen_int8(const void* source) {
+  const __m128i bytes = _mm_loadl_epi64(static_cast<const __m128i_u*>(source));
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes));
+}
+
 // A byte shuffle stays within each half of a register. Filling both halves is free in a load.
 K3_INLINE __m256i load_twice(const void* source) {
   return _mm256_broadcastsi128_si256(load_16_bytes(source));

@@ -25,6 +25,12 @@ K3_INLINE Vec widen_bf16(const void* source) {
   return Vec(_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16));
 }
 
+K3_INLINE Vec widen_int8(const void* source) {
+  using Integers = std::int32_t __attribute__((vector_size(64)));
+  const __m128i bytes = _mm_loadu_si128(static_cast<const __m128i_u*>(source));
+  return __builtin_convertvector(Integers(_mm512_cvtepi8_epi32(bytes)), Vec);
+}
+
 // A scale's 16 values fill one register, and the permute reads only an index's low four bits.
 K3_INLINE Vec decode_mxfp4(const Byte* group, Byte scale, int part) {
   const __m128i packed = _mm_loadu_si128(reinterpret_cast<const __m128i_u*>(group));

@@ -30,6 +30,13 @@ K3_INLINE Vec widen_bf16(const void* source) {
   return Vec(__builtin_convertvector(halves, Words) << 16);
 }
 
+K3_INLINE Vec widen_int8(const void* source) {
+  using Integers = std::int32_t __attribute__((vector_size(16)));
+  std::int8_t __attribute__((vector_size(4))) bytes;
+  __builtin_memcpy(&bytes, source, sizeof bytes);
+  return __builtin_convertvector(__builtin_convertvector(bytes, Integers), Vec);
+}
+
 K3_INLINE Vec decode_mxfp4(const Byte* group, Byte scale, int part) {
   const std::uint32_t* values = kMxfp4Values.of[scale];
   const Byte a = group[2 * part], b = group[2 * part + 1];

@@ -2,7 +2,7 @@
 //
 //   Vec, kLanes, kRegisters
 //   fma(a, b, c)                      a · b + c
-//   widen_bf16(source)                kLanes values, from any address
+//   widen_bf16(source), widen_int8    kLanes values, from any address
 //   decode_mxfp4(group, scale, part)  kLanes of a group's 32 values, in whatever order is cheapest
 //   mxfp4_column(part, lane)          that order
 #pragma once
@@ -37,6 +37,16 @@ K3_INLINE void add_product(Vec& total, Vec a, Vec b) {
   asm("vfmadd231ps %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
 #else
   total = fma(a, b, total);
+#endif
+}
+
+// The same, reading b from memory anew, where a register for it cannot be spared.
+K3_INLINE void add_product_from(Vec& total, Vec a, const float* b) {
+  using Unaligned = float __attribute__((vector_size(sizeof(Vec)), aligned(4), may_alias));
+#ifdef __FMA__
+  asm("vfmadd231ps %2, %1, %0" : "+v"(total) : "v"(a), "m"(*reinterpret_cast<const Unaligned*>(b)));
+#else
+  total = fma(a, *reinterpret_cast<const Unaligned*>(b), total);
 #endif
 }
 
@@ -142,8 +152,13 @@ inline void fill_zero(float* target, Index size) {
 }
 
 // A prefetch cannot fault, so the address may lie past the end of an array.
+template <class T>
+K3_INLINE const T* beyond(const T* base, Index bytes) {
+  return reinterpret_cast<const T*>(std::uintptr_t(base) + bytes);
+}
+
 K3_INLINE void prefetch(const void* base, Index offset = 0) {
-  __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(base) + offset));
+  __builtin_prefetch(beyond(base, offset));
 }
 
 K3_INLINE void prefetch_bytes(const void* base, Index size) {
@@ -153,7 +168,7 @@ K3_INLINE void prefetch_bytes(const void* base, Index size) {
 }
 
 K3_INLINE void prefetch_to_l2(const void* base, Index offset = 0) {
-  __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(base) + offset), 0, 2);
+  __builtin_prefetch(beyond(base, offset), 0, 2);
 }
 
 }  // namespace k3::K3_ISA

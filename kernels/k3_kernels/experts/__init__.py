@@ -5,7 +5,7 @@ set's `run_experts` wants. MXFP4 experts stay packed. An id outside the packed e
 under expert parallelism another rank holds it.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -27,3 +27,11 @@ class Expert(NamedTuple):
     gate: Matrix
     up: Matrix
     down: Matrix
+
+
+@runtime_checkable
+class Paged(Protocol):
+    """Packed experts that may have to come from disk."""
+
+    def read_ahead(self, ids: Tensor) -> None:
+        """Start on the experts that the next `run_experts`, given this same tensor, will need."""

@@ -2,14 +2,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from k3_kernels.activation import Activation
 from k3_kernels.activation.cpu import caps
 from k3_kernels.cpu_runtime import DTYPE_CODES, FLOATS, launch, require
 from k3_kernels.experts import Expert, Matrix
 from k3_kernels.experts.mxfp4 import GROUP_SIZE
+from k3_kernels.experts.paging import Pager, Window
 from k3_kernels.library import library_op
+from k3_kernels.pages import mapped_file
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +22,12 @@ class PackedExperts:
     dtype: torch.dtype
     width: int
     inner: int
-    owners: tuple[Expert, ...]  # keeps the addresses valid
+    owners: frozenset[UntypedStorage]  # keeps the addresses valid
+    pager: Pager | None  # if the experts are mapped from files
+
+    def read_ahead(self, ids: Tensor) -> None:
+        if self.pager:
+            self.pager.begin(ids)
 
 
 def pack_experts(experts: Sequence[Expert], device: torch.device) -> PackedExperts:
@@ -39,19 +46,45 @@ def pack_experts(experts: Sequence[Expert], device: torch.device) -> PackedExper
         for role, matrix, shape in zip(Expert._fields, expert, shapes, strict=True)
     ]
     addresses = torch.tensor(entries, dtype=torch.int64, device="cpu").view(-1, 3, 4)
-    return PackedExperts(addresses, dtype, width, inner, tuple(experts))
+    parts = (part for expert in experts for matrix in expert for part in matrix if part is not None)
+    owners = frozenset(part.untyped_storage() for part in parts)
+    file = mapped_file(first.gate.values)
+    pager = Pager(_extents(addresses, first), file) if file else None
+    return PackedExperts(addresses, dtype, width, inner, owners, pager)
 
 
 def run_experts(
-    x: Tensor, experts: PackedExperts, ids: Tensor, weights: Tensor, activation: Activation
+    x: Tensor,
+    experts: PackedExperts,
+    ids: Tensor,
+    weights: Tensor,
+    activation: Activation,
+    *,
+    invariant: bool = False,
 ) -> Tensor:
+    """If `invariant`, a token has the same bits however many others share its experts."""
     require("x", x, [None, experts.width], FLOATS)
     require("ids", ids, [x.shape[0], None], [torch.int32], dense=0)
     require("weights", weights, ids.shape, [torch.float32], dense=0)
-    out = x.new_empty(x.shape)
-    dtype = DTYPE_CODES[experts.dtype]
-    _experts(out, x, ids, weights, experts.addresses, dtype, experts.inner, *caps(activation))
-    return out
+    totals = x.new_zeros(x.shape, dtype=torch.float32)
+    settings = (DTYPE_CODES[experts.dtype], experts.inner, invariant, *caps(activation))
+    everything = [Window(0, len(experts.addresses), None)]
+    for start, stop, arriving in experts.pager.windows(ids) if experts.pager else everything:
+        within = ids - start if start else ids
+        _experts(totals, x, within, weights, experts.addresses[start:stop], arriving, *settings)
+    return totals.to(x.dtype)
+
+
+def _extents(addresses: Tensor, sample: Expert) -> Tensor:
+    """int64 [E, parts, 2]: where each part of each expert starts and ends."""
+    extents = []
+    for role, matrix in enumerate(sample):
+        for column, part in zip((0, 2), matrix, strict=True):
+            if part is not None:
+                start, stride = addresses[:, role, column], addresses[:, role, column + 1]
+                end = start + (len(part) - 1) * stride + part.shape[1] * part.element_size()
+                extents.append(torch.stack([start, end], dim=1))
+    return torch.stack(extents, dim=1)
 
 
 def _locate(
@@ -68,16 +101,19 @@ def _locate(
     return values.data_ptr(), values.stride(0), scales.data_ptr(), scales.stride(0)
 
 
-@library_op("cpu_experts", mutates=("out",))
+@library_op("cpu_experts", mutates=("totals",))
 def _experts(
-    out: Tensor,
+    totals: Tensor,
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
     addresses: Tensor,
+    arriving: Tensor | None,
     dtype: int,
     inner: int,
+    invariant: bool,
     gate_cap: float,
     up_cap: float,
 ) -> None:
-    launch("experts", out, x, ids, weights, addresses, dtype, inner, gate_cap, up_cap)
+    tensors = (totals, x, ids, weights, addresses, arriving)
+    launch("experts", *tensors, dtype, inner, invariant, gate_cap, up_cap)

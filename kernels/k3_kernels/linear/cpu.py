@@ -4,22 +4,55 @@ from torch import Tensor
 
 from k3_kernels.cpu_runtime import FLOATS, launch, prefers_onednn, require
 from k3_kernels.library import library_op
+from k3_kernels.linear.int8 import GROUP_SIZE, Int8Weight
+from k3_kernels.pages import prefer_huge_pages
 
 # Below this, reading the weights costs more than the arithmetic that bf16 instructions speed up.
 _ONEDNN_MIN_TOKENS = 21
 
 
-def linear(x: Tensor, weight: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+def linear(
+    x: Tensor, weight: Tensor, out_dtype: torch.dtype | None = None, *, invariant: bool = False
+) -> Tensor:
+    """If `invariant`, a token has the same bits however many others there are."""
     require("x", x, [None, None], FLOATS)
     require("weight", weight, [None, x.shape[1]], FLOATS)
-    out_dtype = out_dtype or x.dtype
-    if out_dtype not in FLOATS:
-        raise ValueError(f"out_dtype is {out_dtype}, but must be bf16 or fp32")
-    if _suits_onednn(x, weight, out_dtype) and prefers_onednn():
+    out = _empty_product(x, weight, out_dtype)
+    if not invariant and _suits_onednn(x, weight, out.dtype) and prefers_onednn():
         return F.linear(x, weight)
-    out = x.new_empty(x.shape[0], weight.shape[0], dtype=out_dtype)
-    _linear(out, x, weight)
+    _linear(out, x, weight, None, invariant)
     return out
+
+
+def quantize(weight: Tensor) -> Int8Weight:
+    """Needs no memory beyond the result's."""
+    require("weight", weight, [None, None], FLOATS)
+    rows, columns = weight.shape
+    groups = -(-columns // GROUP_SIZE)
+    values = torch.empty(rows, groups * GROUP_SIZE, dtype=torch.int8, device="cpu")
+    scales = torch.empty(rows, groups, dtype=torch.bfloat16, device="cpu")
+    prefer_huge_pages(values)
+    launch("quantize", values, scales, weight)
+    return Int8Weight(values, scales, columns)
+
+
+def linear_int8(
+    x: Tensor, weight: Int8Weight, out_dtype: torch.dtype | None = None, *, invariant: bool = False
+) -> Tensor:
+    values, scales, columns = weight
+    groups = -(-columns // GROUP_SIZE)
+    require("x", x, [None, columns], FLOATS)
+    require("values", values, [None, groups * GROUP_SIZE], [torch.int8])
+    require("scales", scales, [len(values), groups], [torch.bfloat16])
+    out = _empty_product(x, values, out_dtype)
+    _linear(out, x, values, scales, invariant)
+    return out
+
+
+def _empty_product(x: Tensor, weight: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+    if out_dtype not in (None, *FLOATS):
+        raise ValueError(f"out_dtype is {out_dtype}, but must be bf16 or fp32")
+    return x.new_empty(x.shape[0], weight.shape[0], dtype=out_dtype)
 
 
 def _suits_onednn(x: Tensor, weight: Tensor, out_dtype: torch.dtype) -> bool:
@@ -32,5 +65,5 @@ def _suits_onednn(x: Tensor, weight: Tensor, out_dtype: torch.dtype) -> bool:
 
 
 @library_op("cpu_linear", mutates=("out",))
-def _linear(out: Tensor, x: Tensor, weight: Tensor) -> None:
-    launch("linear", out, x, weight)
+def _linear(out: Tensor, x: Tensor, weight: Tensor, scales: Tensor | None, invariant: bool) -> None:
+    launch("linear", out, x, weight, scales, invariant)

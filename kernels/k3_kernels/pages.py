@@ -1,0 +1,108 @@
+"""Asks Linux which pages of a mapped file are in memory, and advises it on what to keep there.
+
+Advice changes no value, so where the system refuses it, only speed is lost.
+"""
+
+import ctypes
+import mmap
+import os
+import sys
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+_MADV_COLD = 20  # Python's mmap module lacks it
+# One request is cut to the larger of the disk's read-ahead and transfer sizes, this by default.
+_REQUEST_BYTES = 128 * 1024
+
+
+def mapped_file(tensor: Tensor) -> Path | None:
+    """The file of which `tensor` is a read-only, shared mapping."""
+    try:
+        lines = os.fsdecode(Path("/proc/self/maps").read_bytes()).split("\n")
+    except OSError:
+        return None
+    for line in lines:
+        if " r--s " in line:
+            addresses, *_, name = line.split(maxsplit=5)
+            start, end = (int(address, 16) for address in addresses.split("-"))
+            if start <= tensor.data_ptr() < end:
+                return Path(name)
+    return None
+
+
+def reveals_cache(file: Path) -> bool:
+    """To anyone but a file's owner and writers, `mincore` says that every page is in memory."""
+    try:
+        return os.access(file, os.W_OK) or os.geteuid() == file.stat().st_uid
+    except OSError:
+        return False
+
+
+def is_cached(span: range) -> bool:
+    """Whether all of it is in the page cache. See `reveals_cache`."""
+    first, count = _pages(span)
+    flags = ctypes.create_string_buffer(count)
+    failed = _libc().mincore(first * mmap.PAGESIZE, count * mmap.PAGESIZE, flags)
+    return not failed and 0 not in flags.raw
+
+
+def is_attached(span: range) -> bool:
+    """Whether all of it is in this process's page tables. Slower, but needs no rights."""
+    first, count = _pages(span)
+    try:
+        with Path("/proc/self/pagemap").open("rb", buffering=0) as table:
+            entries = os.pread(table.fileno(), 8 * count, 8 * first)
+    except OSError:
+        return False
+    return bool((np.frombuffer(entries, np.int64) < 0).all())  # the top bit says "present"
+
+
+def start_reading(span: range) -> None:
+    """Reads just these pages, where a page fault would read their neighbours too."""
+    for start in span[::_REQUEST_BYTES]:
+        _advise(range(start, min(start + _REQUEST_BYTES, span.stop)), mmap.MADV_WILLNEED)
+
+
+def evict_first(span: range) -> None:
+    """When memory runs short these pages go before others, unless they are used again by then."""
+    _advise(span, _MADV_COLD)
+
+
+def release(tensor: Tensor) -> None:
+    """Give back the memory of a mapped tensor. It stays valid, and others are left alone."""
+    if mapped_file(tensor):
+        evict_first(span := _span(tensor))
+        _advise(span, mmap.MADV_DONTNEED)
+
+
+def prefer_huge_pages(tensor: Tensor) -> None:
+    """Call this before a new tensor is written."""
+    if sys.platform == "linux":
+        _advise(_span(tensor), mmap.MADV_HUGEPAGE)
+
+
+def _span(tensor: Tensor) -> range:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    size = (last + 1) * tensor.element_size() if tensor.numel() else 0
+    return range(tensor.data_ptr(), tensor.data_ptr() + size)
+
+
+def _pages(span: range) -> tuple[int, int]:
+    first = span.start // mmap.PAGESIZE
+    return first, -(-span.stop // mmap.PAGESIZE) - first if span else 0
+
+
+def _advise(span: range, advice: int) -> None:
+    first, count = _pages(span)
+    _libc().madvise(first * mmap.PAGESIZE, count * mmap.PAGESIZE, advice)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None)
+    libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
+    return libc

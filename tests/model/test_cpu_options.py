@@ -1,0 +1,127 @@
+"""Whole models in the deterministic mode, and with int8 projections."""
+
+import re
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+from k3_kernels.cpu_options import deterministic
+from k3_kernels.kernel_set import load_kernels
+from k3_kernels.linear import int8
+from k3_plugin import K3Error
+from k3_plugin.checkpoint.folder import read_json
+from k3_plugin.checkpoint.layout import plan
+from k3_plugin.checkpoint.reader import Checkpoint
+from k3_plugin.model.config import K3Config
+from k3_plugin.model.parallel import Collectives, Placement
+from k3_plugin.model.source import Source
+from k3_plugin.model.stack import K3Model
+from k3_plugin.standalone import Caches, extend
+from tests import checkpoints
+from tests.checkpoints import ODD, TINY, WIDE, golden
+
+pytestmark = pytest.mark.cpu_kernels
+
+CPU = torch.device("cpu")
+
+
+def source_of(folder, kernels, dtype=torch.float32, **options):
+    config = K3Config.from_dict(read_json(folder / "config.json"))
+    checkpoint, parts = Checkpoint(folder, config), plan(config)
+    placement = Placement(range(config.num_layers))
+
+    def read(name):
+        return checkpoint.read(name, parts[name])
+
+    return Source(config, placement, Collectives(), kernels, CPU, dtype, read, **options)
+
+
+def logits_of(source, tokens):
+    return extend(Caches(K3Model(source), 1, len(tokens)), {0: tokens})[0]
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("rounded", [False, True], ids=["exact", "int8"])
+@pytest.mark.parametrize("fixture", [TINY, WIDE, None], ids=["tiny", "wide", "odd"])
+def test_m10_alone_batched_rechunked_and_restored(fixture, dtype, rounded, tmp_path, set_threads):
+    folder = fixture or checkpoints.write(tmp_path, checkpoints.read_config(**ODD))
+    kernels = deterministic(load_kernels("cpu", CPU))
+    caches = Caches(K3Model(source_of(folder, kernels, dtype, int8=rounded)), 4, 400)
+    prompt, other = torch.randint(500, (2, 120)).tolist()
+    set_threads(2)
+    alone = extend(caches, {0: prompt})[0]
+    assert alone.isfinite().all()
+
+    set_threads(1)
+    pieces = [
+        extend(caches, {2: other[:mates], 1: prompt[start:end]})[1]
+        for start, end, mates in [(0, 1, 1), (1, 34, 120), (34, 35, 7), (35, 48, 2), (48, 64, 30)]
+    ]
+    for pool in (*caches.history.values(), *caches.state.values(), *caches.pages.values()):
+        pool[3] = pool[1]
+    caches.lengths[3] = 64
+    pieces.append(extend(caches, {3: prompt[64:115]})[3])
+    pieces += [extend(caches, {3: [token]})[3] for token in prompt[115:]]
+    assert torch.equal(torch.cat(pieces), alone)
+
+
+@pytest.mark.parametrize("fixture", [TINY, WIDE], ids=["tiny", "wide"])
+def test_the_deterministic_mode_gives_the_golden_output(fixture):
+    case = golden(fixture)[0]
+    source = source_of(fixture, deterministic(load_kernels("cpu", CPU)))
+    best = logits_of(source, case.prompt)[-1].log_softmax(0).max(0)
+    assert best.indices == case.tokens[0]
+    assert float(best.values) == pytest.approx(case.logprobs[0], abs=2e-4)
+
+
+@pytest.mark.parametrize("kernel_name", ["reference", "cpu"])
+def test_int8_rounds_the_projections_and_nothing_else(kernel_name, tmp_path):
+    folder = checkpoints.write(tmp_path / "exact", config := checkpoints.read_config(**ODD))
+    tensors = checkpoints.read_tensors(folder)
+    for name, weight in tensors.items():
+        if re.search(r"(?<!_res)(?<!kv_b)_proj(_with_mqa)?\.weight", name):
+            tensors[name] = int8.decode(int8.quantize(weight)).contiguous()
+    rounded = checkpoints.write(tmp_path / "rounded", config, tensors)
+
+    run = partial(logits_of, tokens=torch.randint(500, (40,)).tolist())
+    actual = run(source_of(folder, load_kernels(kernel_name, CPU), int8=True))
+    reference = load_kernels("reference", CPU)
+    torch.testing.assert_close(actual, run(source_of(rounded, reference)), atol=2e-4, rtol=0)
+    assert (actual - run(source_of(folder, reference))).abs().max() > 1e-2
+
+
+def test_int8_is_refused_where_it_cannot_run():
+    source = source_of(TINY, load_kernels("reference", CPU), int8=True)
+    with pytest.raises(K3Error, match="int8 projections run only on a CPU"):
+        replace(source, device=torch.device("cuda"))
+
+
+@pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="reads /proc")
+def test_int8_gives_back_the_pages_that_it_read(tmp_path):
+    folder = checkpoints.write(tmp_path, checkpoints.read_config(intermediate_size=40_000))
+    source = source_of(folder, load_kernels("cpu", CPU), int8=True).under("layers.0.mlp")
+
+    def resident_bytes():
+        pattern = rf"{re.escape(str(folder))}/model.safetensors\n.*?Rss: +(\d+)"
+        return 1024 * int(re.search(pattern, Path("/proc/self/smaps").read_text(), re.S)[1])
+
+    weight = source.matrix("up_proj")
+    copy = weight.clone()
+    before = resident_bytes()
+    source.linear("up_proj")
+    assert before - resident_bytes() >= weight.nbytes
+    assert torch.equal(weight, copy)
+
+    # A weight that no file backs must survive.
+    kept = copy.clone()
+    replace(source, read=lambda name: kept).linear("up_proj")
+    assert torch.equal(kept, copy)
