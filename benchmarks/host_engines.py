@@ -1,4 +1,4 @@
-"""A host's offline engine with its defaults, run as a child of the other benchmarks.
+"""A host's offline engine with its defaults, run as a child of the cache's benchmark.
 
     python -m benchmarks.host_engines HOST MODEL DESCRIPTOR
 
@@ -80,15 +80,6 @@ class HostEngine:
             raise SystemExit(f"The engine stopped. See {self._log_name}")
         seconds, cached = json.loads(line)
         return seconds, cached
-
-    def private_bytes(self) -> int:
-        """Each process's peak is not kept by Linux, so this is what all of them hold now."""
-        total = 0
-        for process in self._family():
-            for line in Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines():
-                if line.startswith(("Pss_Anon:", "Pss_Shmem:")):
-                    total += int(line.split()[1]) * 1024
-        return total
 
     def __enter__(self) -> Self:
         return self

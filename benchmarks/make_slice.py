@@ -32,6 +32,8 @@ REAL_WIDTHS = {
 FP32_NAMES = ("A_log", "dt_bias", "conv1d.weight", "o_norm.weight", "correction_bias")
 ITEM_BYTES = {"F32": 4, "BF16": 2, "U8": 1}
 
+Tensors = dict[str, tuple[str, tuple[int, ...]]]  # the dtype and shape of each
+
 
 def slice_config(experts: int) -> dict[str, Any]:
     config = json.loads(TEMPLATE.read_text())
@@ -66,26 +68,34 @@ def random_bytes(rng: np.random.Generator, name: str, part: Part) -> bytes:
     return (values.view(np.uint32) >> 16).astype(np.uint16).tobytes()
 
 
-def write_slice(folder: Path, experts: int) -> int:
-    config = slice_config(experts)
-    parts = plan(K3Config.from_dict(config))
+def encode_header(tensors: Tensors) -> tuple[bytes, list[str], int]:
+    """The start of a safetensors file, the order of the tensors after it, and their size."""
     # Wider types first keeps every tensor aligned.
-    names = sorted(parts, key=lambda name: -ITEM_BYTES[stored_dtype(name, parts[name])])
-
+    names = sorted(tensors, key=lambda name: -ITEM_BYTES[tensors[name][0]])
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     size = 0
     for name in names:
-        dtype, shape = stored_dtype(name, parts[name]), parts[name].shape
+        dtype, shape = tensors[name]
         start, size = size, size + math.prod(shape) * ITEM_BYTES[dtype]
-        prefix = "language_model." if name == "lm_head.weight" else "language_model.model."
-        header[prefix + name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, size]}
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, size]}
     encoded = json.dumps(header).encode()
     encoded += b" " * (-len(encoded) % 8)
+    return len(encoded).to_bytes(8, "little") + encoded, names, size
 
+
+def write_slice(folder: Path, experts: int) -> int:
+    config = slice_config(experts)
+    parts = {
+        f"language_model.{'' if name == 'lm_head.weight' else 'model.'}{name}": part
+        for name, part in plan(K3Config.from_dict(config)).items()
+    }
+    header, names, size = encode_header(
+        {name: (stored_dtype(name, part), part.shape) for name, part in parts.items()}
+    )
     folder.mkdir(parents=True, exist_ok=True)
     rng = np.random.default_rng(0)
     with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        file.write(header)
         for name in names:
             file.write(random_bytes(rng, name, parts[name]))
     (folder / "config.json").write_text(json.dumps(config, indent=2))

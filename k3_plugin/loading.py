@@ -12,6 +12,7 @@ from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import Collectives, Placement, check_degrees
 from k3_plugin.model.source import Source
 from k3_plugin.model.stack import K3Model
+from k3_plugin.numerics import Numerics
 
 
 def check_dtype(dtype: torch.dtype) -> None:
@@ -28,19 +29,24 @@ def load_model(
     dtype: torch.dtype,
     placement: Placement | None = None,
     collectives: Collectives | None = None,
+    numerics: Numerics | None = None,
 ) -> K3Model:
     placement = placement or Placement(range(config.num_layers))
+    numerics = numerics or Numerics()
     check_dtype(dtype)
+    numerics.check_device(device.type)
     check_degrees(config, placement.tensor.ranks, placement.expert_groups)
     checkpoint, parts = Checkpoint(folder, config), plan(config, placement)
+    numerics.check_memory(parts)
     return K3Model(
         Source(
             config=config,
             placement=placement,
-            collectives=collectives or Collectives(),
-            kernels=kernels,
+            collectives=numerics.collectives(collectives or Collectives(), placement.tensor.ranks),
+            kernels=numerics.kernels(kernels),
             device=device,
             dtype=dtype,
             read=lambda name: checkpoint.read(name, parts[name]),
+            int8=numerics.int8,
         )
     )

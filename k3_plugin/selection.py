@@ -7,6 +7,7 @@ import torch
 
 from k3_kernels.kernel_set import KernelName, KernelSet, KernelsUnavailableError, load_kernels
 from k3_plugin.errors import K3Error
+from k3_plugin.numerics import Numerics
 from k3_plugin.settings import KernelChoice, PluginMode
 
 # These chat in XTML and see images. Kimi Linear does neither.
@@ -23,11 +24,15 @@ class KernelSelection(NamedTuple):
     kernels: KernelSet
     fallback_reason: str | None = None
 
-    def announce(self, logger: Logger, architecture: str, choice: ModelChoice) -> None:
+    def announce(
+        self, logger: Logger, architecture: str, choice: ModelChoice, numerics: Numerics
+    ) -> None:
         line = (
             f"{architecture}: k3-plugin's model serves ({choice.reason}), "
-            f"with kernels: {self.kernels.description}"
+            f"with kernels: {numerics.kernels(self.kernels).description}"
         )
+        if numerics.int8:
+            line += ", int8 projections"
         if self.fallback_reason:
             logger.warning(
                 "%s. These are slow; the fast ones cannot run: %s", line, self.fallback_reason

@@ -16,6 +16,7 @@ from k3_plugin.loading import load_model
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.stack import K3Model
 from k3_plugin.model.step import kda_slot_shapes
+from k3_plugin.numerics import Numerics
 from k3_plugin.selection import choose_kernels
 from k3_plugin.settings import KernelChoice
 
@@ -25,10 +26,12 @@ def open_model(
     dtype: torch.dtype = torch.bfloat16,
     kernels: KernelChoice = "auto",
     device: torch.device | str = "cpu",
+    numerics: Numerics | None = None,
 ) -> K3Model:
     folder, device = locate(model), torch.device(device)
     config = K3Config.from_dict(read_json(folder / "config.json"))
-    return load_model(folder, config, choose_kernels(kernels, device).kernels, device, dtype)
+    chosen = choose_kernels(kernels, device).kernels
+    return load_model(folder, config, chosen, device, dtype, numerics=numerics)
 
 
 class Caches:

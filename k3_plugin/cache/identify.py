@@ -44,8 +44,13 @@ def identify(
     page_dtype: object = None,
     history_dtype: object = None,
     state_dtype: object = "float32",
+    *,
+    numerics: Mapping[str, Any] | None = None,
 ) -> Identity:
-    """Each dtype is torch's or its name. Pages and history default to the activations'."""
+    """Each dtype is torch's or its name. Pages and history default to the activations'.
+
+    `numerics` is `Numerics.key_facts`.
+    """
     layout = Layout(
         mla_layers=config.num_layers - len(config.kda_layers),
         row_width=config.mla.cache_width,
@@ -58,7 +63,8 @@ def identify(
         state_dtype=_known(state_dtype, "KDA state"),
     )
     weights = fingerprint(checkpoint, memo_folder=cache_folder / "fingerprints")
-    return Identity(weights, _config_facts(config), _known(dtype, "model"), layout)
+    facts = {**_config_facts(config), **(numerics or {})}
+    return Identity(weights, facts, _known(dtype, "model"), layout)
 
 
 def _config_facts(config: K3Config) -> dict[str, Any]:

@@ -79,21 +79,22 @@ class K3Tokenizer(PreTrainedTokenizer):
         **options: Any,
     ) -> Any:
         """Takes the options of Moonshot's tokenizer. Hosts pass others, meant for Jinja."""
-        chosen = {name: options[name] for name in _CHAT_OPTIONS if options.get(name) is not None}
+        chosen: dict[str, Any] = {"thinking_effort": "max"}
+        chosen |= {name: options[name] for name in _CHAT_OPTIONS if options.get(name) is not None}
         segments = render(
             conversation,
             tools,
             add_generation_prompt=add_generation_prompt,
             # No text can spell this id, so none can take an image's place.
             image_slot=MEDIA_PAD,
-            **{"thinking_effort": "max"} | chosen,
+            **chosen,
         )
         if not tokenize:
             return "".join(segment.text for segment in segments)
         ids = self.vocabulary.encode_segments(segments)
         return {"input_ids": ids} if options.get("return_dict") else ids
 
-    def _convert_token_to_id(self, token: str) -> int:
+    def _convert_token_to_id(self, token: str) -> int | None:
         return self._ids.get(token, self.unk_token_id)
 
     def _convert_id_to_token(self, index: int) -> str | None:

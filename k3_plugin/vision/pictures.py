@@ -65,7 +65,9 @@ def _prepare(image: Image.Image, settings: ImageSettings) -> Picture:
     with contextlib.suppress(Exception):  # cameras write broken EXIF beside sound pixels
         image = ImageOps.exif_transpose(image)
     patches, grid = cut_patches(image, settings)
-    digest = blake3(repr((image.size, grid)).encode()).update(patches.numpy().ravel()).digest()
+    digest = (
+        blake3(repr((image.size, grid)).encode()).update(patches.numpy().data.cast("B")).digest()
+    )
     return Picture(patches, grid, image.size, settings.tokens(image.size), digest)
 
 

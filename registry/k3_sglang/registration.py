@@ -7,7 +7,7 @@ arguments. Every other process reads the choice from there.
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.arg_groups.choices import add_attention_backend_choices
+from sglang.srt.arg_groups import choices
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
@@ -23,7 +23,9 @@ from k3_sglang.server_args import BACKEND, adapt_server_args, names_a_model
 
 
 def install_hooks() -> None:
-    add_attention_backend_choices([BACKEND])
+    choices.add_attention_backend_choices([BACKEND])
+    choices.add_deterministic_attention_backend_choices([BACKEND])
+    choices.add_radix_supported_deterministic_attention_backend_choices([BACKEND])
     # This is the first step, so SGLang has not yet read the model's config.
     register_resolution_hook("validate_removed_options")(_resolve)
     hooks.after_publish(_prepare_process)

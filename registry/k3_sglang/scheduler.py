@@ -21,3 +21,7 @@ def prepare_scheduler(server_args: Any) -> None:
     envs.SGLANG_MAMBA_CONV_DTYPE.set(args.dtype)
     if args.device == "cpu":
         fit_to_cpu(server_args)
+    if args.enable_deterministic_inference:
+        from k3_sglang.compat.determinism import run_without_triton
+
+        run_without_triton()

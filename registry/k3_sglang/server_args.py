@@ -14,6 +14,7 @@ from k3_plugin.checkpoint.reader import Checkpoint
 from k3_plugin.errors import K3Error
 from k3_plugin.loading import check_dtype
 from k3_plugin.model.parallel import check_degrees
+from k3_plugin.numerics import Numerics
 from k3_plugin.selection import (
     ARCHITECTURES,
     K3_ARCHITECTURES,
@@ -47,6 +48,10 @@ def names_a_model(server_args: Any) -> bool:
     return resolving_view(server_args).model_path.lower() not in ("none", "dummy")
 
 
+def read_numerics(args: Any) -> Numerics:
+    return Numerics.from_environment(deterministic=args.enable_deterministic_inference)
+
+
 def adapt_server_args(server_args: Any, settings: Settings) -> None:
     from sglang.srt.utils import get_device
 
@@ -59,8 +64,11 @@ def adapt_server_args(server_args: Any, settings: Settings) -> None:
             raise gpu_needed("SGLang", architecture)
         return
     device = (args.device or get_device()).partition(":")[0]
+    numerics = read_numerics(args)
     if not choose_model(settings.plugin, device).ours:
+        numerics.refuse_for_host_model("SGLang")
         return
+    numerics.check_device(device)
 
     dtype = str(args.dtype).removeprefix("torch.").lower()
     dtype = _DTYPE_ALIASES.get(dtype, dtype)
@@ -71,7 +79,7 @@ def adapt_server_args(server_args: Any, settings: Settings) -> None:
     # The schedulers check these too, but only an error raised here reaches the caller of `Engine`.
     Checkpoint(folder, config)
     if device == "cpu":
-        choose_kernels(settings.kernels, torch.device(device))
+        numerics.kernels(choose_kernels(settings.kernels, torch.device(device)).kernels)
 
     declare_resolution(
         server_args,
@@ -113,6 +121,8 @@ def _k3_defaults(args: Any, chats: bool) -> dict[str, Any]:
 
 def _cpu_defaults(args: Any) -> dict[str, Any]:
     defaults: dict[str, Any] = {"disable_decode_cuda_graph": True, "sleep_on_idle": True}
+    # It warms nothing that lasts, and its image would read nearly every expert from disk.
+    defaults["skip_server_warmup"] = True
     # With no radix cache, SGLang would set aside a state for each, whatever the memory.
     if args.max_running_requests is None and not args.disable_radix_cache:
         defaults["max_running_requests"] = CPU_RUNNING_REQUESTS
@@ -181,7 +191,7 @@ _FEATURES_WE_LACK = (
     "encoder_only",
     "language_only",
     "enable_mis",
-    "enable_deterministic_inference",
+    "rl_on_policy_target",
     "enable_return_routed_experts",
     "enable_torch_compile",
     "enable_prefill_cp",

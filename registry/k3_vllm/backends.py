@@ -122,6 +122,10 @@ class KdaMetadataBuilder(_Builder):
 class _Backend(AttentionBackend):
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16, torch.float32]
 
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True  # on a CPU; the engine's config refuses it elsewhere
+
     @staticmethod
     def get_impl_cls() -> type:
         raise NotImplementedError("k3-plugin's layers call their kernels directly")

@@ -115,6 +115,13 @@ def sample_without_triton() -> None:
     topk_topp_sampler.HAS_TRITON = False
 
 
+def keep_torch_ops() -> None:
+    """`VLLM_BATCH_INVARIANT` would put Triton kernels in the place of torch's softmax and mean."""
+    from vllm.model_executor.determinism import batch_invariant
+
+    batch_invariant.init_batch_invariance = lambda: None
+
+
 def keep_threads() -> None:
     """vLLM drops to one thread after loading, which suits only a process that drives a GPU."""
     from vllm.v1.worker import gpu_worker

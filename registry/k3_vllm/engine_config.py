@@ -4,7 +4,9 @@ import math
 import os
 from pathlib import Path
 
+from vllm import envs
 from vllm.config import CompilationMode, CUDAGraphMode, ModelConfig, VllmConfig
+from vllm.platforms import current_platform
 
 from k3_plugin.chat.vocabulary import holds_vocabulary
 from k3_plugin.checkpoint.folder import INDEX, lacks_tokenizer, locate
@@ -13,6 +15,7 @@ from k3_plugin.errors import K3Error
 from k3_plugin.loading import check_dtype
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import check_degrees
+from k3_plugin.numerics import Numerics
 from k3_plugin.vision.loading import Vision, why_blind
 from k3_plugin.vision.pictures import MAX_PIXELS
 from k3_vllm import compat, logger
@@ -35,6 +38,10 @@ def read_vision(model_config: ModelConfig) -> Vision:
 def _model_folder(model_config: ModelConfig, weights: bool = False) -> Path:
     name, revision = model_config.model, model_config.revision
     return locate(name, revision, token=model_config.hf_token, weights=weights)
+
+
+def read_numerics() -> Numerics:
+    return Numerics.from_environment(deterministic=envs.VLLM_BATCH_INVARIANT)
 
 
 def expert_groups(vllm_config: VllmConfig) -> int:
@@ -77,6 +84,7 @@ def adapt_engine_config(vllm_config: VllmConfig) -> None:
     model_config, parallel = vllm_config.model_config, vllm_config.parallel_config
     config = read_config(model_config)
     _refuse_unsupported(vllm_config)
+    read_numerics().check_device(current_platform.device_type)
     check_degrees(
         config,
         parallel.tensor_parallel_size,

@@ -37,7 +37,7 @@ from k3_vllm.cache_layers import (
     kda_state_dtypes,
     kda_state_shapes,
 )
-from k3_vllm.engine_config import expert_groups, read_config, read_vision
+from k3_vllm.engine_config import expert_groups, read_config, read_numerics, read_vision
 from k3_vllm.images import DummyImages, ImageInfo, ImageProcessor
 
 
@@ -69,7 +69,7 @@ class KimiLinearForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP):
             self.vllm_config.load_config.download_dir,
             model_config.hf_token,
         )
-        tensor = get_tp_group()
+        tensor, numerics = get_tp_group(), read_numerics()
         self.core = load_model(
             self.folder,
             self.k3_config,
@@ -78,9 +78,10 @@ class KimiLinearForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP):
             model_config.dtype,
             self.placement,
             Collectives(tensor.all_reduce, tensor.all_gather),
+            numerics,
         )
         selection.announce(
-            logger, type(self).__name__, choose_model(settings.plugin, self.device.type)
+            logger, type(self).__name__, choose_model(settings.plugin, self.device.type), numerics
         )
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:

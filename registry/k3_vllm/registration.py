@@ -14,7 +14,12 @@ from k3_plugin.byte_order_mark import tolerate_in_configs
 from k3_plugin.selection import ARCHITECTURES, choose_model
 from k3_plugin.settings import Settings
 from k3_vllm import compat, logger
-from k3_vllm.engine_config import TOKENIZER_MODE, adapt_engine_config, adapt_model_config
+from k3_vllm.engine_config import (
+    TOKENIZER_MODE,
+    adapt_engine_config,
+    adapt_model_config,
+    read_numerics,
+)
 from k3_vllm.serve_args import PARSER, default_to_parsers
 
 
@@ -28,6 +33,7 @@ def register_models(settings: Settings) -> None:
         if choice.ours:
             adapt_engine_config(vllm_config)
         else:
+            read_numerics().refuse_for_host_model("vLLM")
             architecture = vllm_config.model_config.architecture
             logger.info("%s: vLLM's own model and kernels serve: %s", architecture, choice.reason)
 

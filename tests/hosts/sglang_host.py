@@ -140,8 +140,10 @@ class Api:
             words += [flag] if value is True else [flag, value]
         return words
 
-    def complete(self, prompt, max_tokens, salt=None):
+    def complete(self, prompt, max_tokens, salt=None, seed=None):
         body = self._body(prompt, max_tokens) | {"return_logprob": True, "cache_salt": salt}
+        if seed:
+            body["sampling_params"] |= {"sampling_seed": seed, "temperature": 1, "top_p": 0.9}
         response = self.http.post("/generate", json=body)
         assert response.is_success, response.text
         self.retractions.append(response.json()["meta_info"]["num_retractions"])

@@ -15,6 +15,8 @@ from tests.hosts.server import Server
 
 
 class TieredServer(Server):
+    numerics = None
+
     def __init__(self, host, model, folder, env=None, flags=(), **options):
         self.model, self.folder = model, folder
         self.dtype = options.get("dtype", "float32") or "bfloat16"
@@ -49,10 +51,14 @@ class TieredServer(Server):
                 lambda: explain(node.store, longer, salt).restored_tokens >= needed, "a write", 30
             )
 
+    def stored_tokens(self, prompt, salt=None):
+        with self.view() as node:
+            return explain(node.store, prompt, salt).restored_tokens
+
     def view(self, folder=None, **settings):
         """Another handle on the server's store, keyed with no help from the host."""
         config = cache_config(read_json(self.model / "config.json"))
-        identity = identify(self.model, config, self.folder, self.dtype)
+        identity = identify(self.model, config, self.folder, self.dtype, numerics=self.numerics)
         return Node(folder or self.folder, identity, **settings)
 
     def file(self, prompt, kind):

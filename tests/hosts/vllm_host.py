@@ -159,8 +159,14 @@ class Api:
                 words += [f"--{flag}", json.dumps(value) if isinstance(value, dict) else value]
         return words
 
-    def complete(self, prompt, max_tokens, salt=None):
-        body = self._body(prompt, max_tokens) | {"logprobs": 0, "return_tokens_as_token_ids": True}
+    def complete(self, prompt, max_tokens, salt=None, seed=None):
+        """With a seed it samples."""
+        sampling = {"seed": seed, "temperature": 1, "top_p": 0.9} if seed else {}
+        body = (
+            self._body(prompt, max_tokens)
+            | sampling
+            | {"logprobs": 0, "return_tokens_as_token_ids": True}
+        )
         response = self.http.post("/v1/completions", json=body | {"cache_salt": salt})
         assert response.is_success, response.text
         (choice,) = response.json()["choices"]

@@ -52,7 +52,8 @@ def _scores(query: Tensor, weights: Tensor, keys: Tensor, places: Tensor) -> Ten
     step = max(_TILE_PRODUCTS // len(query), 1)
     for start in range(0, len(places), step):
         tile = keys.index_select(0, places[start : start + step])
-        products = linear(query, tile, torch.float32).view(tokens, heads, -1)
+        # The pick must not depend on how many tokens share the step.
+        products = linear(query, tile, torch.float32, invariant=True).view(tokens, heads, -1)
         scores[:, start : start + step] = _sum_heads(products.relu_().mul_(weights))
     return scores
 

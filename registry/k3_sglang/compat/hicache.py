@@ -5,10 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from sglang.srt.mem_cache.cpp_utils import native_hash
 from torch import Tensor
 
-from k3_plugin.cache.keys import chained_hashes
 from k3_plugin.memory import untouched_zeros
 from k3_sglang import logger
 from k3_sglang.compat.hooks import replace
@@ -46,31 +44,6 @@ def watch_weight_updates() -> None:
             name,
             watched(getattr(SchedulerWeightUpdaterManager, name)),
         )
-
-
-def hash_text_in_python() -> None:
-    """SGLang compiles its hash at start-up, which needs OpenSSL's headers. Text can do without."""
-    load = native_hash._load_native_hash_module
-
-    class Hashes:
-        @staticmethod
-        def get_hash(
-            raw: Sequence[int],
-            count: int,
-            width: int,
-            bigram: bool,
-            prior: bytes | None,
-            page: int | None,
-        ) -> Any:
-            if width != 1 or not page:
-                return load().get_hash(raw, count, width, bigram, prior, page)
-            return [digest.hex() for digest in chained_hashes(prior or b"", raw[:count], page)]
-
-        @staticmethod
-        def get_media_hash(*args: Any) -> Any:
-            return load().get_media_hash(*args)
-
-    replace(native_hash, "_load_native_hash_module", lambda: Hashes)
 
 
 def copy_without_native_kernels() -> None:

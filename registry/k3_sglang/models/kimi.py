@@ -26,6 +26,7 @@ from k3_sglang import logger
 from k3_sglang.backends import SglangStep
 from k3_sglang.compat.logits import HeadLogitsProcessor
 from k3_sglang.model_config import find_checkpoint, stored_config
+from k3_sglang.server_args import read_numerics
 
 # SGLang's graph runner keeps buffers under these names for what one stage passes to the next.
 RUNNING_SUM, BANK = "hidden_states", "attn_res_bank"
@@ -56,6 +57,7 @@ class KimiLinearForCausalLM(nn.Module):
             raise K3Error("k3-plugin cannot replace its weights while it runs. Restart the engine.")
         settings, parallel = Settings.from_environment(), get_parallel()
         selection = choose_kernels(settings.kernels, self.device)
+        numerics = read_numerics(resolving_view(get_server_args()))
         self.core = load_model(
             self.folder,
             self.k3_config,
@@ -64,10 +66,11 @@ class KimiLinearForCausalLM(nn.Module):
             self.dtype,
             self.placement,
             Collectives(parallel.tp_group.all_reduce, parallel.tp_group.all_gather),
+            numerics,
         )
         if parallel.tp_rank == parallel.pp_rank == 0 or selection.fallback_reason:
             choice = choose_model(settings.plugin, self.device.type)
-            selection.announce(logger, type(self).__name__, choice)
+            selection.announce(logger, type(self).__name__, choice, numerics)
 
     @torch.no_grad()
     def forward(

@@ -32,6 +32,7 @@ from k3_sglang import logger
 from k3_sglang.compat.hicache import weights_changed
 from k3_sglang.model_config import stored_config
 from k3_sglang.offload.pools import HostPools
+from k3_sglang.server_args import read_numerics
 
 _export = Exporter(Counter, Histogram)
 
@@ -53,7 +54,12 @@ class K3Storage(HiCacheStorage):
         checkpoint, raw_config = stored_config(args)
         config, self._pools = cache_config(raw_config), HostPools(self.registered_pools)
         dtype = model_config_of(server_args).dtype
-        identity = identify(checkpoint, config, settings.folder, dtype, *self._pools.dtypes)
+        numerics = read_numerics(args).key_facts(
+            args.device, args.tp_size, args.pp_size, args.ep_size
+        )
+        identity = identify(
+            checkpoint, config, settings.folder, dtype, *self._pools.dtypes, numerics=numerics
+        )
 
         layers = range(*get_pp_indices(config.num_layers, ranks.pp_rank, ranks.pp_size))
         self._part = RankPart.of(config, layers, ranks.tp_rank, ranks.tp_size)

@@ -5,13 +5,13 @@ from typing import Any
 from sglang.srt.arg_groups.model_override_base import resolving_view
 
 from k3_plugin.cache.pieces import PAGE_TOKENS
-from k3_sglang.compat import hicache, snapshots
+from k3_sglang.compat import hicache, page_hashes, snapshots
 
 
 def prepare_for_storage(server_args: Any) -> None:
     # Whoever's model serves, a snapshot filed under the wrong prefix must not reach the store.
     snapshots.keep_on_page_boundaries(PAGE_TOKENS)
-    hicache.hash_text_in_python()
+    page_hashes.hash_in_python()
     hicache.watch_weight_updates()
     if resolving_view(server_args).device == "cpu":
         hicache.copy_without_native_kernels()

@@ -1,6 +1,7 @@
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -25,6 +26,8 @@ class K3CpuWorker(CPUWorker):
     def init_device(self) -> None:
         torch.set_num_threads(thread_count(self._ranks_here))
         compat.keep_threads()
+        if envs.VLLM_BATCH_INVARIANT:
+            compat.keep_torch_ops()
         super().init_device()
         compat.commit_memory_on_use(self.model_runner)
 

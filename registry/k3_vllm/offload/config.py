@@ -14,6 +14,7 @@ from k3_plugin.errors import K3Error
 from k3_plugin.selection import choose_model
 from k3_plugin.settings import Settings
 from k3_vllm import logger
+from k3_vllm.engine_config import expert_groups, read_numerics
 
 CONNECTOR = "K3Connector"
 
@@ -90,7 +91,7 @@ def read_settings(vllm_config: VllmConfig) -> CacheSettings:
 
 def open_store(vllm_config: VllmConfig) -> Store:
     model, cache = vllm_config.model_config, vllm_config.cache_config
-    settings = read_settings(vllm_config)
+    settings, parallel = read_settings(vllm_config), vllm_config.parallel_config
     history_dtype, state_dtype = MambaStateDtypeCalculator.kda_state_dtype(
         model.dtype, cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype
     )
@@ -102,5 +103,11 @@ def open_store(vllm_config: VllmConfig) -> Store:
         None if cache.cache_dtype == "auto" else cache.cache_dtype,
         history_dtype,
         state_dtype,
+        numerics=read_numerics().key_facts(
+            current_platform.device_type,
+            parallel.tensor_parallel_size,
+            parallel.pipeline_parallel_size,
+            expert_groups(vllm_config),
+        ),
     )
-    return Store(settings, identity, Metrics(logger), vllm_config.parallel_config.local_world_size)
+    return Store(settings, identity, Metrics(logger), parallel.local_world_size)

@@ -1,0 +1,28 @@
+"""What is timed. Every engine gets the same cases."""
+
+from typing import NamedTuple
+
+STEPS = 32
+
+
+class Case(NamedTuple):
+    sequences: int
+    prompt_tokens: int  # 0 for a decode, which times `STEPS` steps
+
+    @property
+    def tokens_a_pass(self) -> int:
+        return self.prompt_tokens or self.sequences
+
+    def repeats(self, wanted: int) -> int:
+        """A long prefill takes minutes, and is already the mean of many chunks."""
+        return 1 if self.prompt_tokens > 1024 else wanted
+
+
+SPEED_CASES = {
+    "decode": Case(1, 0),
+    "decode-8": Case(8, 0),
+    "prefill-256": Case(1, 256),
+    "prefill-2048": Case(1, 2048),
+}
+CASES = (*SPEED_CASES, "long-context", "divergence", "start")
+MODES = ("exact", "deterministic", "int8")

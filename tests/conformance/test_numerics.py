@@ -1,0 +1,89 @@
+"""The deterministic mode and int8 projections, each through a host's own server."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from k3_plugin.numerics import Numerics
+from k3_plugin.standalone import Caches, extend, open_model
+from tests.cache.servers import Valkey
+from tests.checkpoints import WIDE, golden
+from tests.hosts.expected import TOLERANCE, tokens
+from tests.hosts.tiered import TieredServer
+
+PROMPT, MATES = tokens(300, 1), [tokens(length, length) for length in (1, 7, 70, 130, 333)]
+
+
+class DeterministicServer(TieredServer):
+    """In bf16, where one differing bit soon changes a token."""
+
+    def __init__(self, host, folder, env, **options):
+        switch = {"VLLM_BATCH_INVARIANT": "1"} if host == "vllm" else {}
+        flags = ["--enable-deterministic-inference"] if host == "sglang" else []
+        super().__init__(host, WIDE, folder, env | switch, flags, dtype=None, **options)
+        self.numerics = Numerics(deterministic=True).key_facts("cpu", 1, 1, 1)
+
+    def bits(self, salt, cached):
+        """Greedy tokens with their log-probabilities, unrounded."""
+        answer = self.api.complete(PROMPT, 12, salt)
+        assert answer.cached in cached
+        return answer.tokens, answer.logprobs
+
+    def among_others(self, ask):
+        with ThreadPoolExecutor(len(MATES)) as clients:
+            others = [clients.submit(self.api.complete, mate, 60, "mates") for mate in MATES]
+            answer = ask()
+            assert all(other.result().tokens for other in others)
+        return answer
+
+
+def test_m10_equal_bits_alone_batched_rechunked_and_from_every_tier(host, tmp_path):
+    cold, warm = [0], range(256, 300)
+    with Valkey(tmp_path) as remote:
+        env = {"K3_CACHE_REMOTE": remote.url}
+        with DeterministicServer(host, tmp_path / "first", env) as server:
+            assert "with kernels: cpu (" in server.log
+            assert "deterministic" in server.log.partition("with kernels")[2].splitlines()[0]
+            alone = server.bits(None, cold)
+            assert server.bits(None, warm) == alone
+            assert server.among_others(lambda: server.bits("batched", cold)) == alone
+            server.wait_until_stored(PROMPT, folder=tmp_path / "elsewhere", remote=remote.url)
+            server.api.evict()
+            assert server.bits(None, warm) == alone
+            assert server.metric("hits_total", tier="ram") >= 1
+
+            def sample(seed):
+                return server.api.complete(PROMPT, 12, seed=seed).tokens
+
+            assert sample(1) == server.among_others(lambda: sample(1)) != sample(2)
+
+        env |= {"K3_CACHE_RAM": "0", "OMP_NUM_THREADS": "2"}
+        with DeterministicServer(host, tmp_path / "second", env, chunk=64) as server:
+            assert server.bits(None, warm) == alone
+            assert server.metric("hits_total", tier="remote") >= 1
+            assert server.among_others(lambda: server.bits("chunked", cold)) == alone
+            server.wait_until_stored(PROMPT, "chunked")
+            server.api.evict()
+            assert server.bits("chunked", warm) == alone
+            assert server.metric("hits_total", tier="disk") >= 1
+
+            # A server in the default mode would find none of this, nor be trusted by this one.
+            server.numerics = None
+            assert server.stored_tokens(PROMPT, "chunked") == 0
+
+
+def test_int8_gives_the_references_output_and_has_keys_of_its_own(host, tmp_path):
+    reference = open_model(WIDE, torch.float32, "reference", numerics=Numerics(int8=True))
+    with TieredServer(host, WIDE, tmp_path, {"K3_PROJECTIONS": "int8"}) as server:
+        assert ", int8 projections" in server.log
+        for case in golden(WIDE):
+            (logprob,) = server.api.complete(case.prompt, 1).logprobs
+            logits = extend(Caches(reference), {0: case.prompt})[0][-1]
+            assert logprob == pytest.approx(logits.log_softmax(-1).max().item(), abs=TOLERANCE)
+            assert logprob != pytest.approx(case.logprobs[0], abs=TOLERANCE)
+        server.api.complete(PROMPT, 1)
+        server.numerics = Numerics(int8=True).key_facts()
+        server.wait_until_stored(PROMPT)
+        server.numerics = None
+        assert server.stored_tokens(PROMPT) == 0
