@@ -1,0 +1,1 @@
+"""Generates all that the model reads. Nothing here needs torch."""
