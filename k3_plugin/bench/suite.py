@@ -15,11 +15,12 @@ import psutil
 import torch
 
 from k3_plugin.bench import divergence, long_context
-from k3_plugin.bench.cases import SPEED_CASES, Case
+from k3_plugin.bench.cases import SPEED_CASES, STEPS, Case
 from k3_plugin.bench.engine import Engine
 from k3_plugin.bench.limits import Limits, disk_bytes_per_second, drop_from_memory
 from k3_plugin.bench.llama import Llama
 from k3_plugin.checkpoint.folder import read_json
+from k3_plugin.errors import K3Error
 from k3_plugin.machine import available_bytes
 from k3_plugin.model.config import K3Config
 from k3_plugin.probing.launch import launch
@@ -43,7 +44,10 @@ class Suite:
     def run(self) -> Report:
         torch.set_num_threads(self.threads)
         kernels = choose_kernels("cpu", torch.device("cpu")).kernels
-        config, limits = K3Config.from_dict(read_json(self.model / "config.json")), Limits.measure()
+        raw = read_json(self.model / "config.json")
+        config = K3Config.from_dict(raw)
+        self._check_context(raw.get("text_config", raw).get("max_position_embeddings"))
+        limits = Limits.measure()
         machine = {"cpu": _processor(), "kernels": kernels.description, **limits._asdict()}
         report: Report = {
             "machine": machine,
@@ -73,6 +77,16 @@ class Suite:
     @property
     def _speed_cases(self) -> dict[str, Case]:
         return {name: case for name, case in SPEED_CASES.items() if name in self.cases}
+
+    def _check_context(self, longest: int | None) -> None:
+        lengths = {name: case.prompt_tokens for name, case in self._speed_cases.items()}
+        if "long-context" in self.cases:
+            lengths["long-context"] = long_context.LONG
+        for name, length in lengths.items():
+            if longest and (needed := length + STEPS + 1) > longest:
+                raise K3Error(
+                    f"{name} needs a context of {needed:,} tokens, but the model has {longest:,}."
+                )
 
     def _weight_files(self) -> list[Path]:
         shards = sorted(self.model.glob("*.safetensors"), key=lambda path: -path.stat().st_size)
