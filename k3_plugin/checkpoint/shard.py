@@ -46,14 +46,19 @@ class Shard:
     def tensor(self, name: str) -> Tensor:
         """A view of the file. Writing to it would crash the process."""
         entry = self.entries[name]
-        with warnings.catch_warnings(action="ignore"):  # torch warns of any read-only buffer
-            flat = torch.frombuffer(
-                self._mapping,
-                dtype=DTYPES[entry.dtype],
-                count=math.prod(entry.shape),
-                offset=entry.start,
-            )
+        # Experts are half a million such tensors, and one view is much cheaper than a new buffer.
+        if entry.dtype == "U8" and len(entry.shape) == 2:
+            return self._bytes.as_strided(entry.shape, (entry.shape[1], 1), entry.start)
+        flat = self._buffer(DTYPES[entry.dtype], math.prod(entry.shape), entry.start)
         return flat.view(entry.shape)
+
+    def _buffer(self, dtype: torch.dtype, count: int, offset: int) -> Tensor:
+        with warnings.catch_warnings(action="ignore"):  # torch warns of any read-only buffer
+            return torch.frombuffer(self._mapping, dtype=dtype, count=count, offset=offset)
+
+    @cached_property
+    def _bytes(self) -> Tensor:
+        return self._buffer(torch.uint8, len(self._mapping), 0)
 
     @cached_property
     def _mapping(self) -> mmap.mmap:
@@ -98,8 +103,13 @@ class Shard:
                 tuple(fields["shape"]),
                 fields["data_offsets"],
             )
-            sound = all(type(n) is int and n >= 0 for n in (*shape, start, end)) and (
-                dtype not in DTYPES or end - start == math.prod(shape) * DTYPES[dtype].itemsize
+            numbers = (*shape, start, end)
+            sound = (
+                set(map(type, numbers)) == {int}
+                and min(numbers) >= 0
+                and (
+                    dtype not in DTYPES or end - start == math.prod(shape) * DTYPES[dtype].itemsize
+                )
             )
         except (KeyError, TypeError, ValueError):
             sound = False

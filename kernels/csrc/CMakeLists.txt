@@ -13,6 +13,7 @@ if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
 endif()
 
 option(K3_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+set(K3_INSTRUCTION_SETS "portable;avx2;avx512" CACHE STRING "Build fewer, to build sooner")
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -24,7 +25,7 @@ add_compile_options(-O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
 if(K3_SANITIZE)
   add_compile_definitions(K3_SANITIZE)
-  add_compile_options(-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options(-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
@@ -42,6 +43,9 @@ install(TARGETS k3_cpu LIBRARY DESTINATION k3_kernels)
 
 # Compiles ops/ into the namespace k3::<name>, with the flags that follow the name.
 function(add_instruction_set name)
+  if(NOT name IN_LIST K3_INSTRUCTION_SETS)
+    return()
+  endif()
   add_library(${name} OBJECT
     ops/attn_res.cpp ops/experts.cpp ops/kda.cpp ops/limits.cpp ops/linear.cpp ops/mla.cpp
     ops/mla_attend.cpp ops/product.cpp ops/product_blocked.cpp ops/product_buffered.cpp
@@ -49,11 +53,12 @@ function(add_instruction_set name)
   target_compile_definitions(${name} PRIVATE K3_ISA=${name} K3_ISA_HEADER="simd/${name}.h")
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(k3_cpu PRIVATE ${name})
+  string(TOUPPER ${name} upper)
+  target_compile_definitions(k3_cpu PRIVATE K3_HAS_${upper})
 endfunction()
 
 add_instruction_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_instruction_set(avx2 -mavx2 -mfma)
   add_instruction_set(avx512 -mavx512f -mfma)
-  target_compile_definitions(k3_cpu PRIVATE K3_X86)
 endif()

@@ -51,13 +51,18 @@ Status run(void (*kernel)(const Args&, int), int threads, const void* packed, In
 
 // The instruction sets that this CPU can run, fastest first, and then null.
 K3_EXPORT const Kernels* k3_instruction_set(int rank) {
-#ifdef K3_X86
+#ifdef K3_HAS_AVX512
   if (__builtin_cpu_supports("avx512f") && rank-- == 0) return &avx512::kKernels;
+#endif
+#ifdef K3_HAS_AVX2
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && rank-- == 0) {
     return &avx2::kKernels;
   }
 #endif
-  return rank == 0 ? &portable::kKernels : nullptr;
+#ifdef K3_HAS_PORTABLE
+  if (rank == 0) return &portable::kKernels;
+#endif
+  return nullptr;
 }
 
 K3_EXPORT const char* k3_name(const Kernels* kernels) { return kernels->name; }
@@ -74,7 +79,7 @@ K3_EXPORT bool k3_has_openmp() {
 
 // Every CPU with AMX has AVX512-BF16 too.
 K3_EXPORT bool k3_has_bf16_products() {
-#ifdef K3_X86
+#ifdef __x86_64__
   return __builtin_cpu_supports("avx512bf16");
 #else
   return false;

@@ -69,8 +69,9 @@ def require(
     if tensor.dtype not in dtypes:
         raise ValueError(f"{name} is {tensor.dtype}, but must be {' or '.join(map(str, dtypes))}")
     sizes = tensor.shape
-    if len(sizes) != len(shape) or any(
-        wanted not in (None, size) for wanted, size in zip(shape, sizes, strict=True)
+    if sizes != shape and (
+        len(sizes) != len(shape)
+        or any(wanted not in (None, size) for wanted, size in zip(shape, sizes, strict=True))
     ):
         expected = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f"{name} has shape {list(sizes)}, but must have [{expected}]")

@@ -9,8 +9,12 @@
 
 #include K3_ISA_HEADER
 
+#ifdef K3_SANITIZE
+#define K3_UNROLL  // which would only slow the build
+#else
 // Accumulators stay in registers only if the loops over them are unrolled early.
 #define K3_UNROLL _Pragma("GCC unroll 32")
+#endif
 #define K3_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace k3::K3_ISA {
@@ -43,7 +47,7 @@ K3_INLINE void add_product(Vec& total, Vec a, Vec b) {
 // The same, reading b from memory anew, where a register for it cannot be spared.
 K3_INLINE void add_product_from(Vec& total, Vec a, const float* b) {
   using Unaligned = float __attribute__((vector_size(sizeof(Vec)), aligned(4), may_alias));
-#ifdef __FMA__
+#if defined(__FMA__) && !defined(K3_SANITIZE)  // sanitizers do not see what asm reads
   asm("vfmadd231ps %2, %1, %0" : "+v"(total) : "v"(a), "m"(*reinterpret_cast<const Unaligned*>(b)));
 #else
   total = fma(a, *reinterpret_cast<const Unaligned*>(b), total);
