@@ -1,6 +1,6 @@
 """Time each CPU kernel at K3's real shapes, beside torch and the limits of this machine.
 
-    python benchmarks/cpu_ops.py [--threads N] [--no-torch] [linear experts ...]
+    python benchmarks/cpu_ops.py [--threads N] [--no-torch] [--deterministic] [linear experts ...]
 
 A row's roofline is the time that its bytes take at the measured read bandwidth, or its arithmetic
 at the measured fp32 FMA peak, whichever is longer. Every figure is the best of several calls.
@@ -20,6 +20,7 @@ from torch import Tensor
 
 from k3_kernels.activation import Activation
 from k3_kernels.attn_res import Sites
+from k3_kernels.cpu_options import deterministic, int8_product
 from k3_kernels.cpu_runtime import launch
 from k3_kernels.experts import Expert, Matrix
 from k3_kernels.kda import KdaCache, KdaInputs, KdaWeights
@@ -60,9 +61,25 @@ def linear_cases() -> Iterator[Case]:
 
     for outputs, inputs in [(12288, WIDTH), (WIDTH, 33792), (18432, 1536)]:
         weights, size = rotating(outputs, inputs), outputs * inputs
-        for tokens in (1, 4, 8, 32, 256):
+        for tokens in (1, 2, 4, 8, 16, 32, 256):
             call = partial(run, filled(tokens, inputs), weights)
             yield Case(f"{outputs} × {inputs}, T={tokens}", 2 * size, 2 * size * tokens, call)
+
+
+def int8_cases() -> Iterator[Case]:
+    weight = filled(12288, WIDTH)
+    size = weight.numel()
+    products: dict[str, Iterator[Callable[[Tensor], Tensor]]] = {}
+
+    def run(x: Tensor, kernels: KernelSet) -> Tensor:
+        if kernels.name not in products:
+            copies = range(-(-UNCACHED_BYTES // size))
+            products[kernels.name] = cycle([int8_product(kernels, weight) for _ in copies])
+        return next(products[kernels.name])(x)
+
+    for tokens in (1, 2, 4, 8, 16, 32, 256):
+        call = partial(run, filled(tokens, WIDTH))
+        yield Case(f"12288 × {WIDTH}, T={tokens}", size * 34 / 32, 2 * size * tokens, call)
 
 
 def experts_cases() -> Iterator[Case]:
@@ -83,7 +100,7 @@ def experts_cases() -> Iterator[Case]:
         return kernels.run_experts(x, packed[kernels.name], next(ids), weights, SITU)
 
     size = 3 * width * inner
-    for tokens in (1, 4, 8, 32, 128):
+    for tokens in (1, 2, 4, 8, 16, 32, 128):
         ids = cycle(part.expand(tokens, -1) for part in torch.arange(count).int().split(top_k))
         call = partial(run, filled(tokens, width), ids)
         label = f"{top_k} in MXFP4, T={tokens} each"
@@ -158,6 +175,7 @@ def activate_cases() -> Iterator[Case]:
 
 CASES = {
     "linear": linear_cases,
+    "int8": int8_cases,
     "experts": experts_cases,
     "attn_res": attn_res_cases,
     "kda": kda_cases,
@@ -173,6 +191,7 @@ def torch_linear(x: Tensor, weight: Tensor, out_dtype: torch.dtype | None = None
 
 
 def best_seconds(call: Callable[[], object], budget: float = 0.7) -> float:
+    call()  # which may pack or quantise weights
     times: list[float] = []
     while len(times) < 2 or sum(times) < budget:
         start = time.perf_counter()
@@ -197,12 +216,15 @@ def main() -> None:
     parser.add_argument("ops", nargs="*", metavar="op", help=f"any of {', '.join(CASES)}")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--no-torch", action="store_true", help="skip torch, which takes minutes")
+    parser.add_argument("--deterministic", action="store_true", help="time that mode")
     options = parser.parse_args()
     if unknown := set(options.ops) - set(CASES):
         parser.error(f"no such op: {', '.join(sorted(unknown))}")
     torch.set_num_threads(options.threads)
 
     ours = load_kernels("cpu", CPU)
+    if options.deterministic:
+        ours = deterministic(ours)
     peer = replace(load_kernels("reference", CPU), linear=torch_linear)
     bandwidth, peak = read_bandwidth(), fma_peak()
     print(f"{ours.description}: reads {bandwidth / 1e9:.1f} GB/s, peak {peak / 1e9:.0f} GFLOP/s\n")

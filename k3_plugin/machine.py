@@ -7,15 +7,14 @@ from pathlib import Path
 import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_CPUS = Path("/sys/devices/system/cpu")
 
 
 def thread_count(ranks: int = 1) -> int:
     """`OMP_NUM_THREADS` if it is set, and else a rank's share of the physical cores."""
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked) > 0:
         return int(asked)
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
+    cores = _usable_cores()
     for group in _control_groups("cpu"):
         quota = _numbers(group / "cpu.max") or (
             _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
@@ -32,6 +31,18 @@ def available_bytes() -> int:
         for limit in _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes"):
             available = min(available, limit - psutil.Process().memory_info().rss)
     return max(0, available)
+
+
+def _usable_cores() -> int:
+    """An affinity mask names hardware threads, and those of one core count once."""
+    physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if not hasattr(os, "sched_getaffinity"):
+        return physical
+    cores = {
+        _text(_CPUS / f"cpu{cpu}" / "topology" / "thread_siblings_list") or cpu
+        for cpu in os.sched_getaffinity(0)
+    }
+    return min(physical, len(cores))
 
 
 def _control_groups(controller: str) -> Iterator[Path]:

@@ -10,12 +10,12 @@ import sys
 from functools import cache
 from pathlib import Path
 
-import numpy as np
 from torch import Tensor
 
 _MADV_COLD = 20  # Python's mmap module lacks it
 # One request is cut to the larger of the disk's read-ahead and transfer sizes, this by default.
 _REQUEST_BYTES = 128 * 1024
+_SAMPLES = 8
 
 
 def mapped_file(tensor: Tensor) -> Path | None:
@@ -49,15 +49,16 @@ def is_cached(span: range) -> bool:
     return not failed and 0 not in flags.raw
 
 
-def is_attached(span: range) -> bool:
-    """Whether all of it is in this process's page tables. Slower, but needs no rights."""
+def seems_attached(span: range) -> bool:
+    """Whether this process's page tables hold it. That needs no rights, but is slow, so samples."""
     first, count = _pages(span)
+    samples = (first + count * (2 * n + 1) // (2 * _SAMPLES) for n in range(_SAMPLES))
     try:
         with Path("/proc/self/pagemap").open("rb", buffering=0) as table:
-            entries = os.pread(table.fileno(), 8 * count, 8 * first)
+            entries = (os.pread(table.fileno(), 8, 8 * page) for page in samples)
+            return all(int.from_bytes(entry, sys.byteorder) >> 63 for entry in entries)
     except OSError:
         return False
-    return bool((np.frombuffer(entries, np.int64) < 0).all())  # the top bit says "present"
 
 
 def start_reading(span: range) -> None:

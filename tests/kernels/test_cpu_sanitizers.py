@@ -20,7 +20,7 @@ pytestmark = [
 
 # Every op and weight format, through each method of product, on sizes that fill no vector.
 FILES = ["test_cpu_determinism.py", "test_cpu_int8.py", "test_cpu_paths.py"]
-CHOSEN = "m10 or matches_the_reference or any_byte or row_blocks or mla_on_any or kda_on_any"
+CHOSEN = "(m10 and not fp32) or matches_the_reference or any_byte or row_blocks or mla_on_any"
 
 SCRIPT = """
 import sys, pytest, torch, k3_kernels

@@ -16,7 +16,7 @@ namespace {
 constexpr Index kChunkTokens = 96;
 // When there are fewer tasks than this for each thread, several segments of a token run at once.
 constexpr Index kTasksPerThread = 4;
-constexpr Index kSegmentKeys = 8 * kKeyBlock;
+constexpr Index kSegmentKeys = 768;
 constexpr Index kPrefetchBytes = 4096;
 
 struct Token {

@@ -6,6 +6,9 @@
 namespace k3::K3_ISA {
 namespace {
 
+constexpr int kSteps = 8;  // unrolled by hand, as GCC spills the tile when it unrolls
+constexpr Index kKeyBlock = 48;
+
 // The running state of kPanel heads. Each array is [row][kPanel heads].
 struct Panel {
   float *queries, *sums, *best, *total;
@@ -25,51 +28,80 @@ struct Layout {
   }
 };
 
-// Turns scores into weights, and rescales what has been summed so far to the new maximum.
-template <int Vectors>
-void weigh(const Panel& panel, float* scores, Index count, Index sum_rows) {
-  for (int lane = 0; lane < Vectors * kLanes; lane += kLanes) {
-    const Vec before = load(panel.best + lane);
-    Vec best = before;
-    for (Index k = 0; k < count; ++k) best = max(best, load(scores + k * kPanel + lane));
+// Turns scores into weights. Returns the factor that brings earlier sums to the new maximum.
+K3_INLINE Vec weigh(const Panel& panel, float* scores, Index count, int lane) {
+  const Vec before = load(panel.best + lane);
+  Vec best = before;
+  for (Index k = 0; k < count; ++k) best = max(best, load(scores + k * kPanel + lane));
 
-    Vec total = {};
-    for (Index k = 0; k < count; ++k) {
-      const Vec weight = exp(load(scores + k * kPanel + lane) - best);
-      store(scores + k * kPanel + lane, weight);
-      total += weight;
+  Vec total = {};
+  for (Index k = 0; k < count; ++k) {
+    const Vec weight = exp(load(scores + k * kPanel + lane) - best);
+    store(scores + k * kPanel + lane, weight);
+    total += weight;
+  }
+  const Vec shrink = exp(before - best);
+  store(panel.best + lane, best);
+  store(panel.total + lane, fma(load(panel.total + lane), shrink, total));
+  return shrink;
+}
+
+// Cached rows to fetch for the next block. They lie anywhere, so the CPU cannot guess them.
+struct Upcoming {
+  const Byte* rows[kKeyBlock];
+  Index count, row_bytes, fetched = 0;
+
+  K3_INLINE void fetch_one() {
+    if (fetched < count) prefetch_bytes(rows[fetched++], row_bytes);
+  }
+};
+
+template <int Vectors>
+__attribute__((noinline)) void score_tile(float* scores, const float* keys, Index stride,
+                                          const float* queries, Index width) {
+  Tile<kTileRows, Vectors> tile;
+  Index done = 0;
+  for (; done + kSteps <= width; done += kSteps) {
+    K3_UNROLL for (int i = 0; i < kSteps; ++i) {
+      tile.add_outer(keys + done + i, stride, queries + (done + i) * kPanel);
     }
-    const Vec shrink = exp(before - best);
-    store(panel.best + lane, best);
-    store(panel.total + lane, fma(load(panel.total + lane), shrink, total));
-    for (Index row = 0; row < sum_rows; ++row) {
-      float* sums = panel.sums + row * kPanel + lane;
-      store(sums, load(sums) * shrink);
+  }
+  for (; done < width; ++done) tile.add_outer(keys + done, stride, queries + done * kPanel);
+  tile.store_to(scores, kPanel);
+}
+
+template <int Vectors>
+__attribute__((noinline)) void sum_tile(float* sums, const float* values, Index stride,
+                                        const float* weights, Index count, const Vec* shrink) {
+  K3_UNROLL for (int r = 0; r < kTileRows; ++r) prefetch(sums + r * kPanel);
+  Tile<kTileRows, Vectors> tile;
+  for (Index key = 0; key < count; ++key) {
+    tile.add_outer(values + key * stride, 1, weights + key * kPanel);
+  }
+  K3_UNROLL for (int r = 0; r < kTileRows; ++r) {
+    K3_UNROLL for (int v = 0; v < Vectors; ++v) {
+      float* target = sums + r * kPanel + v * kLanes;
+      store(target, fma(load(target), shrink[v], tile.sums[r][v]));
     }
   }
 }
 
 template <int Vectors>
-void attend_block(const Layout& layout, const Panel& panel, const float* keys, Index count) {
-  const Index stride = layout.key_stride(), width = layout.width, sum_rows = layout.sum_rows();
+void attend_block(const Layout& layout, const Panel& panel, const float* keys, Index count,
+                  Upcoming& upcoming) {
+  const Index stride = layout.key_stride();
   alignas(kCacheLine) float scores[kKeyBlock * kPanel];
-
   for (Index key = 0; key < count; key += kTileRows) {
-    Tile<kTileRows, Vectors> tile;
-    for (Index i = 0; i < width; ++i) {
-      tile.add_outer(keys + key * stride + i, stride, panel.queries + i * kPanel);
-    }
-    tile.store_to(scores + key * kPanel, kPanel);
+    score_tile<Vectors>(scores + key * kPanel, keys + key * stride, stride, panel.queries,
+                        layout.width);
   }
 
-  weigh<Vectors>(panel, scores, count, sum_rows);
+  Vec shrink[Vectors];
+  for (int v = 0; v < Vectors; ++v) shrink[v] = weigh(panel, scores, count, v * kLanes);
 
-  for (Index row = 0; row < sum_rows; row += kTileRows) {
-    Tile<kTileRows, Vectors> tile;
-    for (Index key = 0; key < count; ++key) {
-      tile.add_outer(keys + key * stride + row, 1, scores + key * kPanel);
-    }
-    tile.add_to(panel.sums + row * kPanel, kPanel);
+  for (Index row = 0; row < layout.sum_rows(); row += kTileRows) {
+    if (row / kTileRows % 3 == 0) upcoming.fetch_one();  // spread out, so that none waits
+    sum_tile<Vectors>(panel.sums + row * kPanel, keys + row, stride, scores, count, shrink);
   }
 }
 
@@ -107,9 +139,15 @@ void Attention::run(float* results, const float* queries, Index query_stride, In
       read_row(block + k * stride, row, args.pages.dtype, width);
       if (width < layout.sum_rows()) fill_zero(block + k * stride + width, stride - width);
     }
+    Upcoming upcoming;
+    upcoming.count = min(kKeyBlock, keys.end() - start - count);
+    upcoming.row_bytes = width * args.pages.stride[2];
+    for (Index k = 0; k < upcoming.count; ++k) {
+      upcoming.rows[k] = cached_row(args, sequence, start + count + k);
+    }
     for (Index head = 0; head < heads; head += kPanel) {
       const auto attend = heads - head > kLanes ? attend_block<2> : attend_block<1>;
-      attend(layout, panel_of(head), block, count);
+      attend(layout, panel_of(head), block, count, upcoming);
     }
   }
 

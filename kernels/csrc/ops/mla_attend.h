@@ -11,7 +11,6 @@
 namespace k3::K3_ISA {
 
 constexpr Index kMaxHeads = round_up(48, kPanel);  // so that queries, sums and keys share L2
-constexpr Index kKeyBlock = 96;
 
 struct Attention {
   const MlaArgs& args;

@@ -38,7 +38,7 @@ class Pager:
         self.experts_read = 0
         self._count = len(extents)
         self._spans = cache(lambda expert: _merged(extents[expert].tolist()))
-        self._in_memory = pages.is_cached if pages.reveals_cache(file) else pages.is_attached
+        self._in_memory = pages.is_cached if pages.reveals_cache(file) else pages.seems_attached
         self._begun: tuple[Tensor, _Reading] | None = None
 
     def begin(self, ids: Tensor) -> None:
