@@ -12,8 +12,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-_MADV_COLD = 20  # Python's mmap module lacks it
-# One request is cut to the larger of the disk's read-ahead and transfer sizes, this by default.
+_MADV_COLD, _MADV_POPULATE_READ = 20, 22  # Python's mmap module lacks these
+# Linux cuts a `MADV_WILLNEED` to the read-ahead or transfer size of the disk, which may be this.
 _REQUEST_BYTES = 128 * 1024
 _SAMPLES = 8
 
@@ -61,10 +61,15 @@ def seems_attached(span: range) -> bool:
         return False
 
 
-def start_reading(span: range) -> None:
-    """Reads just these pages, where a page fault would read their neighbours too."""
-    for start in span[::_REQUEST_BYTES]:
-        _advise(range(start, min(start + _REQUEST_BYTES, span.stop)), mmap.MADV_WILLNEED)
+def read_in(span: range) -> None:
+    """Reads and maps the pages, and waits for them.
+
+    Like a fault, this may read a little past either end. `MADV_WILLNEED` would not, but it makes
+    small pages at four times the CPU time, so it serves only before Linux 5.14.
+    """
+    if not _advise(span, _MADV_POPULATE_READ):
+        for start in span[::_REQUEST_BYTES]:
+            _advise(range(start, min(start + _REQUEST_BYTES, span.stop)), mmap.MADV_WILLNEED)
 
 
 def evict_first(span: range) -> None:
@@ -96,9 +101,9 @@ def _pages(span: range) -> tuple[int, int]:
     return first, -(-span.stop // mmap.PAGESIZE) - first if span else 0
 
 
-def _advise(span: range, advice: int) -> None:
+def _advise(span: range, advice: int) -> bool:
     first, count = _pages(span)
-    _libc().madvise(first * mmap.PAGESIZE, count * mmap.PAGESIZE, advice)
+    return _libc().madvise(first * mmap.PAGESIZE, count * mmap.PAGESIZE, advice) == 0
 
 
 @cache

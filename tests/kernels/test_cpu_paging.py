@@ -4,6 +4,7 @@ import mmap
 import os
 import re
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -51,6 +52,8 @@ class Stored:
         self.starts = [expert.gate.values.data_ptr() for expert in mapped]
         self.in_memory = self.kernels.pack_experts(experts, CPU)
         self.mapped = self.kernels.pack_experts(mapped, CPU)
+        # These experts are smaller than what the system would read around a fault.
+        shard._mapping.madvise(mmap.MADV_RANDOM)
         self.evict()
 
     def evict(self):
@@ -98,6 +101,22 @@ def test_only_the_chosen_experts_are_read_and_only_when_missing(stored):
     assert stored.run(int32([[9, 4, 7]], CPU)) == 1
     stored.evict()
     assert stored.run(int32([[9, 4, 7]], CPU)) == 3
+
+
+@pytest.mark.parametrize("populates", [True, False], ids=["new Linux", "old Linux"])
+def test_pages_are_read_with_no_kernel_touching_them(stored, monkeypatch, populates):
+    monkeypatch.setattr(paging, "_PIECE_BYTES", 150_000)
+    if not populates:
+        monkeypatch.setattr(pages, "_MADV_POPULATE_READ", -1)
+    for _ in stored.mapped.pager.windows(int32([[8, 3]], CPU)):
+        pass
+    # The older advice does not wait for the disk.
+    spans = [range(stored.starts[e], stored.starts[e] + EXPERT_BYTES) for e in (3, 8)]
+    deadline = time.monotonic() + 60
+    while not all(map(pages.is_cached, spans)):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    assert stored.cached() == [3, 8]
 
 
 def test_m10_reading_stays_one_window_ahead_and_changes_no_bit(stored, monkeypatch):

@@ -6,9 +6,9 @@ may pick more experts than memory holds, so reading them all at once would evict
 
 import mmap
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
-from threading import Thread
 from typing import NamedTuple
 
 import torch
@@ -18,6 +18,9 @@ from k3_kernels import pages
 
 # Each window has up to this much to read. One token's experts of a K3 layer are 281 MB.
 WINDOW_BYTES = 2**29
+# A disk is fastest with several long reads in flight. The readers mostly sleep.
+_READERS = 8
+_PIECE_BYTES = 2**22
 
 
 class Window(NamedTuple):
@@ -29,7 +32,7 @@ class Window(NamedTuple):
 class _Reading(NamedTuple):
     later: list[int]  # the chosen experts that this window leaves to the next ones
     missing: list[int]
-    thread: Thread | None
+    pieces: list[Future[None]]
 
 
 class Pager:
@@ -40,6 +43,7 @@ class Pager:
         self._spans = cache(lambda expert: _merged(extents[expert].tolist()))
         self._in_memory = pages.is_cached if pages.reveals_cache(file) else pages.seems_attached
         self._begun: tuple[Tensor, _Reading] | None = None
+        self._readers: ThreadPoolExecutor | None = None
 
     def begin(self, ids: Tensor) -> None:
         self._begun = ids, self._read(self._chosen(ids))
@@ -50,20 +54,24 @@ class Pager:
         reading = begun[1] if begun and begun[0] is ids else self._read(self._chosen(ids))
         start = 0
         while start < self._count:
-            later, missing, thread = reading
+            later, missing, pieces = reading
             stop, arriving = later[0] if later else self._count, None
-            if thread:
-                # Once every read is queued, a page fault only waits, and starts no read of its own.
-                thread.join()
+            if missing:
                 arriving = torch.zeros(stop - start, dtype=torch.uint8, device="cpu")
                 arriving[[expert - start for expert in missing]] = 1
             reading = self._read(later)
             yield Window(start, stop, arriving)
+            for piece in pieces:
+                piece.result()
             # An expert has to be picked again to earn its place beside the dense weights.
             for expert in missing:
                 for span in self._spans(expert):
                     pages.evict_first(span)
             start = stop
+        # Readers last for one call, so that no layer keeps idle threads and a fork finds none.
+        if self._readers:
+            self._readers.shutdown(wait=False)
+            self._readers = None
 
     def _chosen(self, ids: Tensor) -> list[int]:
         return sorted(e for e in set(ids.flatten().tolist()) if 0 <= e < self._count)
@@ -77,19 +85,18 @@ class Pager:
                 missing.append(chosen[taken])
                 size += sum(map(len, spans))
             taken += 1
-        if not missing:
-            return _Reading([], [], None)
-
-        # Queueing reads allocates their pages, and waits whenever the disk's queue is full.
-        def queue_reads() -> None:
-            for expert in missing:
-                for span in self._spans(expert):
-                    pages.start_reading(span)
-
         self.experts_read += len(missing)
-        thread = Thread(target=queue_reads, name="k3-read-ahead", daemon=True)
-        thread.start()
-        return _Reading(chosen[taken:], missing, thread)
+        pieces = [
+            self._submit(range(start, min(start + _PIECE_BYTES, span.stop)))
+            for expert in missing
+            for span in self._spans(expert)
+            for start in span[::_PIECE_BYTES]
+        ]
+        return _Reading(chosen[taken:], missing, pieces)
+
+    def _submit(self, piece: range) -> Future[None]:
+        self._readers = self._readers or ThreadPoolExecutor(_READERS, "k3-read-ahead")
+        return self._readers.submit(pages.read_in, piece)
 
 
 def _merged(extents: list[list[int]]) -> list[range]:
