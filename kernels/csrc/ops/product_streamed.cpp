@@ -8,7 +8,7 @@ namespace k3::K3_ISA {
 namespace {
 
 constexpr int kMinStreams = 4, kMaxStreams = kRowUnit;
-constexpr Index kChunkFloats = 4096;  // half of a 32 KB L1 cache
+constexpr Index kChunkFloats = 5376;  // two thirds of a 32 KB L1 cache
 constexpr Index kPrefetchBytes = 768;
 
 // As many rows as leave registers for decoding.
@@ -24,7 +24,7 @@ constexpr bool takes_turns(Index tokens) { return tokens > 2; }
 
 struct Stream {
   Row row;
-  const Byte* upcoming;  // weights to fetch while this chunk is multiplied
+  const Byte* upcoming;  // if streams take turns, what to fetch during this one
 };
 
 // Some groups of columns, for every token. `x` is the first band's first group.
@@ -50,12 +50,12 @@ K3_INLINE void add_tile(Sums* sums, int first_stream, const Stream* streams, Ran
   }
 
   for (Index group = groups.start; group < groups.end(); ++group, x += Tokens * kGroup) {
-    if constexpr (Rows % 2 == 0 && Rows * Format::kGroupBytes <= kCacheLine) {
-      prefetch(streams[group & (Rows - 1)].upcoming, fetched);
-    } else {
-      K3_UNROLL for (int r = 0; r < Rows; ++r) {
-        K3_UNROLL for (Index line = 0; line < Format::kGroupBytes; line += kCacheLine) {
+    K3_UNROLL for (int r = 0; r < Rows; ++r) {
+      K3_UNROLL for (Index line = 0; line < Format::kGroupBytes; line += kCacheLine) {
+        if constexpr (takes_turns(Tokens)) {
           prefetch(streams[r].upcoming, fetched + line);
+        } else {
+          prefetch(rows[r].values, group * Format::kGroupBytes + line + kPrefetchBytes);
         }
       }
     }
@@ -108,14 +108,12 @@ __attribute__((noinline)) void add_chunk(Sums* sums, const Stream* streams, cons
 
 // Streams that take turns fetch for the one whose turn comes half a round later.
 template <class Format>
-void look_ahead(Stream* streams, int count, Range groups) {
-  for (int s = 0; s < count; ++s) {
-    const int later = s + count / 2;
-    const bool turns = count == kMaxStreams;
-    const Index group = turns && later >= count ? groups.end() : groups.start;
-    const Byte* values = streams[turns ? later % count : s].row.values;
+K3_INLINE void look_ahead(Stream* streams, Range groups) {
+  K3_UNROLL for (int s = 0; s < kMaxStreams; ++s) {
+    const int later = s + kMaxStreams / 2;
+    const Index group = later < kMaxStreams ? groups.start : groups.end();
     streams[s].upcoming =
-        beyond(values, group * Format::kGroupBytes + (turns ? 0 : kPrefetchBytes));
+        beyond(streams[later % kMaxStreams].row.values, group * Format::kGroupBytes);
   }
 }
 
@@ -145,7 +143,7 @@ void multiply_as(Product& out, const PackedTokens& x, const Matrix& weight, Rang
 
     for (Index group = 0; group < groups; group += chunk) {
       const Range part = {group, min(chunk, groups - group)};
-      look_ahead<Format>(streams, count, part);
+      if (takes_turns(x.tokens)) look_ahead<Format>(streams, part);
       add(sums, streams, {part, x.band_at(group * kGroup, 0), bands, band_floats});
     }
     if (groups < x.groups()) {
