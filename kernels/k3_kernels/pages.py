@@ -10,12 +10,12 @@ import sys
 from functools import cache
 from pathlib import Path
 
-import numpy as np
 from torch import Tensor
 
-_MADV_COLD = 20  # Python's mmap module lacks it
-# One request is cut to the larger of the disk's read-ahead and transfer sizes, this by default.
+_MADV_COLD, _MADV_POPULATE_READ = 20, 22  # Python's mmap module lacks these
+# Linux cuts a `MADV_WILLNEED` to the read-ahead or transfer size of the disk, which may be this.
 _REQUEST_BYTES = 128 * 1024
+_SAMPLES = 8
 
 
 def mapped_file(tensor: Tensor) -> Path | None:
@@ -49,21 +49,27 @@ def is_cached(span: range) -> bool:
     return not failed and 0 not in flags.raw
 
 
-def is_attached(span: range) -> bool:
-    """Whether all of it is in this process's page tables. Slower, but needs no rights."""
+def seems_attached(span: range) -> bool:
+    """Whether this process's page tables hold it. That needs no rights, but is slow, so samples."""
     first, count = _pages(span)
+    samples = (first + count * (2 * n + 1) // (2 * _SAMPLES) for n in range(_SAMPLES))
     try:
         with Path("/proc/self/pagemap").open("rb", buffering=0) as table:
-            entries = os.pread(table.fileno(), 8 * count, 8 * first)
+            entries = (os.pread(table.fileno(), 8, 8 * page) for page in samples)
+            return all(int.from_bytes(entry, sys.byteorder) >> 63 for entry in entries)
     except OSError:
         return False
-    return bool((np.frombuffer(entries, np.int64) < 0).all())  # the top bit says "present"
 
 
-def start_reading(span: range) -> None:
-    """Reads just these pages, where a page fault would read their neighbours too."""
-    for start in span[::_REQUEST_BYTES]:
-        _advise(range(start, min(start + _REQUEST_BYTES, span.stop)), mmap.MADV_WILLNEED)
+def read_in(span: range) -> None:
+    """Reads and maps the pages, and waits for them.
+
+    Like a fault, this may read a little past either end. `MADV_WILLNEED` would not, but it makes
+    small pages at four times the CPU time, so it serves only before Linux 5.14.
+    """
+    if not _advise(span, _MADV_POPULATE_READ):
+        for start in span[::_REQUEST_BYTES]:
+            _advise(range(start, min(start + _REQUEST_BYTES, span.stop)), mmap.MADV_WILLNEED)
 
 
 def evict_first(span: range) -> None:
@@ -95,9 +101,9 @@ def _pages(span: range) -> tuple[int, int]:
     return first, -(-span.stop // mmap.PAGESIZE) - first if span else 0
 
 
-def _advise(span: range, advice: int) -> None:
+def _advise(span: range, advice: int) -> bool:
     first, count = _pages(span)
-    _libc().madvise(first * mmap.PAGESIZE, count * mmap.PAGESIZE, advice)
+    return _libc().madvise(first * mmap.PAGESIZE, count * mmap.PAGESIZE, advice) == 0
 
 
 @cache
