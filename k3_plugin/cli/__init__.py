@@ -1,6 +1,7 @@
 """The `k3` command. Each subcommand imports what it needs only when it runs."""
 
 import argparse
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -27,6 +28,8 @@ _GROUPS = {"eval": "Measure a server's answers.", "cache": "Look after the tiere
 
 def main(arguments: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a plain locale must not lose a long run's result
     logging.basicConfig(format="%(message)s")
     try:
         return args.run(args)

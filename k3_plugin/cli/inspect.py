@@ -5,7 +5,6 @@ k3 inspect /models/Kimi-K3 --prompt "The key is under the mat." --output inside.
 
 import argparse
 import json
-from pathlib import Path
 
 from k3_plugin.cli.arguments import output_file
 from k3_plugin.reporting.files import write_output
@@ -38,7 +37,6 @@ def run(args: argparse.Namespace) -> int:
     else:
         tokens, pieces = tokenize(folder, args.prompt)
     seen = observe(weights, tokens, configured_kernels(torch.device("cpu")))
-    name = Path(args.model).absolute().name
-    write_output(args.output, draw(name, pieces, seen, weights.config.residual_block_size))
+    write_output(args.output, draw(args.model, pieces, seen, weights.config.residual_block_size))
     print(json.dumps(seen) if args.json else f"Wrote {args.output}")
     return 0

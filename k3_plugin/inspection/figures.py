@@ -12,18 +12,14 @@ Rows = Sequence[Mapping[str, Any]]
 
 def draw(model: str, pieces: Sequence[str], seen: Mapping[str, Any], block: int | None) -> str:
     """`pieces` are the prompt's tokens as text, and `block` the layers in an AttnRes block."""
-    sections = []
-    if block:
-        sections.append(_attn_res(seen["attn_res"], block))
-    if seen["kda"]:
-        sections += _kda(seen["kda"])
-    if seen["experts"]:
-        sections.append(_experts(seen["experts"]))
+    tall = [_attn_res(seen["attn_res"], block)] if block else []
+    wide = [*_kda(seen["kda"])] if seen["kda"] else []
+    wide += [_experts(seen["experts"])] if seen["experts"] else []
     opening = [
         tag("p", f"The figures cover these {len(seen['tokens']):,} tokens. Hover for values."),
         tag("div", *(tag("span", piece) for piece in pieces), class_="text", id="prompt"),
     ]
-    return page(f"Inside {model}", opening, sections)
+    return page(f"Inside {model}", opening, [*tall, tag("div", *wide, class_="stack")])
 
 
 def _attn_res(sites: Rows, block: int) -> Html:
@@ -31,7 +27,10 @@ def _attn_res(sites: Rows, block: int) -> Html:
     blocks = [f"layers {n}–{n + block - 1}" for n in range(0, (banked - 1) * block, block)]
 
     def row(site: Mapping[str, Any]) -> tuple[str, list[Cell | None]]:
-        *bank, running = (Cell(weight, f"{weight:.0%}") for weight in site["weights"])
+        cells: list[Cell | None] = [Cell(weight, f"{weight:.0%}") for weight in site["weights"]]
+        if site["site"] == "attention" and site["layer"] % block == 0:
+            cells.append(None)  # here the running sum is a finished block, about to be banked
+        *bank, running = cells
         name = site["site"].replace("_", "-")
         label = name if site["layer"] is None else f"layer {site['layer']} {name}"
         return label, [*bank, *[None] * (banked - len(bank)), running]

@@ -12,12 +12,13 @@ body { font: 14px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; 
 h1 { font-size: 22px; margin: 0 0 8px } h2 { font-size: 16px; margin: 0 }
 p { color: #566172; margin: 4px 0 10px; max-width: 46em }
 main { display: flex; flex-wrap: wrap; gap: 24px 48px; margin-top: 20px }
-section { max-width: 100%; min-width: min(100%, 330px); overflow-x: auto }
+.stack { display: flex; flex-direction: column; gap: 20px; max-width: 100% }
+section { max-width: 100%; min-width: min(100%, 400px); overflow-x: auto }
 section p { width: 0; min-width: min(100%, 46em) }
 table { border-spacing: 2px; font-size: 12px; font-variant-numeric: tabular-nums }
 th { font-weight: 400; color: #566172; padding: 0 6px; white-space: nowrap }
 tbody th { text-align: right }
-td { text-align: center; min-width: 36px; padding: 3px 2px; border-radius: 2px }
+td { text-align: center; min-width: 34px; padding: 3px 5px; border-radius: 2px }
 .fine { border-spacing: 0; font-size: 10px; line-height: 1.1 }
 .fine td { min-width: var(--cell); padding: 0; border-radius: 0 }
 .fine thead th { text-align: left; padding: 0 }

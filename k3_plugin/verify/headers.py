@@ -22,7 +22,7 @@ def open_checked(folder: Path) -> tuple[Weights, str]:
     files = set(shards.values())
     size = readable_size(sum(shard.path.stat().st_size for shard in files))
     plural = "s" * (len(files) > 1)
-    return weights, f"{len(shards):,} tensors in {len(files)} file{plural} of {size} fit the config"
+    return weights, f"{len(shards):,} tensors in {len(files)} file{plural} ({size}) fit the config"
 
 
 def _check_vision(raw: Mapping[str, Any], shards: Mapping[str, Shard]) -> None:

@@ -25,8 +25,8 @@ from k3_kernels.sequences import Sequences
 from k3_plugin.verify.ledger import Ledger
 from k3_plugin.verify.recurrence import compare_with_recurrence
 
-# The reference unpacks each expert that it runs, so with more it checks a sample of the tokens.
-_MOST_EXPERTS = 64
+# The reference takes about a second to unpack one of K3's experts, so a call checks only so many.
+_MOST_EXPERTS = 8
 # Scores this close are a tie, which either expert may win.
 _TIE = 2e-6
 # KDA runs again with q and k scaled by this, since only then does the ε in their norm count.
@@ -159,14 +159,18 @@ class Shadow:
         activation: Activation,
     ) -> Tensor:
         packed, stored = experts
-        out = self.fast.run_experts(x, packed, ids, weights, activation)
-        rows = slice(None)
-        if len(ids.unique()) > _MOST_EXPERTS:
-            rows = slice(None, None, -(-ids.numel() // _MOST_EXPERTS))
-        used, renumbered = ids[rows].unique(return_inverse=True)
+        out = sampled = self.fast.run_experts(x, packed, ids, weights, activation)
+        used, loads = ids.unique(return_counts=True)
+        if len(used) > _MOST_EXPERTS:
+            # From the idlest to the busiest. Every kernel skips an id that it does not hold.
+            ranks = torch.linspace(0, len(used) - 1, _MOST_EXPERTS, device=x.device).long()
+            used = used[loads.argsort()[ranks]].sort().values
+            ids = ids.where(torch.isin(ids, used), -1)
+            sampled = self.fast.run_experts(x, packed, ids, weights, activation)
         few = self.reference.pack_experts([stored[n] for n in used.tolist()], x.device)
-        expected = self.reference.run_experts(x[rows], few, renumbered, weights[rows], activation)
-        self.ledger.compare("run_experts", "the output", out[rows], expected)
+        renumbered = torch.searchsorted(used, ids).where(ids >= 0, -1)
+        expected = self.reference.run_experts(x, few, renumbered, weights, activation)
+        self.ledger.compare("run_experts", "the output", sampled, expected)
         return out
 
 

@@ -1,3 +1,4 @@
+import io
 import shlex
 import subprocess
 import sys
@@ -5,6 +6,7 @@ import sys
 import pytest
 
 from k3_plugin import cli
+from tests.checkpoints import TINY
 from tests.reference_data import ROOT
 
 LIST_IMPORTS = """
@@ -48,3 +50,10 @@ def test_the_manuals_examples_parse():
     assert examples
     for example in examples:
         assert_parses(example)
+
+
+def test_a_terminal_that_has_only_ascii(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert cli.main(["plan", str(TINY), "--memory", "1GB"]) == 0
+    out.seek(0)
+    assert "vllm: 1 ? 4,096 tokens fits" in out.read()

@@ -64,7 +64,7 @@ def test_the_prompt_stays_text(inspect, tmp_path):
     page.assert_inert()
     assert status == 0
     assert prompt in page.text
-    assert "Inside <b>model" in page.text
+    assert f"Inside {folder}" in page.text
     assert page.tags.count("table") == 4
     assert max(seen["tokens"]) < len((MODEL / "tiktoken.model").read_text().splitlines())
 
