@@ -21,12 +21,12 @@ from torch import Tensor
 from k3_kernels.activation import Activation
 from k3_kernels.attn_res import Sites
 from k3_kernels.cpu_options import deterministic, int8_product
-from k3_kernels.cpu_runtime import launch
 from k3_kernels.experts import Expert, Matrix
 from k3_kernels.kda import KdaCache, KdaInputs, KdaWeights
 from k3_kernels.kernel_set import KernelSet, load_kernels
 from k3_kernels.mla import MlaCache
 from k3_kernels.sequences import Sequences
+from k3_plugin.bench.limits import Limits
 
 CPU = torch.device("cpu")
 WIDTH, HEADS, HEAD_SIZE = 7168, 96, 128
@@ -200,17 +200,6 @@ def best_seconds(call: Callable[[], object], budget: float = 0.7) -> float:
     return min(times)
 
 
-def read_bandwidth() -> float:
-    x = filled(256, UNCACHED_BYTES // 1024 + 1000, dtype=torch.float32)
-    return x.nbytes / best_seconds(partial(launch, "read_limit", torch.empty(len(x)), x))
-
-
-def fma_peak() -> float:
-    done = torch.empty(64 * torch.get_num_threads())
-    seconds = best_seconds(partial(launch, "fma_limit", done, 2**24, 1.0))
-    return 2 * float(done.sum()) / seconds
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("ops", nargs="*", metavar="op", help=f"any of {', '.join(CASES)}")
@@ -226,7 +215,7 @@ def main() -> None:
     if options.deterministic:
         ours = deterministic(ours)
     peer = replace(load_kernels("reference", CPU), linear=torch_linear)
-    bandwidth, peak = read_bandwidth(), fma_peak()
+    bandwidth, peak = Limits.measure()
     print(f"{ours.description}: reads {bandwidth / 1e9:.1f} GB/s, peak {peak / 1e9:.0f} GFLOP/s\n")
     print(f"{'':36}{'ms':>10}{'GB/s':>8}{'GFLOP/s':>9}{'roofline':>10}{'torch ms':>10}{'gain':>8}")
 

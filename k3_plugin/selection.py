@@ -10,8 +10,9 @@ from k3_plugin.errors import K3Error
 from k3_plugin.numerics import Numerics
 from k3_plugin.settings import KernelChoice, PluginMode
 
+K31 = "KimiK31ForConditionalGeneration"
 # These chat in XTML and see images. Kimi Linear does neither.
-K3_ARCHITECTURES = ("KimiK3ForConditionalGeneration", "KimiK31ForConditionalGeneration")
+K3_ARCHITECTURES = ("KimiK3ForConditionalGeneration", K31)
 ARCHITECTURES = (*K3_ARCHITECTURES, "KimiLinearForCausalLM")
 
 

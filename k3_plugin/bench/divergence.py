@@ -22,6 +22,7 @@ def log_probabilities(model: Path, prompt: list[int], dtype: torch.dtype, int8: 
     return extend(Caches(loaded, max_length=TOKENS), {0: prompt})[0][SCORED].log_softmax(-1)
 
 
-def mean_divergence(exact: Tensor, other: Tensor) -> float:
-    """Kullback-Leibler, in nats a token."""
-    return float((exact.exp() * (exact - other)).double().sum(-1).mean())
+def between(exact: Tensor, other: Tensor) -> dict[str, float]:
+    """Kullback-Leibler, in nats. The few tokens that change an expert dominate the mean."""
+    nats = (exact.exp() * (exact - other)).double().sum(-1)
+    return {"mean": float(nats.mean()), "median": float(nats.median())}

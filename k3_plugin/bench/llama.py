@@ -47,7 +47,7 @@ class Llama:
         (line,) = re.findall(r"^\{.*", output, re.MULTILINE)
         return median(json.loads(line)["samples_ts"])
 
-    def divergence(self, prompt: list[int], exact: Tensor) -> float:
+    def divergence(self, prompt: list[int], exact: Tensor) -> dict[str, float]:
         """`exact` are the log-probabilities after each token of `divergence.SCORED`."""
         floor = exact.amax(-1, keepdim=True) - 16
         levels = ((exact - floor).clamp(min=0) * 65535 / 16).round().numpy().astype("<u2")
@@ -62,9 +62,9 @@ class Llama:
             file.flush()
             flags = ["-c", len(prompt), "-b", len(prompt), "--kl-divergence-base", file.name]
             output = self._run("llama-perplexity", *flags, "--kl-divergence")
-        if not (found := re.search(r"Mean +KLD: +(\S+)", output)):
+        if len(found := dict(re.findall(r"(Mean|Median) +KLD: +(\S+)", output))) < 2:
             raise K3Error(f"llama-perplexity gave no divergence. It ended:\n{output[-2000:]}")
-        return float(found[1])
+        return {name.lower(): float(value) for name, value in found.items()}
 
     def _run(self, name: str, *flags: object) -> str:
         command = map(str, [self.programs / name, "-m", self.gguf, "-t", self.threads, *flags])

@@ -145,7 +145,7 @@ class Suite:
         with launch(host, self.model, variables, flags) as server:
             yield Engine(server, config.vocab_size)
 
-    def _divergences(self, config: K3Config) -> dict[str, float]:
+    def _divergences(self, config: K3Config) -> Report:
         """From the weights as released with fp32 activations."""
         prompt = divergence.draw_prompt(config.vocab_size)
         run = partial(divergence.log_probabilities, self.model, prompt)
@@ -153,7 +153,7 @@ class Suite:
         results = {name: peer.divergence(prompt, exact) for name, peer in self.peers.items()}
         for mode in ("exact", "int8"):
             ours = run(torch.bfloat16, int8=mode == "int8")
-            results[f"k3-plugin {mode}"] = divergence.mean_divergence(exact, ours)
+            results[f"k3-plugin {mode}"] = divergence.between(exact, ours)
         return results
 
 

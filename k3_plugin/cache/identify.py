@@ -10,6 +10,11 @@ from k3_plugin.checkpoint.fingerprint import fingerprint
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
 
+INDEX_KEYS_APART = (
+    "The tiered cache cannot store the index keys of {}'s own Kimi K3.1, and a restore without "
+    "them would be wrong. It needs K3_PLUGIN=on."
+)
+
 
 def cache_config(raw: Mapping[str, Any]) -> K3Config:
     """The host's own model may serve a quantisation that ours cannot. The fingerprint covers it."""
@@ -30,10 +35,7 @@ def cache_config(raw: Mapping[str, Any]) -> K3Config:
 def refuse_index_keys_apart(config: K3Config, host: str) -> None:
     """For when the host's own model serves."""
     if config.mla.indexer:
-        raise K3Error(
-            f"The tiered cache cannot store the index keys of {host}'s own Kimi K3.1, and a "
-            "restore without them would be wrong. Set K3_PLUGIN=on, or turn the tiered cache off."
-        )
+        raise K3Error(INDEX_KEYS_APART.format(host))
 
 
 def identify(

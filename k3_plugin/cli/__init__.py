@@ -17,6 +17,7 @@ COMMANDS = (
     "verify",
     "eval recall",
     "inspect",
+    "bench",
     "cache stats",
     "cache verify",
     "cache prune",

@@ -16,13 +16,15 @@ from tests.cache.servers import wait_for
 from tests.cache.world import Node
 from tests.checkpoints import TINY
 from tests.hosts.engine import Engine
-from tests.hosts.expected import assert_golden, assert_right, reference_logprobs, tokens
+from tests.hosts.expected import TOLERANCE, assert_golden, assert_right, reference_logprobs, tokens
 from tests.k31 import TOP_K
+from tests.vision.reference import Seer
 
 WHOLE = k31.golden()
 SHORT = [k31.golden(length) for length in (1, TOP_K, TOP_K + 1, 63)]
 CROSSING = tokens(TOP_K - 3, 1)  # passes top-k while it decodes
 FRESH = tokens(200, 2)
+PICTURED = [*tokens(61, 4), 505, *tokens(9, 5)]  # the image lies across a chunk's end
 STEPS = len(WHOLE.tokens)
 
 
@@ -62,6 +64,7 @@ def first_run(model, tmp_path_factory):
             seen.store = shutil.copytree(store, tmp_path_factory.mktemp("kept") / host)
             shutil.rmtree(store / "v1" / "records")  # so that only the host's own cache can hit
             (seen.warm,) = engine.generate([FRESH + tokens(30, 3)])
+            seen.pictured = engine.generate_with_images(PICTURED, [TINY / "image.png"], 1)
         return seen
 
     return run
@@ -88,6 +91,13 @@ def test_m1_a_prefix_hit_among_poisoned_pages(host, model, first_run):
     answer = first_run(host).warm
     assert answer.cached == 192
     assert_right(model, [FRESH + tokens(30, 3)], [answer])
+
+
+def test_an_image_past_top_k(host, model, first_run):
+    best = Seer(model).logits(PICTURED, [TINY / "image.png"])[-1].log_softmax(-1).max(-1)
+    answer = first_run(host).pictured
+    assert answer.tokens == [best.indices.item()]
+    assert answer.logprobs == pytest.approx([best.values.item()], abs=TOLERANCE)
 
 
 def test_a_restore_into_poisoned_pages(host, first_run):

@@ -43,6 +43,10 @@ def test_recall_survives_a_restore_and_not_a_damaged_one(server):
     for reading, question in asked:
         assert len(vocabulary.encode(reading.document.split(question.answer, 1)[1])) > 1000
 
+    prompts = [vocabulary.encode_segments(render(r.messages(q), thinking=False)) for r, q in asked]
+    # In SGLang a prompt that ends on a page has no snapshot that it can use itself.
+    asked = [pair for pair, prompt in zip(asked, prompts, strict=True) if len(prompt) % 64]
+
     def score(restored):
         server.api.evict()
         right = 0
@@ -54,12 +58,14 @@ def test_recall_survives_a_restore_and_not_a_damaged_one(server):
 
     cold = score(restored=False)
     assert cold >= 0.9
-    for reading, question in asked:
-        prompt = vocabulary.encode_segments(render(reading.messages(question), thinking=False))
+    for prompt in (prompt for prompt in prompts if len(prompt) % 64):
         server.wait_until_stored(prompt)
-    assert score(restored=True) == cold
+    warm = score(restored=True)
     zero_every_record(server.folder)
-    assert score(restored=True) < 0.3
+    damaged = score(restored=True)
+    print(f"of {len(asked)}: {cold:.0%} cold, {warm:.0%} restored, {damaged:.0%} damaged")
+    assert warm == cold
+    assert damaged < 0.3
 
 
 @pytest.mark.vllm

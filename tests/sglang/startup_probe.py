@@ -67,6 +67,14 @@ def choices(cases):
     return found
 
 
+def last_page_hashes():
+    from k3_sglang.compat.page_hashes import page_hashes
+
+    tokens, images = [*range(5), *[2**61 + 1] * 4, *range(5)], ((5, b"a" * 32), (11, b"b" * 32))
+    chains = [page_hashes(tokens, images, None, 4), page_hashes(tokens, (), b"p" * 32, 4)]
+    return [list(chain)[-1] for chain in chains]
+
+
 def loaded_late(model):
     """As `launch_server` does when it is called from Python."""
     from sglang.srt import runtime_context

@@ -54,6 +54,15 @@ def test_a_failure_of_the_plugin_stops_start_up():
     assert "k3-plugin could not extend SGLang: AttributeError" in log
 
 
+def test_pages_with_images_hash_as_in_sglangs_compiled_extension():
+    """The last hash of each chain was recorded from that extension."""
+    found, _ = probe("last_page_hashes")
+    assert found == [
+        "11fc72f1155809881e872169a0c8e47faded5adb64a89dbd2d202ae2ae782271",
+        "726b84cdfcc237ccc49ee1f413876531cd21a36f3470d69a5de15ebc639f9e17",
+    ]
+
+
 def test_the_hosts_model_never_serves_unnoticed(tmp_path):
     message, _ = probe("loaded_late", TINY, K3_PLUGIN="on", **install_accelerator(tmp_path))
     assert message.startswith("K3Error: k3-plugin should serve")
@@ -105,6 +114,15 @@ def test_the_caller_of_engine_gets_the_cause(tmp_path):
             "model_path": str(k31.write(tmp_path / "k31")),
             "device": "cuda",
             "K3_CACHE_DIR": str(tmp_path),
+            "hicache_storage_backend": "dynamic",
+            "hicache_storage_backend_extra_config": '{"backend_name": "k3"}',
+        },
+        "int8 is for k3-plugin's model, but SGLang's own": {
+            # This is the step after the tiered cache's, which only warns where no flag names it.
+            "model_path": str(tmp_path / "k31"),
+            "device": "cuda",
+            "K3_CACHE_DIR": str(tmp_path),
+            "K3_PROJECTIONS": "int8",
         },
         "hidden_act is 'gelu'": flags(
             json_model_override_args='{"text_config": {"hidden_act": "gelu"}}'
@@ -129,7 +147,8 @@ def test_the_caller_of_engine_gets_the_cause(tmp_path):
         "For LlamaForCausalLM, use a GPU or SGLang's CPU build": {"model_path": llama},
         "k3_plugin is only for": {"model_path": llama, "attention_backend": "k3_plugin"},
     }
-    messages, _ = probe("refusals", json.dumps(cases), CUDA_VISIBLE_DEVICES="")
+    messages, log = probe("refusals", json.dumps(cases), CUDA_VISIBLE_DEVICES="")
+    assert "K3_CACHE_DIR is ignored" in log
     for expected, message in messages.items():
         assert message.startswith("K3Error: "), message
         assert expected in message

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 from sglang.srt.mem_cache.cpp_utils import native_hash
 from sglang.srt.multimodal.cache.prefix_identity import MediaPrefixIdentity
 
@@ -50,16 +49,17 @@ def hash_in_python() -> None:
 def page_hashes(
     tokens: Sequence[int], images: Boundaries, prior: bytes | None, page_size: int
 ) -> Iterator[str]:
-    """Text alone has SGLang's own hashes. A chain is the same wherever it is cut and resumed."""
+    """Equal to SGLang's own. From an image's start on, each token is followed by its hash."""
     identities, digest = MediaPrefixIdentity(tuple(images)), prior or b""
     for start in range(0, len(tokens), page_size):
         page = tokens[start : start + page_size]
-        seen = identities.slice(start, start + len(page)).boundaries
-        # An image's tokens are pieces of its hash, too wide for the text's chain.
-        if seen or max(page) >= 2**32:
-            named = b"".join(at.to_bytes(4, "little") + identity for at, identity in seen)
-            wide = np.array(page, "<u8").tobytes()
-            digest = hashlib.sha256(digest + b"\xfe" + wide + named).digest()
-        else:
+        if max(page) < 2**32 and not identities.at(start + len(page) - 1):
             (digest,) = chained_hashes(digest, page, page_size)
+        else:
+            wide = hashlib.sha256(digest + b"\xff")
+            for position, token in enumerate(page, start):
+                wide.update(token.to_bytes(8, "little"))
+                if identity := identities.at(position):
+                    wide.update(b"\xff" * 8 + identity)
+            digest = wide.digest()
         yield digest.hex()

@@ -6,12 +6,13 @@ from typing import Any
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 
-from k3_plugin.cache.identify import cache_config, refuse_index_keys_apart
+from k3_plugin.cache.identify import INDEX_KEYS_APART, cache_config, refuse_index_keys_apart
 from k3_plugin.cache.pieces import PAGE_TOKENS
 from k3_plugin.cache.settings import CacheSettings
 from k3_plugin.errors import K3Error
-from k3_plugin.selection import ARCHITECTURES, choose_model
+from k3_plugin.selection import ARCHITECTURES, K31, choose_model
 from k3_plugin.settings import Settings
+from k3_sglang import logger
 from k3_sglang.model_config import peek_architecture, stored_config
 from k3_sglang.server_args import names_a_model
 
@@ -49,11 +50,15 @@ def enable_storage(server_args: Any) -> None:
                 'The k3 storage backend needs K3_CACHE_DIR, or "dir" in its extra config.'
             )
         return
+    device = (args.device or get_device()).partition(":")[0]
+    ours = choose_model(Settings.from_environment().plugin, device).ours
+    if not (options or ours) and peek_architecture(args) == K31:
+        logger.warning("K3_CACHE_DIR is ignored. %s", INDEX_KEYS_APART.format("SGLang"))
+        return
     if not options and (args.hicache_storage_backend or args.hicache_storage_backend_extra_config):
         raise K3Error("K3_CACHE_DIR is set, but the flags name another storage backend. Drop one.")
     config = cache_config(stored_config(args)[1])
-    device = (args.device or get_device()).partition(":")[0]
-    if not choose_model(Settings.from_environment().plugin, device).ours:
+    if not ours:
         refuse_index_keys_apart(config, "SGLang")
     _refuse_unsupported(args)
     settings.check_machines(args.nnodes)

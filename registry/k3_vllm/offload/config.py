@@ -4,14 +4,19 @@ from vllm.config import KVTransferConfig, VllmConfig
 from vllm.model_executor.layers.mamba.mamba_utils import MambaStateDtypeCalculator
 from vllm.platforms import current_platform
 
-from k3_plugin.cache.identify import cache_config, identify, refuse_index_keys_apart
+from k3_plugin.cache.identify import (
+    INDEX_KEYS_APART,
+    cache_config,
+    identify,
+    refuse_index_keys_apart,
+)
 from k3_plugin.cache.metrics import Metrics
 from k3_plugin.cache.pieces import PAGE_TOKENS
 from k3_plugin.cache.settings import CacheSettings
 from k3_plugin.cache.store import Store
 from k3_plugin.checkpoint.folder import locate
 from k3_plugin.errors import K3Error
-from k3_plugin.selection import choose_model
+from k3_plugin.selection import K31, choose_model
 from k3_plugin.settings import Settings
 from k3_vllm import logger
 from k3_vllm.engine_config import expert_groups, read_numerics
@@ -22,8 +27,12 @@ CONNECTOR = "K3Connector"
 def enable_connector(vllm_config: VllmConfig) -> None:
     """Runs before vLLM sizes its blocks, for `K3_CACHE_DIR` or for `--kv-transfer-config`."""
     transfer = vllm_config.kv_transfer_config
+    ours = choose_model(Settings.from_environment().plugin, current_platform.device_type).ours
     if not (transfer and transfer.has_connector(CONNECTOR)):
         if CacheSettings.from_environment() is None:
+            return
+        if vllm_config.model_config.architecture == K31 and not ours:
+            logger.warning("K3_CACHE_DIR is ignored. %s", INDEX_KEYS_APART.format("vLLM"))
             return
         if transfer and transfer.kv_connector:
             raise K3Error(
@@ -38,7 +47,7 @@ def enable_connector(vllm_config: VllmConfig) -> None:
     cache.prefix_match_unit = cache.prefix_match_unit or PAGE_TOKENS
     cache.enable_mamba_shared_prefix_checkpoint = True
     config = cache_config(vllm_config.model_config.hf_config.to_dict())
-    if not choose_model(Settings.from_environment().plugin, current_platform.device_type).ours:
+    if not ours:
         refuse_index_keys_apart(config, "vLLM")
     _refuse_unsupported(vllm_config)
     if transfer.kv_connector == CONNECTOR:

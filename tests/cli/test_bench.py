@@ -1,0 +1,61 @@
+"""`k3 bench` reports every case through a real host. No test here depends on a speed."""
+
+import pytest
+
+from benchmarks.make_slice import slice_config
+from k3_plugin.bench.cases import SPEED_CASES
+from k3_plugin.bench.limits import Limits
+from k3_plugin.bench.report import lines
+from k3_plugin.model.config import K3Config
+from tests import checkpoints
+from tests.checkpoints import WIDE
+from tests.hosts.process import host_python
+
+SLICE = K3Config.from_dict(slice_config(experts=32))
+
+
+def test_the_limits_follow_from_the_slices_known_costs():
+    """A token reads 6.64 GB, and takes 8.9 GFLOP with the head that a prefill skips."""
+    limits = Limits(read_bytes_per_second=26e9, flops_per_second=150e9)
+    decode, prefill = (SPEED_CASES[name] for name in ("decode", "prefill-256"))
+    assert limits.tokens_per_second(SLICE, decode) == pytest.approx(26 / 6.64, rel=0.005)
+    assert limits.tokens_per_second(SLICE, prefill) == pytest.approx(150 / 8.9, rel=0.02)
+    assert limits.mla_seconds(SLICE, 1000) == pytest.approx(1000 * 96 * (576 + 512) * 2 / 150e9)
+
+
+@pytest.mark.vllm
+@pytest.mark.sglang
+def test_a_report_from_both_hosts(k3, tmp_path):
+    hosts = [host_python(host).with_name(host) for host in ("vllm", "sglang")]
+    cases = ["decode", "decode-8", "prefill-256", "divergence"]
+    options = ["--hosts", *hosts, "--cases", *cases, "--modes", "int8", "--repeats", 1]
+    status, report = k3("bench", WIDE, *options, "--threads", 1, "--plot", tmp_path / "speed.png")
+    assert status == 0, report
+    assert list(report["engines"]) == ["vllm int8", "sglang int8"]
+    for result in report["engines"].values():
+        assert list(result["tokens_per_second"]) == cases[:3]
+        assert result["kernels"].endswith("1 thread), int8 projections")
+    exact, int8 = (
+        report["divergence"][f"k3-plugin {mode}"]["median"] for mode in ("exact", "int8")
+    )
+    assert 0 < exact < int8 < 0.01
+    assert "sglang int8: up in" in "\n".join(lines(report))
+    assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--gguf", "slice.gguf"], "--llama-cpp goes with --gguf"),
+        (["--llama-cpp", ".", "--gguf", "absent.gguf"], "absent.gguf is not a file"),
+        (["--hosts", "ollama"], "ollama is not a host"),
+        (["--hosts", "/absent/vllm"], "/absent/vllm was not found"),
+        (["--memory", "8"], "leaves a host no room"),
+        (["--plot", "speed.txt"], "needs a .png or .svg"),
+        (["--cases", "long-context"], "needs a context of 32,801 tokens"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_work(k3, arguments, cause):
+    status, message = k3("bench", checkpoints.TINY, *arguments)
+    assert status == 2
+    assert cause in message
