@@ -47,7 +47,7 @@ def lines(report: Mapping[str, Any]) -> Iterator[str]:
                 f"{long['mla_cache_bytes'] / 1e6:.0f} MB of pages"
             )
     for name, nats in report.get("divergence", {}).items():
-        yield f"{name}: KL divergence from fp32, mean {nats['mean']:.5f}, median {nats['median']:.5f}"
+        yield f"{name}: KL from fp32, mean {nats['mean']:.5f}, median {nats['median']:.5f}"
 
 
 def plot(report: Mapping[str, Any], path: Path) -> None:
