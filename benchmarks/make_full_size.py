@@ -16,7 +16,7 @@ from k3_plugin.checkpoint.folder import INDEX, read_index, read_json
 from k3_plugin.checkpoint.layout import plan
 from k3_plugin.checkpoint.naming import match_names
 from k3_plugin.model.config import K3Config
-from k3_plugin.vision.config import VisionConfig
+from k3_plugin.model.vision_config import VisionConfig
 
 PADDED_A_LOG = (128,)
 

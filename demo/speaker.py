@@ -16,9 +16,9 @@ from k3_plugin.chat.vocabulary import Vocabulary
 from k3_plugin.chat.xtml import render
 from k3_plugin.checkpoint.folder import open_shards, read_json
 from k3_plugin.standalone import Caches, open_model
-from k3_plugin.vision.config import VisionConfig
-from k3_plugin.vision.preprocess import SETTINGS_FILE, ImageSettings, patchify
-from k3_plugin.vision.tower import VisionTower
+from k3_plugin.model.vision_config import VisionConfig
+from k3_plugin.chat.patches import SETTINGS_FILE, ImageSettings, patchify
+from k3_plugin.model.vision import VisionTower
 
 _LONGEST_REPLY = 96
 

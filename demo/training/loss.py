@@ -18,8 +18,8 @@ from k3_plugin.chat.vocabulary import Vocabulary
 from k3_plugin.model.parallel import Collectives, Placement
 from k3_plugin.model.source import Source
 from k3_plugin.model.stack import K3Model
-from k3_plugin.vision.preprocess import patchify
-from k3_plugin.vision.tower import VisionTower
+from k3_plugin.chat.patches import patchify
+from k3_plugin.model.vision import VisionTower
 
 _PICTURE_WEIGHT = 0.02
 

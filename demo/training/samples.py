@@ -11,7 +11,7 @@ from demo.training.settings import MARKERS, PREPROCESSOR
 from k3_plugin.chat.segments import END_OF_MESSAGE, Segment, element, image_prompt, start_tag
 from k3_plugin.chat.vocabulary import Vocabulary
 from k3_plugin.chat.xtml import render
-from k3_plugin.vision.preprocess import ImageSettings
+from k3_plugin.chat.patches import ImageSettings
 
 IMAGES = ImageSettings.from_dict(PREPROCESSOR)
 # The words that must be read from the context. The rest of a reply is soon known by heart.

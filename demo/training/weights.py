@@ -11,7 +11,7 @@ from demo.training.settings import CONFIG, WIDTH
 from k3_plugin.chat.vocabulary import MARKER_IDS
 from k3_plugin.checkpoint.layout import plan
 from k3_plugin.model.config import K3Config
-from k3_plugin.vision.config import VisionConfig
+from k3_plugin.model.vision_config import VisionConfig
 
 # Experts are trained as plain matrices, and packed on export.
 TEXT = K3Config.from_dict({**CONFIG["text_config"], "quantization_config": None})

@@ -1,1 +1,1 @@
-"""K3's tokenizer and chat format, so that no code from a checkpoint has to run."""
+"""From a request's messages and images to a prompt, with no code from the checkpoint."""

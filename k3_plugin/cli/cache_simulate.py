@@ -12,7 +12,7 @@ from typing import Any
 
 from k3_plugin.cache.settings import parse_size
 from k3_plugin.errors import K3Error
-from k3_plugin.reporting.text import readable_size
+from k3_plugin.cli.tools.reporting.text import readable_size
 
 K3_BYTES_A_TOKEN, K3_SNAPSHOT_BYTES = "27648", "449372160"
 

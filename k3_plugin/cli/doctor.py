@@ -7,7 +7,7 @@ import argparse
 import json
 from dataclasses import asdict
 
-from k3_plugin.reporting.checks import all_pass, lines
+from k3_plugin.cli.tools.reporting.checks import all_pass, lines
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from k3_plugin.doctor.examine import examine
+    from k3_plugin.cli.tools.doctor.examine import examine
 
     checks = list(examine())
     report = {"passed": all_pass(checks), "checks": list(map(asdict, checks))}

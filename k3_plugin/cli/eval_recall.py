@@ -12,9 +12,9 @@ from pathlib import Path
 
 from k3_plugin.cli.arguments import add_server_arguments, amount, count, output_file
 from k3_plugin.errors import K3Error
-from k3_plugin.recall.conversation import DEPTHS
-from k3_plugin.reporting.files import write_output
-from k3_plugin.reporting.text import progress
+from k3_plugin.cli.tools.recall.conversation import DEPTHS
+from k3_plugin.cli.tools.reporting.files import write_output
+from k3_plugin.cli.tools.reporting.text import progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,10 +41,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from k3_plugin.probing.server import Server
-    from k3_plugin.recall.asking import Asker
-    from k3_plugin.recall.question_file import read_questions
-    from k3_plugin.recall.results import as_page, as_text, recall
+    from k3_plugin.cli.tools.probing.server import Server
+    from k3_plugin.cli.tools.recall.asking import Asker
+    from k3_plugin.cli.tools.recall.question_file import read_questions
+    from k3_plugin.cli.tools.recall.results import as_page, as_text, recall
 
     if args.min_recall > 1:
         raise K3Error(f"--min-recall is a share from 0 to 1, not {args.min_recall:g}.")

@@ -7,7 +7,7 @@ import argparse
 import json
 
 from k3_plugin.cli.arguments import output_file
-from k3_plugin.reporting.files import write_output
+from k3_plugin.cli.tools.reporting.files import write_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,11 +24,11 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from k3_plugin.checkpoint.folder import locate
-    from k3_plugin.inspection.figures import draw
-    from k3_plugin.inspection.observe import observe
-    from k3_plugin.inspection.prompt import tokenize
-    from k3_plugin.probing.device import configured_kernels
-    from k3_plugin.probing.layerwise import Weights
+    from k3_plugin.cli.tools.inspection.figures import draw
+    from k3_plugin.cli.tools.inspection.observe import observe
+    from k3_plugin.cli.tools.inspection.prompt import tokenize
+    from k3_plugin.cli.tools.probing.device import configured_kernels
+    from k3_plugin.cli.tools.probing.layerwise import Weights
 
     folder = locate(args.model)
     weights = Weights.open(folder)

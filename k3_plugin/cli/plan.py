@@ -31,11 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from k3_plugin.planning.deployment import Deployment
-    from k3_plugin.planning.fit import make_plan
-    from k3_plugin.planning.footprint import Footprint
-    from k3_plugin.planning.summary import summary
-    from k3_plugin.probing.device import default_device, rank_memory
+    from k3_plugin.cli.tools.planning.deployment import Deployment
+    from k3_plugin.cli.tools.planning.fit import make_plan
+    from k3_plugin.cli.tools.planning.footprint import Footprint
+    from k3_plugin.cli.tools.planning.summary import summary
+    from k3_plugin.cli.tools.probing.device import default_device, rank_memory
 
     if args.memory is None:
         memory = rank_memory(default_device(), max(args.tp * args.pp // args.nodes, 1))

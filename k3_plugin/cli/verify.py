@@ -12,8 +12,8 @@ from pathlib import Path
 
 from k3_plugin.cli.arguments import add_server_arguments, amount, count, output_file
 from k3_plugin.errors import K3Error
-from k3_plugin.reporting.checks import lines
-from k3_plugin.reporting.files import write_output
+from k3_plugin.cli.tools.reporting.checks import lines
+from k3_plugin.cli.tools.reporting.files import write_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,10 +37,10 @@ def run(args: argparse.Namespace) -> int:
         raise K3Error(f"Name a checkpoint{' for --against' if args.against else ', or a --url'}.")
 
     from k3_plugin.checkpoint.folder import locate
-    from k3_plugin.probing.server import Server
-    from k3_plugin.verify.earlier import read_report
-    from k3_plugin.verify.report import Verification
-    from k3_plugin.verify.serving import ServingChecks
+    from k3_plugin.cli.tools.probing.server import Server
+    from k3_plugin.cli.tools.verify.earlier import read_report
+    from k3_plugin.cli.tools.verify.report import Verification
+    from k3_plugin.cli.tools.verify.serving import ServingChecks
 
     earlier, serving = args.against and read_report(args.against), None
     with ExitStack() as stack:

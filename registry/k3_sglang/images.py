@@ -19,9 +19,9 @@ from sglang.srt.multimodal.media_io import get_image_bytes
 from sglang.srt.multimodal.processors.base_processor import BaseMultimodalProcessor
 
 from k3_plugin.errors import RequestError
-from k3_plugin.vision.loading import Vision
-from k3_plugin.vision.pictures import MAX_IMAGES, prepare_pictures
-from k3_plugin.vision.prompt import frame_images
+from k3_plugin.vision_loading import Vision
+from k3_plugin.chat.pictures import MAX_IMAGES, prepare_pictures
+from k3_plugin.chat.image_slots import frame_images
 from k3_sglang.model_config import stored_config
 
 

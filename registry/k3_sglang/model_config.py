@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from k3_plugin.byte_order_mark import tolerate_in_configs
-from k3_plugin.checkpoint.folder import locate, read_json
+from k3_plugin.checkpoint.folder import locate, peek_config, read_json
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.fields import Fields
 from k3_plugin.model.transformers_dialect import in_released_spelling
@@ -17,13 +17,8 @@ _USERS_OVERRIDES = "k3_plugin_user_overrides"
 
 def peek_architecture(args: Any) -> str | None:
     """None if the config cannot be read, which is left for SGLang to report."""
-    from transformers import PreTrainedConfig
-
     tolerate_in_configs()
-    try:
-        stored, _ = PreTrainedConfig.get_config_dict(args.model_path, revision=args.revision)
-    except (OSError, ValueError):
-        return None
+    stored = peek_config(args.model_path, args.revision)
     return next(iter(_overridden(stored, _overrides(args)).get("architectures") or ()), None)
 
 

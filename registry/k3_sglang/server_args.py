@@ -23,7 +23,7 @@ from k3_plugin.selection import (
     gpu_needed,
 )
 from k3_plugin.settings import Settings
-from k3_plugin.vision.loading import why_blind
+from k3_plugin.vision_loading import why_blind
 from k3_sglang import logger
 from k3_sglang.cpu import on_our_platform
 from k3_sglang.model_config import (

@@ -16,8 +16,8 @@ from k3_plugin.loading import check_dtype
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import check_degrees
 from k3_plugin.numerics import Numerics
-from k3_plugin.vision.loading import Vision, why_blind
-from k3_plugin.vision.pictures import MAX_PIXELS
+from k3_plugin.vision_loading import Vision, why_blind
+from k3_plugin.chat.pictures import MAX_PIXELS
 from k3_vllm import compat, logger
 from k3_vllm.index_keys import make_room_for_index_keys
 

@@ -25,10 +25,10 @@ from vllm.multimodal.processing import (
 )
 
 from k3_plugin.errors import RequestError
-from k3_plugin.vision.config import MERGE
-from k3_plugin.vision.loading import Vision
-from k3_plugin.vision.pictures import MAX_IMAGES, MAX_PIXELS, Picture, prepare_pictures
-from k3_plugin.vision.prompt import frame_images
+from k3_plugin.model.vision_config import MERGE
+from k3_plugin.vision_loading import Vision
+from k3_plugin.chat.pictures import MAX_IMAGES, MAX_PIXELS, Picture, prepare_pictures
+from k3_plugin.chat.image_slots import frame_images
 from k3_vllm.engine_config import read_vision
 
 

@@ -28,7 +28,7 @@ from k3_plugin.model.stack import K3Model
 from k3_plugin.model.step import Residual
 from k3_plugin.selection import choose_kernels, choose_model
 from k3_plugin.settings import Settings
-from k3_plugin.vision.loading import load_image_encoder
+from k3_plugin.vision_loading import load_image_encoder
 from k3_vllm import logger
 from k3_vllm.cache_layers import (
     Shapes,

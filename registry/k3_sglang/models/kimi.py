@@ -21,7 +21,7 @@ from k3_plugin.model.stack import K3Model
 from k3_plugin.model.step import Residual
 from k3_plugin.selection import choose_kernels, choose_model
 from k3_plugin.settings import Settings
-from k3_plugin.vision.loading import Vision, load_image_encoder
+from k3_plugin.vision_loading import Vision, load_image_encoder
 from k3_sglang import logger
 from k3_sglang.backends import SglangStep
 from k3_sglang.compat.logits import HeadLogitsProcessor
