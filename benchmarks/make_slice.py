@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from k3_plugin.checkpoint.layout import Part, plan
+from k3_plugin.checkpoint.layout import STORED_IN_FP32, Part, plan
 from k3_plugin.model.config import K3Config
 
 TEMPLATE = Path(__file__).resolve().parents[1] / "tests/fixtures/tiny-k3-wide/config.json"
@@ -29,7 +29,6 @@ REAL_WIDTHS = {
     "q_lora_rank": 1536,
     "max_position_embeddings": 1 << 20,
 }
-FP32_NAMES = ("A_log", "dt_bias", "conv1d.weight", "o_norm.weight", "correction_bias")
 ITEM_BYTES = {"F32": 4, "BF16": 2, "U8": 1}
 
 Tensors = dict[str, tuple[str, tuple[int, ...]]]  # the dtype and shape of each
@@ -44,7 +43,7 @@ def slice_config(experts: int) -> dict[str, Any]:
 
 
 def stored_dtype(name: str, part: Part) -> str:
-    return "U8" if part.packed else "F32" if name.endswith(FP32_NAMES) else "BF16"
+    return "U8" if part.packed else "F32" if name.endswith(STORED_IN_FP32) else "BF16"
 
 
 def random_bytes(rng: np.random.Generator, name: str, part: Part) -> bytes:

@@ -24,6 +24,8 @@ from k3_plugin.checkpoint.folder import read_json
 from k3_plugin.cli.tools.probing.launch import HOSTS, find_host, launch
 
 DOCUMENTS, DOCUMENT_TOKENS = 3, 2000
+# A host's own K3, which would serve on a GPU, has no tokenizer for the demo model.
+_SETTINGS = {"K3_PLUGIN": "on", "K3_PROJECTIONS": "exact", "VLLM_BATCH_INVARIANT": "0"}
 
 
 class Answer(NamedTuple):
@@ -46,7 +48,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         for step in ("Starting {} with an empty cache", "Killed it. Starting {} again"):
             print(f"\n{step.format(host)}, which takes about half a minute.", flush=True)
-            with launch(find_host(host), MODEL, {"K3_CACHE_DIR": cache}) as server:
+            with launch(find_host(host), MODEL, _SETTINGS | {"K3_CACHE_DIR": cache}) as server:
                 direct = openai.DefaultHttpxClient(trust_env=False)
                 client = openai.OpenAI(
                     base_url=f"{server.url}/v1", api_key="none", http_client=direct

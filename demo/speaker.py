@@ -11,14 +11,14 @@ from torch import Tensor
 
 from demo import MODEL
 from demo.text.schemas import Json
+from k3_plugin.chat.patches import SETTINGS_FILE, ImageSettings, patchify
 from k3_plugin.chat.segments import END_OF_MESSAGE, image_prompt
 from k3_plugin.chat.vocabulary import Vocabulary
 from k3_plugin.chat.xtml import render
 from k3_plugin.checkpoint.folder import open_shards, read_json
-from k3_plugin.standalone import Caches, open_model
-from k3_plugin.model.vision_config import VisionConfig
-from k3_plugin.chat.patches import SETTINGS_FILE, ImageSettings, patchify
 from k3_plugin.model.vision import VisionTower
+from k3_plugin.model.vision_config import VisionConfig
+from k3_plugin.standalone import Caches, open_model
 
 _LONGEST_REPLY = 96
 

@@ -6,6 +6,7 @@ With no MODEL it chats with the demo model. Another is given the raw prompt, or 
 """
 
 import argparse
+import os
 from pathlib import Path
 
 import sglang
@@ -21,6 +22,8 @@ def main() -> None:
     parser.add_argument("--prompt", help="text, for a model that has a tokenizer")
     parser.add_argument("--trust-remote-code", action="store_true")
     args = parser.parse_args()
+    if args.model == DEMO:  # a host's own K3, which would serve on a GPU, has no tokenizer for it
+        os.environ.setdefault("K3_PLUGIN", "on")
 
     sampling = {"temperature": 0, "max_new_tokens": 12}
     with sglang.Engine(model_path=args.model, trust_remote_code=args.trust_remote_code) as engine:

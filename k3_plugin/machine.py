@@ -6,6 +6,9 @@ from pathlib import Path
 
 import psutil
 
+# Both hosts kill a server whose step takes five minutes. On a CPU one photo can take longer.
+CPU_STEP_SECONDS = 86_400
+
 _CGROUPS = Path("/sys/fs/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
 

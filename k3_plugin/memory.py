@@ -1,6 +1,5 @@
 """How much of a CPU machine's memory the cache takes."""
 
-import math
 import mmap
 
 import torch
@@ -13,10 +12,7 @@ from k3_plugin.model.parallel import Placement
 
 def weight_bytes(config: K3Config, placement: Placement) -> int:
     """One rank's weights, taking all that are not packed as bf16."""
-    return sum(
-        math.prod(part.shape) // part.shape[part.dim] * len(part.span) * (1 if part.packed else 2)
-        for part in plan(config, placement).values()
-    )
+    return sum(part.held * (1 if part.packed else 2) for part in plan(config, placement).values())
 
 
 def cache_budget(available: int, weights: int, fraction: float | None = None) -> int:

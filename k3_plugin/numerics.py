@@ -1,6 +1,5 @@
 """The two options that change the numbers, and so also the cache's keys."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,7 +39,7 @@ class Numerics:
         if not self.int8:
             return
         needed = sum(
-            math.prod(part.shape) // part.shape[part.dim] * len(part.span)
+            part.held
             for name, part in parts.items()
             if name.endswith("proj.weight") and not part.packed
         )

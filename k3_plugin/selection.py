@@ -7,10 +7,10 @@ import torch
 
 from k3_kernels.kernel_set import KernelName, KernelSet, KernelsUnavailableError, load_kernels
 from k3_plugin.errors import K3Error
+from k3_plugin.model.indexer_config import ARCHITECTURE as K31
 from k3_plugin.numerics import Numerics
 from k3_plugin.settings import KernelChoice, PluginMode
 
-K31 = "KimiK31ForConditionalGeneration"
 # These chat in XTML and see images. Kimi Linear does neither.
 K3_ARCHITECTURES = ("KimiK3ForConditionalGeneration", K31)
 ARCHITECTURES = (*K3_ARCHITECTURES, "KimiLinearForCausalLM")
@@ -59,6 +59,14 @@ def gpu_needed(host: str, architecture: str) -> K3Error:
     )
 
 
+def refuse_for_our_model(flags: list[str], host: str) -> None:
+    if flags:
+        raise K3Error(
+            f"k3-plugin's model does not support {', '.join(flags)}. Drop that, or on a GPU set "
+            f"K3_PLUGIN=off to use {host}'s own model."
+        )
+
+
 def choose_kernels(choice: KernelChoice, device: torch.device) -> KernelSelection:
     fastest: KernelName = "cpu" if device.type == "cpu" else "triton"
     try:
@@ -67,3 +75,5 @@ def choose_kernels(choice: KernelChoice, device: torch.device) -> KernelSelectio
         if choice != "auto":
             raise K3Error(f"K3_KERNELS={choice} cannot run here: {error}") from None
         return KernelSelection(load_kernels("reference", device), str(error))
+    except ValueError as error:  # a bad K3_CPU_ISA
+        raise K3Error(str(error)) from None

@@ -57,9 +57,6 @@ class Caches:
             if layer not in kda_layers
         }
 
-    def restart(self, slot: int) -> None:
-        self.lengths[slot] = 0
-
     def advance(self, counts: Mapping[int, int]) -> "StandaloneStep":
         """The step that adds so many tokens to each of these slots."""
         past = [self.lengths[slot] for slot in counts]

@@ -1,6 +1,6 @@
 """Finds whether a checkpoint can see, and loads its tower."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from k3_plugin.chat.patches import SETTINGS_FILE, ImageSettings, normalize
 from k3_plugin.checkpoint.folder import INDEX, open_shards, read_index, read_json
 from k3_plugin.checkpoint.naming import VISION_PREFIXES
 from k3_plugin.checkpoint.reader import check_tensor
+from k3_plugin.checkpoint.shard import Shard
 from k3_plugin.errors import K3Error
 from k3_plugin.model.stack import K3Model
-from k3_plugin.model.vision_config import VisionConfig
-from k3_plugin.chat.patches import SETTINGS_FILE, ImageSettings, normalize
 from k3_plugin.model.vision import VisionTower
+from k3_plugin.model.vision_config import VisionConfig
 
 ImageEncoder = Callable[[Tensor, Sequence[int]], Tensor]
 
@@ -39,12 +40,15 @@ class Vision:
 def why_blind(folder: Path, raw_config: Mapping[str, Any]) -> str | None:
     """Text does not need the tower, so a fault here only turns images off."""
     try:
-        wanted = Vision.read(folder, raw_config).config.tensor_shapes()
+        config = Vision.read(folder, raw_config).config
+        index = read_index(folder) if (folder / INDEX).exists() else {}
+        if all((folder / file).exists() for file in set(index.values())):
+            _open_tower(folder, config)
+        else:  # a hub model, whose shards the workers will download
+            _require_names(config, index)
     except K3Error as error:
         return str(error)
-    stored = read_index(folder) if (folder / INDEX).exists() else open_shards(folder)
-    missing = next((name for name in wanted if name not in stored), None)
-    return missing and f"The checkpoint lacks tensor {missing}."
+    return None
 
 
 def load_image_encoder(folder: Path, config: VisionConfig, model: K3Model) -> ImageEncoder:
@@ -52,14 +56,11 @@ def load_image_encoder(folder: Path, config: VisionConfig, model: K3Model) -> Im
 
     On a CPU the weights are mapped, so they take no memory until the first image.
     """
-    shards = open_shards(folder, VISION_PREFIXES)
-    for name, shape in config.tensor_shapes().items():
-        check_tensor(shards[name], name, shape)
-    mapped = model.device.type == "cpu" and model.kernels.name != "triton"
+    shards = _open_tower(folder, config)
 
     def read(name: str) -> Tensor:
         stored = shards[name].tensor(name)
-        usable = mapped and stored.dtype != torch.float16
+        usable = model.maps_weights and stored.dtype != torch.float16
         return stored if usable else stored.to(model.device, model.dtype)
 
     tower = VisionTower(config, read, model.kernels.linear)
@@ -69,3 +70,16 @@ def load_image_encoder(folder: Path, config: VisionConfig, model: K3Model) -> Im
         return tower(pixels, (int(grid[0]), int(grid[1])))
 
     return encode
+
+
+def _open_tower(folder: Path, config: VisionConfig) -> dict[str, Shard]:
+    shards = open_shards(folder, VISION_PREFIXES)
+    _require_names(config, shards)
+    for name, shape in config.tensor_shapes().items():
+        check_tensor(shards[name], name, shape)
+    return shards
+
+
+def _require_names(config: VisionConfig, stored: Container[str]) -> None:
+    if missing := [name for name in config.tensor_shapes() if name not in stored]:
+        raise K3Error(f"The checkpoint lacks tensor {missing[0]}.")

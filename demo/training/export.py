@@ -16,8 +16,7 @@ from demo.training.settings import FILES
 from demo.training.weights import PROBE, TEXT
 from k3_plugin.chat.vocabulary import RANKS_FILE
 from k3_plugin.checkpoint.folder import INDEX
-
-_FP32 = ("conv1d.weight", "A_log", "dt_bias", "o_norm.weight", "e_score_correction_bias")
+from k3_plugin.checkpoint.layout import STORED_IN_FP32
 
 
 def export(folder: Path, tensors: Mapping[str, Tensor], ranks: Mapping[bytes, int]) -> None:
@@ -57,4 +56,4 @@ def _stored(name: str, tensor: Tensor) -> dict[str, Tensor]:
         return dict(zip((f"{name}_packed", f"{name}_scale"), mxfp4.encode(tensor), strict=True))
     if name.endswith("A_log"):
         tensor = F.pad(tensor, (0, TEXT.kda.head_size - len(tensor)))
-    return {name: tensor if name.endswith(_FP32) else tensor.to(torch.bfloat16)}
+    return {name: tensor if name.endswith(STORED_IN_FP32) else tensor.to(torch.bfloat16)}

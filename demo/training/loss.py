@@ -14,11 +14,11 @@ from demo.training.ops import Packing, training_kernels
 from demo.training.samples import IMAGES, Sample
 from demo.training.settings import MARKERS
 from demo.training.weights import PROBE, TEXT, VISION
+from k3_plugin.chat.patches import patchify
 from k3_plugin.chat.vocabulary import Vocabulary
 from k3_plugin.model.parallel import Collectives, Placement
 from k3_plugin.model.source import Source
 from k3_plugin.model.stack import K3Model
-from k3_plugin.chat.patches import patchify
 from k3_plugin.model.vision import VisionTower
 
 _PICTURE_WEIGHT = 0.02

@@ -8,10 +8,10 @@ from demo.text.facts import COLOURS, NAMES, VALUES
 from demo.text.pictures import Picture
 from demo.text.schemas import SKIES
 from demo.training.settings import MARKERS, PREPROCESSOR
+from k3_plugin.chat.patches import ImageSettings
 from k3_plugin.chat.segments import END_OF_MESSAGE, Segment, element, image_prompt, start_tag
 from k3_plugin.chat.vocabulary import Vocabulary
 from k3_plugin.chat.xtml import render
-from k3_plugin.chat.patches import ImageSettings
 
 IMAGES = ImageSettings.from_dict(PREPROCESSOR)
 # The words that must be read from the context. The rest of a reply is soon known by heart.

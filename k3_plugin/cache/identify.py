@@ -54,7 +54,7 @@ def identify(
     `numerics` is `Numerics.key_facts`.
     """
     layout = Layout(
-        mla_layers=config.num_layers - len(config.kda_layers),
+        mla_layers=config.num_mla_layers,
         row_width=config.mla.cache_width,
         page_dtype=_known(page_dtype or dtype, "MLA cache"),
         kda_layers=len(config.kda_layers),

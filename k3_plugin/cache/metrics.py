@@ -29,6 +29,11 @@ class CacheFault(Exception):
         super().__init__(detail)
         self.cause = cause
 
+    @property
+    def needs_rebuild(self) -> bool:
+        """Whether rebuilding the disk tier's index would mend it."""
+        return self.cause in ("damaged_index", "gone")
+
 
 class Sample(NamedTuple):
     metric: str

@@ -60,6 +60,14 @@ def parse_size(text: str, name: str) -> int:
     return round(float(number) * (1024 if binary else 1000) ** power)
 
 
+def refuse_flags(asked: Mapping[str, object]) -> None:
+    """`asked` says, for each flag that the cache cannot work with, whether it was given."""
+    if refused := [flag for flag, given in asked.items() if given]:
+        raise K3Error(
+            f"The tiered cache does not support {', '.join(refused)}. Drop that, or the cache."
+        )
+
+
 def _budget(given: Mapping[str, str], name: str) -> int | None:
     if name not in given:
         return None

@@ -85,7 +85,7 @@ class Store:
 
     def report(self, tier: Tier, fault: CacheFault) -> None:
         self.metrics.fault(tier.name, fault)
-        if tier is self.disk and fault.cause in ("damaged_index", "gone"):
+        if tier is self.disk and fault.needs_rebuild:
             self._open_disk()
 
     def flush(self) -> bool:

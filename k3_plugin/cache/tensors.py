@@ -1,6 +1,6 @@
 """Copies between a host's cache tensors and records.
 
-On a GPU this goes through pinned memory on a side stream. That path has not run on a GPU.
+On a GPU this goes through pinned memory on a side stream.
 """
 
 from collections.abc import Callable, Sequence

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from k3_plugin.chat.patches import Size
 from k3_plugin.chat.segments import IMAGE_PLACEHOLDER, image_prompt
 from k3_plugin.chat.vocabulary import Vocabulary
 from k3_plugin.errors import RequestError
-from k3_plugin.chat.patches import Size
 
 
 def frame_images(

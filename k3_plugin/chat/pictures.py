@@ -9,8 +9,8 @@ from blake3 import blake3
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from k3_plugin.errors import RequestError
 from k3_plugin.chat.patches import ImageSettings, Size, cut_patches
+from k3_plugin.errors import RequestError
 
 MAX_IMAGES = 64
 MAX_PIXELS = 80_000_000

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from k3_plugin.checkpoint.shard import Shard
 from k3_plugin.errors import K3Error
 
 INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ("*config.json", "tiktoken.model", INDEX)
+_OPTIONAL_FILES = ("*config.json", "tiktoken.model", INDEX)
 _NUMBERED = re.compile(r"(.*-)(\d+)(-of-(\d+)\.safetensors)")
 
 
@@ -26,16 +27,16 @@ def locate(
 
     from huggingface_hub import snapshot_download
 
+    def fetch(*patterns: str) -> Path:
+        options: dict[str, Any] = {"revision": revision, "cache_dir": cache_dir, "token": token}
+        return Path(snapshot_download(str(model), allow_patterns=list(patterns), **options))
+
+    needed = ["config.json", *([INDEX, "*.safetensors"] if weights else [])]
     try:
-        return Path(
-            snapshot_download(
-                str(model),
-                revision=revision,
-                cache_dir=cache_dir,
-                token=token,
-                allow_patterns=[*_SMALL_FILES, *(["*.safetensors"] if weights else [])],
-            )
-        )
+        # Offline, a cache that holds only what text needs must still serve.
+        with suppress(OSError, ValueError):
+            return fetch(*needed, *_OPTIONAL_FILES)
+        return fetch(*needed)
     except (OSError, ValueError) as error:
         raise K3Error(
             f"{model} is not a folder, and the Hugging Face Hub did not supply it: {error}"

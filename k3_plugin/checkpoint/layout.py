@@ -3,6 +3,7 @@
 Names are those of the checkpoint, less the prefix that `naming.py` removes.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from k3_plugin.model.config import K3Config, MoeConfig
 from k3_plugin.model.parallel import Placement, Share
 
 ROWS, COLUMNS = 0, 1
+# The endings of the names that the released files do not store in bf16.
+STORED_IN_FP32 = ("A_log", "dt_bias", "conv1d.weight", "o_norm.weight", "correction_bias")
 
 
 class Part(NamedTuple):
@@ -20,6 +23,11 @@ class Part(NamedTuple):
     dim: int
     span: range
     packed: bool = False
+
+    @property
+    def held(self) -> int:
+        """How many stored values the rank takes."""
+        return math.prod(self.shape) // self.shape[self.dim] * len(self.span)
 
 
 Parts = Iterator[tuple[str, Part]]

@@ -10,9 +10,9 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from k3_plugin.cli.tools.bench.cases import CASES, MODES, SPEED_CASES
 from k3_plugin.cache.settings import parse_size
 from k3_plugin.cli.arguments import count, output_file
+from k3_plugin.cli.tools.bench.cases import CASES, MODES, SPEED_CASES
 from k3_plugin.errors import K3Error
 
 
@@ -59,12 +59,12 @@ def run(args: argparse.Namespace) -> int:
     memory = parse_size(args.memory, "--memory") if args.memory else None
     _check(args, list(files.values()), memory)
 
+    from k3_plugin.checkpoint.folder import locate
     from k3_plugin.cli.tools.bench.llama import Llama
     from k3_plugin.cli.tools.bench.report import lines, plot
     from k3_plugin.cli.tools.bench.suite import Suite
-    from k3_plugin.checkpoint.folder import locate
-    from k3_plugin.machine import thread_count
     from k3_plugin.cli.tools.probing.launch import HOSTS, find_host
+    from k3_plugin.machine import thread_count
 
     hosts = list(map(find_host, args.hosts or [next(filter(find_spec, HOSTS), HOSTS[0])]))
     threads, model = args.threads or thread_count(), locate(args.model).absolute()

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from k3_plugin.cache.metrics import Metrics
-from k3_plugin.cli.common import add_folder_argument, existing_cache, logger, show
+from k3_plugin.cli.cache_common import add_folder_argument, existing_cache, logger, show
 from k3_plugin.errors import K3Error
 
 

@@ -6,7 +6,7 @@ k3 cache prune --dir /var/cache/k3 --max-size 200GB --unused-days 30
 import argparse
 
 from k3_plugin.cache.settings import parse_size
-from k3_plugin.cli.common import add_folder_argument, existing_cache, show
+from k3_plugin.cli.cache_common import add_folder_argument, existing_cache, show
 from k3_plugin.errors import K3Error
 
 

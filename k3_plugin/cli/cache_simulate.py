@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from k3_plugin.cache.settings import parse_size
+from k3_plugin.cli.tools.reporting.text import progress, readable_size
 from k3_plugin.errors import K3Error
-from k3_plugin.cli.tools.reporting.text import readable_size
 
 K3_BYTES_A_TOKEN, K3_SNAPSHOT_BYTES = "27648", "449372160"
 
@@ -31,8 +31,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from tqdm import tqdm
-
     from k3_plugin.cache.eviction import Lru, Policy
     from k3_plugin.cache.simulate import Sizes, hit_rate
     from k3_plugin.cache.traces import PAGE_TOKENS, read_trace
@@ -46,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
 
     def replay(budget: int, policy: type[Lru]) -> float:
         label = f"{policy.__name__}, {readable_size(budget)}"
-        return hit_rate(tqdm(requests, label, disable=None, leave=False), sizes, budget, policy)
+        return hit_rate(progress(requests, label), sizes, budget, policy)
 
     rows = [{"bytes": n, "policy": replay(n, Policy), "lru": replay(n, Lru)} for n in budgets]
     unbounded = replay(2**62, Lru)

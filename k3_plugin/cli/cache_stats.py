@@ -5,7 +5,7 @@ k3 cache stats --dir /var/cache/k3
 
 import argparse
 
-from k3_plugin.cli.common import add_folder_argument, existing_cache, show
+from k3_plugin.cli.cache_common import add_folder_argument, existing_cache, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

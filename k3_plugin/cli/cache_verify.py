@@ -7,7 +7,7 @@ import argparse
 from dataclasses import asdict
 from functools import partial
 
-from k3_plugin.cli.common import add_folder_argument, existing_cache, show
+from k3_plugin.cli.cache_common import add_folder_argument, existing_cache, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,9 +11,9 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from k3_plugin.cli.arguments import add_server_arguments, amount, count, output_file
-from k3_plugin.errors import K3Error
 from k3_plugin.cli.tools.reporting.checks import lines
 from k3_plugin.cli.tools.reporting.files import write_output
+from k3_plugin.errors import K3Error
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

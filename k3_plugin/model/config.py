@@ -117,6 +117,10 @@ class K3Config:
             moe=_moe(text, num_layers, _is_mxfp4(text if "quantization_config" in text else outer)),
         )
 
+    @property
+    def num_mla_layers(self) -> int:
+        return self.num_layers - len(self.kda_layers)
+
     def moe_at(self, layer: int) -> MoeConfig | None:
         return self.moe if self.moe and layer in self.moe.layers else None
 

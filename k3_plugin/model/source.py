@@ -33,7 +33,7 @@ class Source:
     int8: bool = False  # rounds what `linear` and `linears` read; a `matrix` stays exact
 
     def __post_init__(self) -> None:
-        if self.int8 and not self._maps_weights:
+        if self.int8 and not self.maps_weights:
             raise K3Error(
                 f"int8 projections run only on a CPU, with the cpu or reference kernels, and not "
                 f"with {self.kernels.name} on {self.device}. Turn them off."
@@ -50,7 +50,7 @@ class Source:
 
     def matrix(self, name: str) -> Tensor:
         weight = self.stored(f"{name}.weight")
-        return weight if self._maps_weights else weight.to(self.device, self.dtype).contiguous()
+        return weight if self.maps_weights else weight.to(self.device, self.dtype).contiguous()
 
     def linear(self, name: str) -> Callable[[Tensor], Tensor]:
         weight = self.matrix(name)
@@ -62,7 +62,7 @@ class Source:
 
     def linears(self, *names: str) -> Callable[[Tensor], Sequence[Tensor]]:
         """Several maps of one input. Where weights are copied anyway, they become one product."""
-        if self._maps_weights:
+        if self.maps_weights:
             products = [self.linear(name) for name in names]
             return lambda x: [product(x) for product in products]
         linear, weights = self.kernels.linear, [self.matrix(name) for name in names]
@@ -77,5 +77,5 @@ class Source:
         return lambda x: rms_norm(x, weight, eps)
 
     @property
-    def _maps_weights(self) -> bool:
+    def maps_weights(self) -> bool:
         return self.device.type == "cpu" and self.kernels.name != "triton"

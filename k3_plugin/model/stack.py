@@ -19,6 +19,7 @@ class K3Model:
         self.placement = source.placement
         self.kernels = source.kernels
         self.device, self.dtype = source.device, source.dtype
+        self.maps_weights = source.maps_weights
         self.is_first = self.placement.layers.start == 0
         self.is_last = self.placement.layers.stop == config.num_layers
 

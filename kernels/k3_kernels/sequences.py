@@ -44,7 +44,7 @@ class Sequences:
         )
 
     def spans(self) -> Iterator[Span]:
-        """The real sequences. This waits for the device, so only references use it."""
+        """The real sequences. This waits for the device, so no GPU kernel uses it."""
         starts = self.query_start.tolist()
         for row, length in enumerate(self.lengths.tolist()):
             start, end = starts[row], starts[row + 1]

@@ -18,10 +18,10 @@ from sglang.srt.multimodal.cache.prefix_identity import supports_causal_media_ar
 from sglang.srt.multimodal.media_io import get_image_bytes
 from sglang.srt.multimodal.processors.base_processor import BaseMultimodalProcessor
 
+from k3_plugin.chat.image_slots import frame_images
+from k3_plugin.chat.pictures import MAX_IMAGES, prepare_pictures
 from k3_plugin.errors import RequestError
 from k3_plugin.vision_loading import Vision
-from k3_plugin.chat.pictures import MAX_IMAGES, prepare_pictures
-from k3_plugin.chat.image_slots import frame_images
 from k3_sglang.model_config import stored_config
 
 

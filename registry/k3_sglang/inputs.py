@@ -1,10 +1,13 @@
 """Gives each of SGLang's processes our tokenizer, image processor and mended parser."""
 
+import json
 from importlib import import_module
 from typing import Any
 
+from k3_plugin.chat.instructions import check_depth
 from k3_plugin.chat.vocabulary import holds_vocabulary
 from k3_plugin.checkpoint.folder import locate
+from k3_plugin.errors import RequestError
 from k3_sglang.compat import inputs as compat
 
 _MANAGERS = {"tokenizer": "tokenizer_manager", "scheduler": "scheduler"}
@@ -29,6 +32,17 @@ def prepare_inputs(args: Any, role: str) -> None:
         manager = import_module(f"sglang.srt.managers.{_MANAGERS[role]}")
         compat.supply_image_processor(manager, build_image_processor)
     if role == "tokenizer":
-        from k3_sglang.parsers import mend_parser
+        from k3_sglang.compat.parsers import mend_parser
 
         mend_parser()
+        compat.before_grammar(_check_schema)
+
+
+def _check_schema(text: str) -> None:
+    try:
+        schema = json.loads(text)
+    except RecursionError:
+        raise RequestError("The JSON schema is nested too deeply to read. Flatten it.") from None
+    except ValueError:
+        return  # SGLang reports this itself
+    check_depth(schema, "The JSON schema")

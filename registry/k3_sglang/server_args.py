@@ -13,6 +13,7 @@ from k3_plugin.checkpoint.folder import lacks_tokenizer
 from k3_plugin.checkpoint.reader import Checkpoint
 from k3_plugin.errors import K3Error
 from k3_plugin.loading import check_dtype
+from k3_plugin.machine import CPU_STEP_SECONDS
 from k3_plugin.model.parallel import check_degrees
 from k3_plugin.numerics import Numerics
 from k3_plugin.selection import (
@@ -21,6 +22,7 @@ from k3_plugin.selection import (
     choose_kernels,
     choose_model,
     gpu_needed,
+    refuse_for_our_model,
 )
 from k3_plugin.settings import Settings
 from k3_plugin.vision_loading import why_blind
@@ -41,6 +43,7 @@ PAGE_SIZE = 64
 # Each running request has a row of logits, and a row of a million token slots.
 CPU_RUNNING_REQUESTS = 256
 
+_HOSTS_STEP_SECONDS = 300
 _DTYPE_ALIASES = {"auto": "bfloat16", "float": "float32", "half": "float16"}
 
 
@@ -52,9 +55,13 @@ def read_numerics(args: Any) -> Numerics:
     return Numerics.from_environment(deterministic=args.enable_deterministic_inference)
 
 
-def adapt_server_args(server_args: Any, settings: Settings) -> None:
+def device_type(args: Any) -> str:
     from sglang.srt.utils import get_device
 
+    return (args.device or get_device()).partition(":")[0]
+
+
+def adapt_server_args(server_args: Any, settings: Settings) -> None:
     args = resolving_view(server_args)
     architecture = peek_architecture(args) if names_a_model(server_args) else None
     if architecture not in ARCHITECTURES:
@@ -63,7 +70,7 @@ def adapt_server_args(server_args: Any, settings: Settings) -> None:
         if architecture and args.device is None and on_our_platform():
             raise gpu_needed("SGLang", architecture)
         return
-    device = (args.device or get_device()).partition(":")[0]
+    device = device_type(args)
     numerics = read_numerics(args)
     if not choose_model(settings.plugin, device).ours:
         numerics.refuse_for_host_model("SGLang")
@@ -100,13 +107,12 @@ def _defaults(args: Any, architecture: str, folder: Path) -> dict[str, Any]:
         chunk = max(args.chunked_prefill_size or 0, 0)
         defaults["page_size"] = math.gcd(PAGE_SIZE, chunk, args.mamba_track_interval or 0)
     tokenizer = args.tokenizer_path or args.model_path
-    if not args.skip_tokenizer_init and lacks_tokenizer(tokenizer):
+    chats = not (args.skip_tokenizer_init or lacks_tokenizer(tokenizer))
+    if not (chats or args.skip_tokenizer_init):
         logger.info("%s has no tokenizer, so prompts must be token ids", tokenizer)
         defaults["skip_tokenizer_init"] = True
     if architecture in K3_ARCHITECTURES:
-        defaults |= _k3_defaults(
-            args, chats=not (args.skip_tokenizer_init or lacks_tokenizer(tokenizer))
-        )
+        defaults |= _k3_defaults(args, chats)
     return defaults
 
 
@@ -123,6 +129,8 @@ def _cpu_defaults(args: Any) -> dict[str, Any]:
     defaults: dict[str, Any] = {"disable_decode_cuda_graph": True, "sleep_on_idle": True}
     # It warms nothing that lasts, and its image would read nearly every expert from disk.
     defaults["skip_server_warmup"] = True
+    if args.watchdog_timeout == _HOSTS_STEP_SECONDS:
+        defaults["watchdog_timeout"] = CPU_STEP_SECONDS
     # With no radix cache, SGLang would set aside a state for each, whatever the memory.
     if args.max_running_requests is None and not args.disable_radix_cache:
         defaults["max_running_requests"] = CPU_RUNNING_REQUESTS
@@ -163,11 +171,7 @@ def _refuse_unsupported(args: Any, dtype: str) -> None:
     ):
         if variable.is_set() and variable.get() != needed:
             refused.append(f"{variable.name}={variable.get()}")
-    if refused:
-        raise K3Error(
-            f"k3-plugin's model does not support {', '.join(refused)}. Drop that, or on a GPU set "
-            "K3_PLUGIN=off to use SGLang's own model."
-        )
+    refuse_for_our_model(refused, "SGLang")
 
 
 def _flag(name: str) -> str:

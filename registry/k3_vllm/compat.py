@@ -1,4 +1,4 @@
-"""Every use of vLLM's internals, with its reason. tests/vllm runs each against the real host.
+"""Every patch of vLLM's internals, with its reason. tests/vllm runs each against the real host.
 
 vLLM is imported inside each function, as one of them runs before vLLM knows its platform.
 """

@@ -2,12 +2,14 @@
 
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from vllm import envs
 from vllm.config import CompilationMode, CUDAGraphMode, ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
+from k3_plugin.chat.pictures import MAX_PIXELS
 from k3_plugin.chat.vocabulary import holds_vocabulary
 from k3_plugin.checkpoint.folder import INDEX, lacks_tokenizer, locate
 from k3_plugin.checkpoint.reader import Checkpoint
@@ -16,8 +18,8 @@ from k3_plugin.loading import check_dtype
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import check_degrees
 from k3_plugin.numerics import Numerics
+from k3_plugin.selection import refuse_for_our_model
 from k3_plugin.vision_loading import Vision, why_blind
-from k3_plugin.chat.pictures import MAX_PIXELS
 from k3_vllm import compat, logger
 from k3_vllm.index_keys import make_room_for_index_keys
 
@@ -71,8 +73,10 @@ def adapt_model_config(model_config: ModelConfig) -> None:
 
 
 def _offer_images(model_config: ModelConfig) -> None:
-    # With no index, only the weights themselves say whether there is a tower.
-    folder = _model_folder(model_config, not (_model_folder(model_config) / INDEX).exists())
+    folder = _model_folder(model_config)
+    if not (folder / INDEX).exists():  # then only the weights say whether there is a tower
+        with suppress(K3Error):
+            folder = _model_folder(model_config, weights=True)
     if reason := why_blind(folder, model_config.hf_config.to_dict()):
         logger.info("Images are not served. %s", reason)
         model_config.multimodal_config.language_model_only = True
@@ -123,11 +127,7 @@ def _refuse_unsupported(vllm_config: VllmConfig) -> None:
             parallel.enable_expert_parallel and parallel.data_parallel_size > 1
         ),
     }
-    if refused := [flag for flag, given in asked.items() if given]:
-        raise K3Error(
-            f"k3-plugin's model does not support {', '.join(refused)}. Drop that, or on a GPU set "
-            "K3_PLUGIN=off to use vLLM's own model."
-        )
+    refuse_for_our_model([flag for flag, given in asked.items() if given], "vLLM")
 
 
 def _prefer_fine_hits(vllm_config: VllmConfig) -> None:

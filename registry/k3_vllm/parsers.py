@@ -21,8 +21,12 @@ class ReasoningParser(KimiK3ReasoningParser):
     _text_left_thought: bool | None = None  # stays None in the engine, which sees only ids
 
     def is_reasoning_end(self, input_ids: Sequence[int]) -> bool:
-        """A raw prompt opens no thought, so a grammar must not wait for the end of one."""
-        return super().is_reasoning_end(input_ids) or self._think_open_ids[0] not in input_ids
+        """A raw prompt may open no thought, and a grammar must not wait for the end of none."""
+        tag = self._think_open_ids
+        starts = (at for at, id_ in enumerate(input_ids) if id_ == tag[0])
+        return super().is_reasoning_end(input_ids) or not any(
+            list(input_ids[at : at + len(tag)]) == tag for at in starts
+        )
 
     def is_reasoning_end_streaming(
         self, input_ids: Sequence[int], delta_ids: Iterable[int]

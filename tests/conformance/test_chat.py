@@ -80,13 +80,14 @@ def test_a_schema_binds_where_the_model_would_say_otherwise(server):
     response_format = {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}
     reply = server.chat(user("Hello"), response_format=response_format, thinking=False)
     assert json.loads(reply.content) == {"n": 7}
-    raw = server.client.completions.create(
-        model=server.name,
-        prompt="Hello",
-        max_tokens=40,
-        extra_body={"response_format": response_format},
-    )
-    assert re.match(r'\{\s*"n"', raw.choices[0].text)
+    for prompt in ("Hello", '<|open|>message role="assistant"<|sep|><|open|>response<|sep|>'):
+        raw = complete_raw(server, prompt, response_format).json()
+        assert re.match(r'\{\s*"n"', raw["choices"][0]["text"])
+
+
+def complete_raw(server, prompt, response_format):
+    body = {"model": server.name, "prompt": prompt, "max_tokens": 40, "temperature": 0}
+    return server.http.post("/v1/completions", json=body | {"response_format": response_format})
 
 
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP"])
@@ -198,3 +199,9 @@ def test_a_bad_request_gets_a_400_and_the_server_goes_on(server, name, stream):
     with pytest.raises(openai.BadRequestError, match=cause):
         server.chat(**build(), stream=stream)
     assert server.chat(user("Hello")).finish == "stop"
+
+
+def test_a_raw_prompt_with_a_very_deep_schema_gets_a_400(server):
+    refusal = complete_raw(server, "Hello", deep_schema(200))
+    assert refusal.status_code == 400
+    assert re.search("nest|depth", refusal.text)

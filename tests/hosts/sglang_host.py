@@ -185,7 +185,7 @@ class Parser:
     """The server's reasoning parser, and its tool parser if the request has tools."""
 
     def __init__(self, tokenizer):
-        from k3_sglang.parsers import mend_parser
+        from k3_sglang.compat.parsers import mend_parser
 
         mend_parser()
         self.tokenizer = tokenizer

@@ -4,9 +4,9 @@ import json
 
 import torch
 
+from k3_plugin.chat.pictures import prepare_pictures
 from k3_plugin.standalone import Caches, open_model
 from k3_plugin.vision_loading import Vision, load_image_encoder
-from k3_plugin.chat.pictures import prepare_pictures
 
 
 class Seer:

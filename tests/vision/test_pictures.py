@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 
 from demo import MODEL as DEMO
-from k3_plugin.errors import RequestError
-from k3_plugin.chat.pictures import prepare_pictures
 from k3_plugin.chat.patches import ImageSettings, normalize
+from k3_plugin.chat.pictures import prepare_pictures
+from k3_plugin.errors import RequestError
 from tests import moonshot
 from tests.pictures import encoded, noise
 from tests.reference_data import reference_file

@@ -8,11 +8,11 @@ from safetensors.torch import load_file
 
 from demo import MODEL as DEMO
 from k3_plugin import K3Error
+from k3_plugin.chat.image_slots import frame_images
 from k3_plugin.chat.vocabulary import Vocabulary
 from k3_plugin.errors import RequestError
 from k3_plugin.model.vision_config import VisionConfig
 from k3_plugin.vision_loading import why_blind
-from k3_plugin.chat.image_slots import frame_images
 from tests import checkpoints
 from tests.checkpoints import TINY
 from tests.reference_data import reference_file
@@ -65,6 +65,7 @@ def test_a_misshapen_tensor_is_refused(tmp_path):
     tensors[FC0] = tensors[FC0].T.contiguous()
     with pytest.raises(K3Error, match=r"fc0.weight in .* has shape \[32, 64\]"):
         Seer(checkpoints.write(tmp_path, checkpoints.read_config(TINY), tensors))
+    assert "has shape [32, 64]" in why_blind(tmp_path, checkpoints.read_config(TINY))
 
 
 def test_every_way_to_mark_an_image_gives_one_prompt():

@@ -168,7 +168,7 @@ class Folder:
             if finished and self._index_path.stat().st_ino != self._damaged_inode:
                 return True
         except CacheFault as fault:
-            if fault.cause not in ("damaged_index", "gone"):
+            if not fault.needs_rebuild:
                 raise
         if self._index_path.exists() or (self.path / "records").exists():
             self._metrics.fault(

@@ -1,1 +1,1 @@
-"""Every use of SGLang's internals, with its reason. tests/sglang exercises each one."""
+"""Every patch of SGLang's internals, with its reason. tests/sglang exercises each one."""

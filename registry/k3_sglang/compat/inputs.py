@@ -37,3 +37,17 @@ def supply_image_processor(manager: Any, build: Callable[..., Any]) -> None:
     replace(manager, "import_processors", lambda *_, **__: None)
     replace(manager, "register_token_space_models", lambda: None)
     replace(manager, "get_mm_processor", build)
+
+
+def before_grammar(check: Callable[[str], None]) -> None:
+    """Only a chat passes through the tokenizer's checks, but any route may carry a JSON schema."""
+    from sglang.srt.sampling.sampling_params import SamplingParams
+
+    verify = SamplingParams.verify
+
+    def check_and_verify(params: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(params.json_schema, str):
+            check(params.json_schema)
+        return verify(params, *args, **kwargs)
+
+    replace(SamplingParams, "verify", check_and_verify)

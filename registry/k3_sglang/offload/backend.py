@@ -64,7 +64,7 @@ class K3Storage(HiCacheStorage):
         layers = range(*get_pp_indices(config.num_layers, ranks.pp_rank, ranks.pp_size))
         self._part = RankPart.of(config, layers, ranks.tp_rank, ranks.tp_size)
         check_layout(identity.layout, self._part, self._pools.page(0), self._pools.slots(0))
-        ranks_here = max(args.tp_size * args.pp_size // args.nnodes, 1)
+        ranks_here = max(args.dp_size * args.tp_size * args.pp_size // args.nnodes, 1)
         self._store = Store(settings, identity, Metrics(logger, _export), ranks_here)
         self._saver = Saver(self._store, self._part)
         if self._counts_requests:

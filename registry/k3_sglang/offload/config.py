@@ -8,13 +8,13 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 
 from k3_plugin.cache.identify import INDEX_KEYS_APART, cache_config, refuse_index_keys_apart
 from k3_plugin.cache.pieces import PAGE_TOKENS
-from k3_plugin.cache.settings import CacheSettings
+from k3_plugin.cache.settings import CacheSettings, refuse_flags
 from k3_plugin.errors import K3Error
 from k3_plugin.selection import ARCHITECTURES, K31, choose_model
 from k3_plugin.settings import Settings
 from k3_sglang import logger
 from k3_sglang.model_config import peek_architecture, stored_config
-from k3_sglang.server_args import names_a_model
+from k3_sglang.server_args import device_type, names_a_model
 
 _REQUIRED = {
     "backend_name": "k3",
@@ -36,13 +36,11 @@ def our_options(args: Any) -> dict[str, Any] | None:
 
 
 def enable_storage(server_args: Any) -> None:
-    from sglang.srt.utils import get_device
-
     args = resolving_view(server_args)
     options = our_options(args)
     if not names_a_model(server_args) or peek_architecture(args) not in ARCHITECTURES:
         if options:
-            raise K3Error(f"The k3 storage backend knows only {' and '.join(ARCHITECTURES)}.")
+            raise K3Error(f"The k3 storage backend knows only {', '.join(ARCHITECTURES)}.")
         return
     if (settings := CacheSettings.from_environment((options or {}).get("dir"))) is None:
         if options:
@@ -50,8 +48,7 @@ def enable_storage(server_args: Any) -> None:
                 'The k3 storage backend needs K3_CACHE_DIR, or "dir" in its extra config.'
             )
         return
-    device = (args.device or get_device()).partition(":")[0]
-    ours = choose_model(Settings.from_environment().plugin, device).ours
+    ours = choose_model(Settings.from_environment().plugin, device_type(args)).ours
     if not (options or ours) and peek_architecture(args) == K31:
         logger.warning("K3_CACHE_DIR is ignored. %s", INDEX_KEYS_APART.format("SGLang"))
         return
@@ -113,7 +110,4 @@ def _refuse_unsupported(args: Any) -> None:
         "--enable-lora": args.enable_lora or args.lora_paths,
         f"--quantization {args.quantization}": args.quantization,
     }
-    if refused := [flag for flag, given in asked.items() if given]:
-        raise K3Error(
-            f"The tiered cache does not support {', '.join(refused)}. Drop that, or the cache."
-        )
+    refuse_flags(asked)

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 from vllm.platforms.cpu import CpuPlatform
 
 from k3_plugin.fork_safety import make_fork_safe
+from k3_plugin.machine import CPU_STEP_SECONDS
 from k3_vllm import compat
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class K3CpuPlatform(CpuPlatform):
         if envs.VLLM_CPU_KVCACHE_SPACE and vllm_config.cache_config.kv_cache_memory_bytes is None:
             vllm_config.cache_config.kv_cache_memory_bytes = envs.VLLM_CPU_KVCACHE_SPACE << 30
 
+        os.environ.setdefault("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", str(CPU_STEP_SECONDS))
         # vLLM's own default holds a core back from each rank, and wants a NUMA node for each.
         binds_threads = os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind") != "nobind"
         if binds_threads and parallel.distributed_executor_backend == "uni":

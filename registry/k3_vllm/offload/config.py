@@ -12,7 +12,7 @@ from k3_plugin.cache.identify import (
 )
 from k3_plugin.cache.metrics import Metrics
 from k3_plugin.cache.pieces import PAGE_TOKENS
-from k3_plugin.cache.settings import CacheSettings
+from k3_plugin.cache.settings import CacheSettings, refuse_flags
 from k3_plugin.cache.store import Store
 from k3_plugin.checkpoint.folder import locate
 from k3_plugin.errors import K3Error
@@ -82,10 +82,7 @@ def _refuse_unsupported(vllm_config: VllmConfig) -> None:
         "quantising on load": model.quantization
         and not model.model_arch_config.quantization_config,
     }
-    if refused := [flag for flag, given in asked.items() if given]:
-        raise K3Error(
-            f"The tiered cache does not support {', '.join(refused)}. Drop that, or the cache."
-        )
+    refuse_flags(asked)
 
 
 def read_settings(vllm_config: VllmConfig) -> CacheSettings:
@@ -119,4 +116,5 @@ def open_store(vllm_config: VllmConfig) -> Store:
             expert_groups(vllm_config),
         ),
     )
-    return Store(settings, identity, Metrics(logger), parallel.local_world_size)
+    ranks_here = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
+    return Store(settings, identity, Metrics(logger), ranks_here)

@@ -35,9 +35,7 @@ class K3Connector(KVConnectorBase_V1, SupportsHMA):
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         if (architecture := vllm_config.model_config.architecture) not in ARCHITECTURES:
-            raise K3Error(
-                f"K3Connector knows only {' and '.join(ARCHITECTURES)}, not {architecture}."
-            )
+            raise K3Error(f"K3Connector knows only {', '.join(ARCHITECTURES)}, not {architecture}.")
         self.store = open_store(vllm_config)
         self._outcomes: list[Outcome] = []
         if role == KVConnectorRole.SCHEDULER:

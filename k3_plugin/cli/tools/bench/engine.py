@@ -16,8 +16,8 @@ import httpx
 import psutil
 
 from k3_plugin.cli.tools.bench.cases import STEPS, Case
-from k3_plugin.errors import K3Error
 from k3_plugin.cli.tools.probing.launch import Launched
+from k3_plugin.errors import K3Error
 
 # Tokens are then as good as random, as llama-bench's are. A greedy model with random weights soon
 # repeats itself, and would keep to the same few experts.
@@ -67,7 +67,7 @@ class Engine:
                 timeline.arrivals.extend([time.perf_counter()] * (done - len(timeline.arrivals)))
                 cached = (facts.get("prompt_tokens_details") or facts).get("cached_tokens", cached)
         if len(timeline.arrivals) != tokens:
-            ending = self.server.log.read_text(errors="replace")[-4000:]
+            ending = self.server.log_ending()
             raise K3Error(
                 f"{self.server.host} stopped before its last token. Its log ends:\n{ending}"
             )

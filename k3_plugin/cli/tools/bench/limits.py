@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 
 from k3_kernels.cpu_runtime import launch
-from k3_plugin.cli.tools.bench.cases import Case
 from k3_plugin.checkpoint.layout import plan
+from k3_plugin.cli.tools.bench.cases import Case
 from k3_plugin.model.config import K3Config
 
 _UNCACHED_BYTES = 2**30
@@ -53,7 +53,7 @@ class Limits(NamedTuple):
 
     def mla_seconds(self, config: K3Config, context: int) -> float:
         """One decode step's attention, over every MLA layer."""
-        mla, rows = config.mla, (config.num_layers - len(config.kda_layers)) * context
+        mla, rows = config.mla, config.num_mla_layers * context
         products = mla.heads * (2 * mla.latent_rank + mla.rope_size)
         return self.seconds(rows * 2 * mla.cache_width, rows * 2 * products)
 

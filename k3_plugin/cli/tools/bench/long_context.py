@@ -13,9 +13,6 @@ from typing import Any
 
 import torch
 
-from k3_plugin.cli.tools.bench.cases import STEPS
-from k3_plugin.cli.tools.bench.engine import Engine
-from k3_plugin.cli.tools.bench.limits import Limits
 from k3_plugin.cache.identify import cache_config, identify
 from k3_plugin.cache.keys import extend_page_hashes
 from k3_plugin.cache.metrics import Metrics
@@ -25,6 +22,9 @@ from k3_plugin.cache.settings import CacheSettings
 from k3_plugin.cache.store import Store
 from k3_plugin.cache.tensors import RankPart
 from k3_plugin.checkpoint.folder import read_json
+from k3_plugin.cli.tools.bench.cases import STEPS
+from k3_plugin.cli.tools.bench.engine import Engine
+from k3_plugin.cli.tools.bench.limits import Limits
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.step import kda_slot_shapes
@@ -47,12 +47,11 @@ def measure(engine: Engine, model: Path, cache: Path, limits: Limits) -> dict[st
         steps.append(median(later - earlier for earlier, later in pairwise(arrivals)))
         peaks.append(max(samples))
 
-    mla_layers = config.num_layers - len(config.kda_layers)
     return {
         "step_seconds": {str(SHORT): steps[1], str(LONG): steps[2]},
         "mla_share_of_roofline": limits.mla_seconds(config, LONG - SHORT) / (steps[2] - steps[1]),
         "memory_growth_bytes": peaks[2] - peaks[1],
-        "mla_cache_bytes": LONG * mla_layers * config.mla.cache_width * 2,
+        "mla_cache_bytes": LONG * config.num_mla_layers * config.mla.cache_width * 2,
     }
 
 

@@ -14,17 +14,17 @@ from typing import Any
 import psutil
 import torch
 
+from k3_plugin.checkpoint.folder import read_json
 from k3_plugin.cli.tools.bench import divergence, long_context
 from k3_plugin.cli.tools.bench.cases import SPEED_CASES, STEPS, Case
 from k3_plugin.cli.tools.bench.engine import Engine
 from k3_plugin.cli.tools.bench.limits import Limits, disk_bytes_per_second, drop_from_memory
 from k3_plugin.cli.tools.bench.llama import Llama
-from k3_plugin.checkpoint.folder import read_json
+from k3_plugin.cli.tools.probing.launch import launch
+from k3_plugin.cli.tools.reporting.text import progress
 from k3_plugin.errors import K3Error
 from k3_plugin.machine import available_bytes
 from k3_plugin.model.config import K3Config
-from k3_plugin.cli.tools.probing.launch import launch
-from k3_plugin.cli.tools.reporting.text import progress
 from k3_plugin.selection import choose_kernels
 
 Report = dict[str, Any]
@@ -139,7 +139,6 @@ class Suite:
             "VLLM_BATCH_INVARIANT": str(int(deterministic)),
             "K3_CACHE_DIR": cache,
             "K3_CACHE_RAM": "0" if cache else "",
-            **dict.fromkeys(("K3_CACHE_DISK", "K3_CACHE_REMOTE", "K3_CACHE_SECRET"), ""),
         }
         flags = ["--enable-deterministic-inference"] * (deterministic and host.name == "sglang")
         with launch(host, self.model, variables, flags) as server:

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import torch
 
-from k3_plugin.errors import K3Error
-from k3_plugin.machine import thread_count
 from k3_plugin.cli.tools.probing.device import device_name, rank_memory
 from k3_plugin.cli.tools.reporting.checks import Check
 from k3_plugin.cli.tools.reporting.text import readable_size
+from k3_plugin.errors import K3Error
+from k3_plugin.machine import thread_count
 from k3_plugin.selection import choose_kernels
 from k3_plugin.settings import KernelChoice
 
@@ -35,7 +35,7 @@ def check_device(device: torch.device) -> Check:
 def check_kernels(choice: KernelChoice, device: torch.device) -> Check:
     try:
         kernels, fallback = choose_kernels(choice, device)
-    except (K3Error, ValueError) as error:  # the second is a bad K3_CPU_ISA
+    except K3Error as error:
         return Check("kernels", "failed", str(error), "Mend that, or unset the variable.")
     if fallback:
         detail = f"{kernels.description}, which are slow, as the fast ones cannot run"

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from k3_plugin.cli.tools.doctor.compute import check_device, check_kernels
 from k3_plugin.cli.tools.doctor.hosts import check_hosts
 from k3_plugin.cli.tools.doctor.tiers import check_tiers
-from k3_plugin.errors import K3Error
 from k3_plugin.cli.tools.probing.device import default_device
 from k3_plugin.cli.tools.reporting.checks import Check
+from k3_plugin.errors import K3Error
 from k3_plugin.settings import Settings
 
 

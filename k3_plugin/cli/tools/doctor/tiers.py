@@ -15,10 +15,10 @@ from k3_plugin.cache.pieces import Kind, Piece
 from k3_plugin.cache.settings import CacheSettings
 from k3_plugin.cache.tiers.folder import Folder, as_faults
 from k3_plugin.cache.tiers.remote import RemoteTier
-from k3_plugin.errors import K3Error
-from k3_plugin.machine import available_bytes
 from k3_plugin.cli.tools.reporting.checks import Check
 from k3_plugin.cli.tools.reporting.text import readable_size
+from k3_plugin.errors import K3Error
+from k3_plugin.machine import available_bytes
 
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "ceph", "9p", "fuse.")
 _logger = logging.getLogger("k3")
@@ -38,7 +38,7 @@ def check_tiers() -> Iterator[Check]:
         with as_faults():
             yield _check_disk(settings)
     except CacheFault as fault:
-        repairable = fault.cause in ("damaged_index", "gone")
+        repairable = fault.needs_rebuild
         remedy = "`k3 cache prune` rebuilds the index." if repairable else "Check its permissions."
         yield Check("cache disk", "failed", f"{settings.folder}: {fault.cause} ({fault})", remedy)
     if settings.remote:

@@ -15,9 +15,9 @@ from k3_kernels.kernel_set import KernelSet
 from k3_kernels.norm.reference import rms_norm
 from k3_kernels.routing import Routing
 from k3_kernels.sequences import Sequences
-from k3_plugin.errors import K3Error
 from k3_plugin.cli.tools.probing.layerwise import Layerwise, Weights
 from k3_plugin.cli.tools.reporting.text import progress
+from k3_plugin.errors import K3Error
 
 _LONGEST_SPAN = 1e9  # for a channel that does not decay at all
 

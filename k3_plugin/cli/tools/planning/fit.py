@@ -7,11 +7,11 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from k3_plugin.errors import K3Error
-from k3_plugin.model.parallel import check_degrees
 from k3_plugin.cli.tools.planning.deployment import Deployment
 from k3_plugin.cli.tools.planning.footprint import Footprint
 from k3_plugin.cli.tools.planning.hosts import HOSTS, Host
+from k3_plugin.errors import K3Error
+from k3_plugin.model.parallel import check_degrees
 
 _SEARCH_LIMIT = 2**40
 # Tensor ranks talk at every layer, so a suggestion keeps them within a usual machine.

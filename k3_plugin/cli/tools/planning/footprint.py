@@ -7,15 +7,13 @@ from typing import Any
 
 from k3_plugin.cache.pieces import ITEM_BYTES
 from k3_plugin.checkpoint.folder import read_json
-from k3_plugin.checkpoint.layout import Part, plan
+from k3_plugin.checkpoint.layout import STORED_IN_FP32, Part, plan
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.fields import Fields
 from k3_plugin.model.parallel import Placement, Share
 from k3_plugin.model.step import kda_slot_shapes
 from k3_plugin.model.vision_config import VisionConfig
-
-_STORED_IN_FP32 = ("A_log", "dt_bias", "conv1d.weight", "o_norm.weight", "correction_bias")
 
 
 class _FirstExpertOnly(Placement):
@@ -69,10 +67,9 @@ class Footprint:
         return [n for n in layers if n in kda], [n for n in layers if n not in kda]
 
     def _part_bytes(self, name: str, part: Part) -> int:
-        values = math.prod(part.shape) // part.shape[part.dim] * len(part.span)
         if part.packed:
-            return values
-        return values * (4 if name.endswith(_STORED_IN_FP32) else ITEM_BYTES[self.dtype])
+            return part.held
+        return part.held * (4 if name.endswith(STORED_IN_FP32) else ITEM_BYTES[self.dtype])
 
 
 def _read_config(model: str) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import platform
 import torch
 
 from k3_kernels.kernel_set import KernelSet
-from k3_plugin.errors import K3Error
 from k3_plugin.machine import available_bytes
 from k3_plugin.selection import choose_kernels
 from k3_plugin.settings import Settings
@@ -16,10 +15,7 @@ def default_device() -> torch.device:
 
 
 def configured_kernels(device: torch.device) -> KernelSet:
-    try:
-        return choose_kernels(Settings.from_environment().kernels, device).kernels
-    except ValueError as error:  # a bad K3_CPU_ISA
-        raise K3Error(str(error)) from None
+    return choose_kernels(Settings.from_environment().kernels, device).kernels
 
 
 def device_name(device: torch.device) -> str:

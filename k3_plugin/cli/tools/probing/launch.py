@@ -25,12 +25,20 @@ _ARGUMENTS = {
 HOSTS = tuple(_ARGUMENTS)
 _LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 
+# The server is ours alone: it needs no key, and must not touch the user's real cache.
+_CLEARED = {"VLLM_API_KEY": ""} | {
+    f"K3_CACHE_{name}": "" for name in ("DIR", "RAM", "DISK", "REMOTE", "SECRET")
+}
+
 
 class Launched(NamedTuple):
     host: str
     url: str
     pid: int
     log: Path
+
+    def log_ending(self) -> str:
+        return self.log.read_text(errors="replace")[-4000:]
 
 
 def find_host(name: str) -> Path:
@@ -63,7 +71,14 @@ def launch(
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         # SGLang's ranks would otherwise meet on a port of every interface.
         rendezvous = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": Path(folder, "ranks").as_uri()}
-        environment = {**_LOOPBACK, **rendezvous, "DO_NOT_TRACK": "1", **os.environ, **variables}
+        environment = {
+            **_LOOPBACK,
+            **rendezvous,
+            "DO_NOT_TRACK": "1",
+            **os.environ,
+            **_CLEARED,
+            **variables,
+        }
         process = subprocess.Popen(
             command, env=environment, stdout=log, stderr=log, process_group=0
         )
@@ -71,8 +86,9 @@ def launch(
         try:
             while not _answers(f"{server.url}/v1/models"):
                 if process.poll() is not None:
-                    ending = server.log.read_text(errors="replace")[-4000:]
-                    raise K3Error(f"{server.host} did not start. Its log ends:\n{ending}")
+                    raise K3Error(
+                        f"{server.host} did not start. Its log ends:\n{server.log_ending()}"
+                    )
                 time.sleep(0.2)
             yield server
         finally:

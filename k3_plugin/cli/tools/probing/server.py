@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from k3_plugin.errors import K3Error
 from k3_plugin.cli.tools.reporting.text import printable
+from k3_plugin.errors import K3Error
 
 KEY_VARIABLE = "K3_API_KEY"
 # A long prompt on a CPU takes many minutes.

@@ -8,10 +8,10 @@ from random import Random
 from typing import Any, NamedTuple
 from uuid import uuid4
 
-from k3_plugin.errors import K3Error
 from k3_plugin.cli.tools.probing.server import Server
 from k3_plugin.cli.tools.recall import documents
 from k3_plugin.cli.tools.recall.conversation import Conversation, position_of
+from k3_plugin.errors import K3Error
 
 DEFAULT_LENGTHS = (1000, 4000, 16000)
 _MOST_TOKENS = 4096

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from k3_plugin.errors import K3Error
 from k3_plugin.cli.tools.recall.conversation import Conversation, Question, depth_of
+from k3_plugin.errors import K3Error
 
 _NEEDED, _FIELDS = ("question", "answer"), ("question", "answer", "document")
 _DELIMITERS = ",;\t|"

@@ -19,12 +19,12 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
-    """The first `left` columns are aligned left, and the others right."""
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """The first column is aligned left, and the others right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(
-            cell.ljust(width) if index < left else cell.rjust(width)
+            cell.ljust(width) if index == 0 else cell.rjust(width)
             for index, (cell, width) in enumerate(zip(row, widths, strict=True))
         ).rstrip()
         for row in rows

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from k3_plugin.errors import K3Error
 from k3_plugin.cli.tools.reporting.checks import Check
 from k3_plugin.cli.tools.verify import signature
 from k3_plugin.cli.tools.verify.ledger import Disagreement
+from k3_plugin.errors import K3Error
 
 FORMAT = 1
 Report = Mapping[str, Any]

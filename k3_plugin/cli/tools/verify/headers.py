@@ -8,9 +8,9 @@ from k3_plugin.checkpoint.folder import open_shards, read_json
 from k3_plugin.checkpoint.naming import VISION_PREFIXES
 from k3_plugin.checkpoint.reader import check_tensor
 from k3_plugin.checkpoint.shard import Shard
-from k3_plugin.errors import K3Error
 from k3_plugin.cli.tools.probing.layerwise import Weights
 from k3_plugin.cli.tools.reporting.text import readable_size
+from k3_plugin.errors import K3Error
 from k3_plugin.model.vision_config import VisionConfig
 
 

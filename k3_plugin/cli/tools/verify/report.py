@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from k3_plugin.checkpoint.fingerprint import fingerprint
-from k3_plugin.errors import K3Error
 from k3_plugin.cli.tools.probing.device import configured_kernels, default_device, device_name
 from k3_plugin.cli.tools.reporting.checks import Check, all_pass
 from k3_plugin.cli.tools.verify.earlier import FORMAT, Report, compare_reports, first_change
@@ -16,6 +15,7 @@ from k3_plugin.cli.tools.verify.headers import open_checked
 from k3_plugin.cli.tools.verify.layers import judge, run_layers
 from k3_plugin.cli.tools.verify.ledger import Disagreement
 from k3_plugin.cli.tools.verify.serving import ServingChecks
+from k3_plugin.errors import K3Error
 
 _PACKAGES = ("k3-plugin", "torch", "triton", "vllm", "sglang", "sglang-cpu")
 

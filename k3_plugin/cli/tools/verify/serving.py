@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 from uuid import uuid4
 
-from k3_plugin.errors import K3Error
 from k3_plugin.cli.tools.probing.server import Server, ServerError
 from k3_plugin.cli.tools.reporting.checks import Check
 from k3_plugin.cli.tools.reporting.text import progress
 from k3_plugin.cli.tools.verify.completions import Completion, complete
+from k3_plugin.errors import K3Error
 
 NEW_TOKENS = 8
 _SHORTEST = 32

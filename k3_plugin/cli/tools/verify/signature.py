@@ -8,9 +8,9 @@ from collections.abc import Mapping
 
 import torch
 
+from k3_plugin.cli.tools.verify.ledger import row_errors
 from k3_plugin.model.stack import K3Model
 from k3_plugin.standalone import Caches
-from k3_plugin.cli.tools.verify.ledger import row_errors
 
 Signature = Mapping[str, list[list[float]]]
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from k3_plugin.cache.metrics import CacheFault, Metrics
 from k3_plugin.cache.settings import CacheSettings
-from k3_plugin.errors import K3Error
 from k3_plugin.cli.tools.reporting.text import readable_size
+from k3_plugin.errors import K3Error
 
 if TYPE_CHECKING:
     from k3_plugin.cache.tiers.folder import Folder
@@ -37,7 +37,7 @@ def existing_cache(args: argparse.Namespace) -> Iterator[tuple[CacheSettings, "F
                 )
         yield settings, folder
     except CacheFault as fault:
-        repairable = fault.cause in ("damaged_index", "gone")
+        repairable = fault.needs_rebuild
         remedy = " `k3 cache prune` rebuilds the index." if repairable else ""
         raise K3Error(f"{settings.folder}: {fault.cause} ({fault}).{remedy}") from None
     finally:
