@@ -69,7 +69,7 @@ def enable_storage(server_args: Any) -> None:
         hicache_storage_backend_extra_config=json.dumps(options),
         hicache_host_memory_mode="cache",
         page_size=PAGE_TOKENS,
-        **_defaults(args, device == "cpu"),
+        **_defaults(args, device_type(args) == "cpu"),
     )
 
 

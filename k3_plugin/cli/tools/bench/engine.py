@@ -67,10 +67,7 @@ class Engine:
                 timeline.arrivals.extend([time.perf_counter()] * (done - len(timeline.arrivals)))
                 cached = (facts.get("prompt_tokens_details") or facts).get("cached_tokens", cached)
         if len(timeline.arrivals) != tokens:
-            ending = self.server.log_ending()
-            raise K3Error(
-                f"{self.server.host} stopped before its last token. Its log ends:\n{ending}"
-            )
+            raise self.server.failure("stopped before its last token")
         return timeline._replace(cached_tokens=cached)
 
     def private_bytes(self) -> int:

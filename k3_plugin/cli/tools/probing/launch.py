@@ -37,8 +37,9 @@ class Launched(NamedTuple):
     pid: int
     log: Path
 
-    def log_ending(self) -> str:
-        return self.log.read_text(errors="replace")[-4000:]
+    def failure(self, problem: str) -> K3Error:
+        ending = self.log.read_text(errors="replace")[-4000:]
+        return K3Error(f"{self.host} {problem}. Its log ends:\n{ending}")
 
 
 def find_host(name: str) -> Path:
@@ -71,14 +72,8 @@ def launch(
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         # SGLang's ranks would otherwise meet on a port of every interface.
         rendezvous = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": Path(folder, "ranks").as_uri()}
-        environment = {
-            **_LOOPBACK,
-            **rendezvous,
-            "DO_NOT_TRACK": "1",
-            **os.environ,
-            **_CLEARED,
-            **variables,
-        }
+        defaults = {**_LOOPBACK, **rendezvous, "DO_NOT_TRACK": "1"}
+        environment = {**defaults, **os.environ, **_CLEARED, **variables}
         process = subprocess.Popen(
             command, env=environment, stdout=log, stderr=log, process_group=0
         )
@@ -86,9 +81,7 @@ def launch(
         try:
             while not _answers(f"{server.url}/v1/models"):
                 if process.poll() is not None:
-                    raise K3Error(
-                        f"{server.host} did not start. Its log ends:\n{server.log_ending()}"
-                    )
+                    raise server.failure("did not start")
                 time.sleep(0.2)
             yield server
         finally:
