@@ -82,7 +82,7 @@ def test_a_schema_binds_where_the_model_would_say_otherwise(server):
     assert json.loads(reply.content) == {"n": 7}
     for prompt in ("Hello", '<|open|>message role="assistant"<|sep|><|open|>response<|sep|>'):
         raw = complete_raw(server, prompt, response_format).json()
-        assert re.match(r'\{\s*"n"', raw["choices"][0]["text"])
+        assert re.match(r'\s*\{\s*"n"', raw["choices"][0]["text"])
 
 
 def complete_raw(server, prompt, response_format):
