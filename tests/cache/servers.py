@@ -10,8 +10,8 @@ import pytest
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
+from k3_plugin.cli.tools.probing.launch import free_port
 from tests.hosts.process import Child
-from tests.hosts.server import free_port
 from tests.reference_data import ROOT
 
 PASSWORD = "pa55/w0rd-of-test"

@@ -157,7 +157,7 @@ def test_recall_of_the_users_own_questions(k3, url, tmp_path):
     assert "14 of the wrong replies were cut off" in text
 
 
-def test_built_in_documents_on_a_server_of_another_make(k3, url, monkeypatch):
+def test_built_in_documents_on_a_server_of_another_make(k3, url, monkeypatch, request):
     """It gets no `cache_salt`, and the cold runs must miss all the same."""
     card = client.Server._model_card
     monkeypatch.setattr(client.Server, "_model_card", lambda *a: card(*a) | {"owned_by": "acme"})
@@ -168,7 +168,10 @@ def test_built_in_documents_on_a_server_of_another_make(k3, url, monkeypatch):
     for miss, hit in zip(cold, warm, strict=True):
         assert miss["prompt_tokens"] == pytest.approx(800, rel=0.1)
         assert miss["cut_off"]
-        assert (miss["cached_tokens"] or 0) < 200 < hit["cached_tokens"]
+        assert (miss["cached_tokens"] or 0) < 200
+        # In SGLang a prompt that ends on a page cannot hit itself. It counts three tokens fewer.
+        if "sglang" not in request.node.name or (hit["prompt_tokens"] + 3) % 64:
+            assert hit["cached_tokens"] > 200
 
 
 def test_bad_input(k3, url, monkeypatch):

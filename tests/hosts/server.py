@@ -1,18 +1,13 @@
 """A host's HTTP server on loopback, started by its own command."""
 
-import socket
 import time
 from importlib import import_module
 
 import httpx
 
+from k3_plugin.cli.tools.probing.launch import free_port
 from tests.hosts.options import Options
 from tests.hosts.process import Child, host_python
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class Server(Child):

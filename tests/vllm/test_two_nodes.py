@@ -1,8 +1,9 @@
 import pytest
 
+from k3_plugin.cli.tools.probing.launch import free_port
 from tests.checkpoints import WIDE, golden
 from tests.hosts.expected import assert_golden
-from tests.hosts.server import Server, free_port
+from tests.hosts.server import Server
 
 pytestmark = pytest.mark.vllm
 

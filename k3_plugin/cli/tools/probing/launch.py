@@ -1,6 +1,7 @@
 """Starts a host's own server on this machine, for as long as a `with` block lasts."""
 
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -56,8 +57,7 @@ def find_host(name: str) -> Path:
 def launch(
     program: Path, model: Path, variables: Mapping[str, str], flags: Sequence[str] = ()
 ) -> Iterator[Launched]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     arguments = [word.format(model=model) for word in _ARGUMENTS[program.name].split()]
     command = [
         str(program),
@@ -88,6 +88,15 @@ def launch(
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+def free_port() -> int:
+    """Below those that the system hands out, one of which could be taken while a host starts."""
+    for _ in range(100):
+        port = 10_000 + secrets.randbelow(20_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise K3Error("No port from 10000 to 29999 could be opened on 127.0.0.1.")
 
 
 def _answers(url: str) -> bool:
