@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from k3_kernels.cpu_options import deterministic
-from k3_kernels.cpu_runtime import describe
+from k3_kernels.cpu_runtime import invariant_isa
 from k3_kernels.kernel_set import KernelSet, KernelsUnavailableError
 from k3_plugin.checkpoint.layout import Part
 from k3_plugin.errors import K3Error
@@ -70,5 +69,5 @@ class Numerics:
         """Empty by default. Equal bits need the same instructions and the same parallel layout."""
         facts: dict[str, Any] = {"projections": "int8"} if self.int8 else {}
         if self.deterministic and device_type == "cpu":
-            facts["deterministic"] = [describe(torch.device("cpu")).partition(",")[0], *layout]
+            facts["deterministic"] = [invariant_isa(), *layout]
         return facts

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from k3_kernels.cpu_options import int8_product
 from k3_kernels.kernel_set import KernelSet
-from k3_kernels.pages import release
+from k3_kernels.pages import prefer_huge_pages, release
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import Collectives, Placement
@@ -52,8 +52,15 @@ class Source:
         weight = self.stored(f"{name}.weight")
         return weight if self.maps_weights else weight.to(self.device, self.dtype).contiguous()
 
-    def linear(self, name: str) -> Callable[[Tensor], Tensor]:
+    def dense_matrix(self, name: str) -> Tensor:
+        """One that every step reads whole, so that large pages waste nothing."""
         weight = self.matrix(name)
+        if self.maps_weights:
+            prefer_huge_pages(weight)
+        return weight
+
+    def linear(self, name: str) -> Callable[[Tensor], Tensor]:
+        weight = self.dense_matrix(name)
         if not self.int8:
             return partial(self.kernels.linear, weight=weight)
         product = int8_product(self.kernels, weight)

@@ -25,7 +25,7 @@ class Embedding:
 
 class Head:
     def __init__(self, source: Source) -> None:
-        self.weight = source.matrix("embed_tokens" if source.config.tied_head else "lm_head")
+        self.weight = source.dense_matrix("embed_tokens" if source.config.tied_head else "lm_head")
         self.linear = source.kernels.linear
         self.vocab_size = source.config.vocab_size
         self.padding = -(-self.vocab_size // source.placement.tensor.ranks) - len(self.weight)

@@ -10,6 +10,7 @@
 namespace k3 {
 
 // clang-format off
+namespace avx512bf16 { extern const Kernels kKernels; }
 namespace avx512 { extern const Kernels kKernels; }
 namespace avx2 { extern const Kernels kKernels; }
 namespace portable { extern const Kernels kKernels; }
@@ -51,8 +52,16 @@ Status run(void (*kernel)(const Args&, int), int threads, const void* packed, In
 
 // The instruction sets that this CPU can run, fastest first, and then null.
 K3_EXPORT const Kernels* k3_instruction_set(int rank) {
+  // bf16 dot products are known to beat fp32 ones only on AMD's cores.
+#ifdef K3_HAS_AVX512BF16
+  const bool pairs = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw");
+  if (pairs && __builtin_cpu_is("amd") && rank-- == 0) return &avx512bf16::kKernels;
+#endif
 #ifdef K3_HAS_AVX512
   if (__builtin_cpu_supports("avx512f") && rank-- == 0) return &avx512::kKernels;
+#endif
+#ifdef K3_HAS_AVX512BF16
+  if (pairs && !__builtin_cpu_is("amd") && rank-- == 0) return &avx512bf16::kKernels;
 #endif
 #ifdef K3_HAS_AVX2
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && rank-- == 0) {

@@ -98,6 +98,7 @@ struct FmaLimitArgs {
   Tensor out;
   Index count;
   double factor;
+  Index paired;  // as products of bf16 values are done, which may be in pairs
 };
 
 // The ops, as compiled for one instruction set.

@@ -16,7 +16,7 @@ from k3_kernels.kernel_set import KernelsUnavailableError
 from k3_kernels.sequences import Sequences
 
 ISA_VARIABLE = "K3_CPU_ISA"
-ISA_NAMES = ("avx512", "avx2", "portable")
+ISA_NAMES = ("avx512bf16", "avx512", "avx2", "portable")
 FLOATS = (torch.bfloat16, torch.float32)
 
 # These follow `Dtype` and `Tensor` in tensor.h, and `Status` in api.cpp.
@@ -39,7 +39,7 @@ def describe(device: torch.device) -> str:
         raise KernelsUnavailableError(
             f"The CPU kernels cannot run on {device}. Use the triton or reference kernels there."
         )
-    isa = _library().k3_name(_chosen()).decode()
+    isa = _chosen_name()
     if not _library().k3_has_openmp():
         return f"{isa}, 1 thread as it was built without OpenMP"
     threads = torch.get_num_threads()
@@ -51,9 +51,15 @@ def supported_isas() -> list[str]:
     return list(_instruction_sets())
 
 
+def invariant_isa() -> str:
+    """The instruction set whose bits the deterministic mode gives. It uses no bf16 arithmetic."""
+    return _chosen_name().removesuffix("bf16")
+
+
 def prefers_onednn() -> bool:
-    """Whether torch can use bf16 instructions here. Forcing an instruction set rules it out."""
-    return _setting() == "auto" and _has_bf16_products() and bool(torch.backends.mkldnn.enabled)
+    """Whether torch has bf16 instructions that we leave unused. Forcing a set rules it out."""
+    unused = _setting() == "auto" and _has_bf16_products() and _chosen_name() != "avx512bf16"
+    return unused and bool(torch.backends.mkldnn.enabled)
 
 
 def require(
@@ -134,6 +140,11 @@ def _chosen() -> int:
             f"Set it to auto, {', '.join(available)}."
         )
     return available[setting]
+
+
+def _chosen_name() -> str:
+    name: bytes = _library().k3_name(_chosen())
+    return name.decode()
 
 
 @cache

@@ -85,7 +85,7 @@ def release(tensor: Tensor) -> None:
 
 
 def prefer_huge_pages(tensor: Tensor) -> None:
-    """Call this before a new tensor is written."""
+    """Call this before a new tensor is written, or a mapped one is read from disk."""
     if sys.platform == "linux":
         _advise(_span(tensor), mmap.MADV_HUGEPAGE)
 

@@ -17,6 +17,15 @@ def isa_kernels(request, monkeypatch):
 
 
 @pytest.fixture
+def onednn_is_faster(monkeypatch):
+    """As on a CPU whose bf16 instructions only torch uses."""
+    plain = {n: s for n, s in cpu_runtime._instruction_sets().items() if n != "avx512bf16"}
+    monkeypatch.delenv("K3_CPU_ISA", raising=False)
+    monkeypatch.setattr(cpu_runtime, "_instruction_sets", lambda: plain)
+    monkeypatch.setattr(cpu_runtime, "_has_bf16_products", lambda: True)
+
+
+@pytest.fixture
 def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads

@@ -5,7 +5,6 @@ from itertools import pairwise
 import pytest
 import torch
 
-from k3_kernels import cpu_runtime
 from k3_kernels.attn_res import Sites
 from k3_kernels.cpu_options import deterministic, int8_product, is_deterministic
 from k3_kernels.kernel_set import KernelsUnavailableError, load_kernels
@@ -64,9 +63,8 @@ def test_the_default_mode_does_depend_on_the_batch(isa_kernels):
     assert not torch.equal(isa_kernels.linear(x, weight)[:1], isa_kernels.linear(x[:1], weight))
 
 
+@pytest.mark.usefixtures("onednn_is_faster")
 def test_m10_onednn_is_left_out(monkeypatch):
-    monkeypatch.delenv("K3_CPU_ISA", raising=False)
-    monkeypatch.setattr(cpu_runtime, "_has_bf16_products", lambda: True)
     launches = []
     monkeypatch.setattr(cpu_linear, "_linear", lambda *args: launches.append(args))
     x, plain = torch.ones(40, 64).bfloat16(), load_kernels("cpu", CPU)

@@ -81,7 +81,8 @@ def test_linear_over_row_blocks_and_depths(kernels, tokens):
     for outputs in (11, 12, 13, 143, 144, 145, 289, 1000):
         check_linear(kernels, torch.bfloat16, torch.bfloat16, tokens, outputs, 130)
     for inputs in (31, 32, 33, 127, 128, 129, 256, 257, 512, 513, 4096, 4097, 4129, 9000):
-        check_linear(kernels, torch.float32, torch.bfloat16, tokens, 14, inputs)
+        for dtype in (torch.float32, torch.bfloat16):
+            check_linear(kernels, dtype, torch.bfloat16, tokens, 14, inputs)
 
 
 @quick
@@ -92,7 +93,7 @@ def test_linear_on_any_shape(kernels, dtype, weight_dtype, tokens, outputs, inpu
 
 @pytest.mark.parametrize("tokens", [2, 30])
 def test_weights_may_start_at_any_byte(kernels, dtype, tokens):
-    x, weight = torch.randn(tokens, 70), torch.randn(13, 70).to(dtype)
+    x, weight = torch.randn(tokens, 70).to(dtype), torch.randn(13, 70).to(dtype)
     shifted = bytearray(1) + weight.view(torch.uint8).numpy().tobytes()
     mapped = torch.frombuffer(shifted, dtype=dtype, offset=1).view(weight.shape)
     assert mapped.data_ptr() % 2 == 1
@@ -115,7 +116,7 @@ def test_mxfp4_experts_on_any_shape(kernels, dtype, tokens, width, inner, top_k)
 
 
 @pytest.mark.parametrize("tokens", [1, 4, 32])
-def test_every_mxfp4_code_and_scale_is_exact(kernels, tokens):
+def test_every_mxfp4_code_and_scale_is_exact(kernels, dtype, tokens):
     ones = torch.zeros(32, 16, dtype=torch.uint8)
     ones[torch.arange(32), torch.arange(32) // 2] = torch.tensor([0x02, 0x20] * 16).byte()
     identity = Matrix(ones.repeat(1, 128), torch.full((32, 128), 127, dtype=torch.uint8))
@@ -130,9 +131,11 @@ def test_every_mxfp4_code_and_scale_is_exact(kernels, tokens):
         return kernels.run_experts(x, experts, ids, weights, Activation())
 
     # sigmoid(32) is 1 in fp32, so one hidden value is 2**10. That overflows the largest scales.
-    out = torch.cat([decoded(x) for x in (32 * torch.eye(32, 4096)).split(tokens)]).T
-    finite = scales[:, 0] <= 242
-    assert torch.equal(out[finite].double(), oracles.mxfp4(packed, scales)[finite])
+    out = torch.cat([decoded(x) for x in (32 * torch.eye(32, 4096).to(dtype)).split(tokens)]).T
+    finite, expected = scales[:, 0] <= 242, oracles.mxfp4(packed, scales)
+    if dtype == torch.bfloat16 and "avx512bf16" in kernels.description:
+        expected[expected.abs() < 2.0**-126] = 0  # the instruction reads a denormal as zero
+    assert torch.equal(out[finite].double(), expected[finite])
     assert out[scales[:, 0] == 255].isnan().all()
 
 
@@ -239,7 +242,7 @@ def test_mla_over_token_chunks(kernels, new):
     check_step(kernels, CPU, torch.float32, SMALL | {"value": 150}, [new], [3], 5)
 
 
-@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("threads", [1, 2, 5, 24])
 def test_mla_splits_a_long_context(kernels, dtype, set_threads, threads):
     set_threads(threads)
     check_step(kernels, CPU, dtype, REAL, [1, 1, 1], [767, 768, 2000], 64)
@@ -257,14 +260,14 @@ def test_mla_on_any_shape(kernels, dtype, sizes, rope, data):
 
 
 @pytest.mark.parametrize("tokens", [7, 90])
-def test_products_depend_on_neither_threads_nor_batch_mates(kernels, set_threads, tokens):
-    x, weight = torch.randn(tokens, 608), torch.randn(401, 608).bfloat16()
+def test_products_depend_on_neither_threads_nor_batch_mates(kernels, dtype, set_threads, tokens):
+    x, weight = torch.randn(tokens, 608).to(dtype), torch.randn(401, 608).bfloat16()
     experts = kernels.pack_experts(random_experts("mxfp4", 3, 608, 192), CPU)
     ids, weights = torch.rand(tokens, 3).argsort(1).int(), torch.rand(tokens, 3)
 
     def run(rows):
         routed = kernels.run_experts(x[rows], experts, ids[rows], weights[rows], SITU)
-        return torch.cat([kernels.linear(x[rows], weight), routed], 1)
+        return torch.cat([kernels.linear(x[rows], weight, torch.float32), routed], 1)
 
     together = run(slice(None))
     for threads in (1, 2, 3, 7):

@@ -42,21 +42,24 @@ def run_python(code):
 
 
 @linux
-def test_auto_picks_the_widest_set_that_the_cpu_has(kernels):
+def test_auto_picks_the_fastest_set_that_the_cpu_has(kernels):
     flags = set(Path("/proc/cpuinfo").read_text().split())
-    needs = {"avx512": {"avx512f"}, "avx2": {"avx2", "fma"}, "portable": set()}
-    expected = [name for name, needed in needs.items() if needed <= flags]
+    wide = [("avx512", {"avx512f"}), ("avx512bf16", {"avx512_bf16", "avx512bw"})]
+    if "AuthenticAMD" in flags:
+        wide.reverse()
+    needs = [*wide, ("avx2", {"avx2", "fma"}), ("portable", set())]
+    expected = [name for name, needed in needs if needed <= flags]
     assert cpu_runtime.supported_isas() == expected
     assert kernels.description.startswith(f"cpu ({expected[0]}, {torch.get_num_threads()} thread")
 
 
 def test_the_setting_changes_the_code_that_runs(kernels, monkeypatch):
-    # Each vector width sums in its own order, which leaves its mark on the last bits.
-    x, weight = torch.randn(1, 500), torch.randn(50, 500)
+    # Each set sums in its own order, which leaves its mark on the last bits.
+    x, weight = torch.randn(1, 500).bfloat16(), torch.randn(50, 500).bfloat16()
 
     def bits(isa):
         monkeypatch.setenv("K3_CPU_ISA", isa)
-        return kernels.linear(x, weight).numpy().tobytes()
+        return kernels.linear(x, weight, torch.float32).numpy().tobytes()
 
     supported = cpu_runtime.supported_isas()
     assert len(set(map(bits, supported))) == len(supported)
@@ -132,8 +135,8 @@ for past in (3_000, 32_000):
     assert long - short < 1024  # KB; a score for each head and key would take 6,000
 
 
+@pytest.mark.usefixtures("onednn_is_faster")
 def test_only_large_bf16_products_go_to_onednn(kernels, monkeypatch):
-    monkeypatch.setattr(cpu_runtime, "_has_bf16_products", lambda: True)
     launches, launch = [], cpu_linear._linear
     monkeypatch.setattr(cpu_linear, "_linear", lambda *args: launches.append(launch(*args)))
 
@@ -152,12 +155,20 @@ def test_only_large_bf16_products_go_to_onednn(kernels, monkeypatch):
     assert ran_ours(x, weight)
 
 
-def test_the_probes_of_the_machine_do_all_the_work_that_they_count():
+def test_onednn_is_left_out_where_our_kernels_use_bf16_instructions(kernels):
+    if cpu_runtime.supported_isas()[0] != "avx512bf16":
+        pytest.skip("auto does not pick avx512bf16 on this CPU")
+    assert cpu_runtime._has_bf16_products()
+    assert not cpu_runtime.prefers_onednn()
+
+
+@pytest.mark.parametrize("paired", [False, True])
+def test_the_probes_of_the_machine_do_all_the_work_that_they_count(isa_kernels, paired):
     x, out = torch.randint(9, (3, 1000)).float(), torch.empty(3)
     cpu_runtime.launch("read_limit", out, x)
     assert torch.equal(out, x.sum(1))
-    cpu_runtime.launch("fma_limit", out, 384 * 50, 1.0)
-    assert out.tolist() == [384 * 50] * 3
+    cpu_runtime.launch("fma_limit", out, 768 * 50, 1.0, paired)
+    assert out.tolist() == [768 * 50] * 3
 
 
 def far_apart(values):

@@ -1,4 +1,4 @@
-"""The widest instruction set of this CPU, rebuilt and run under AddressSanitizer and UBSan."""
+"""The fastest instruction set of this CPU, rebuilt and run under AddressSanitizer and UBSan."""
 
 import os
 import shutil
@@ -20,7 +20,10 @@ pytestmark = [
 
 # Every op and weight format, through each method of product, on sizes that fill no vector.
 FILES = ["test_cpu_determinism.py", "test_cpu_int8.py", "test_cpu_paths.py"]
-CHOSEN = "(m10 and not fp32) or matches_the_reference or any_byte or row_blocks or mla_on_any"
+CHOSEN = (
+    "(m10 and not fp32) or matches_the_reference or any_byte or row_blocks or mla_on_any"
+    " or mxfp4_experts_on_any or (test_products and bf16 and False)"
+)
 
 SCRIPT = """
 import sys, pytest, torch, k3_kernels

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from k3_kernels.cpu_options import deterministic
+from k3_kernels.cpu_runtime import supported_isas
 from k3_kernels.kernel_set import load_kernels
 from k3_kernels.linear import int8
 from k3_plugin import K3Error
@@ -19,6 +20,7 @@ from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import Collectives, Placement
 from k3_plugin.model.source import Source
 from k3_plugin.model.stack import K3Model
+from k3_plugin.numerics import Numerics
 from k3_plugin.standalone import Caches, extend
 from tests import checkpoints
 from tests.checkpoints import ODD, TINY, WIDE, golden
@@ -74,6 +76,18 @@ def test_m10_alone_batched_rechunked_and_restored(fixture, dtype, rounded, tmp_p
     assert torch.equal(torch.cat(pieces), alone)
 
 
+@pytest.mark.skipif("avx512bf16" not in supported_isas(), reason="this CPU has no avx512bf16")
+@pytest.mark.parametrize("rounded", [False, True], ids=["exact", "int8"])
+def test_m10_both_avx512_sets_give_the_same_bits_under_the_same_key(rounded, monkeypatch):
+    prompt, logits = torch.randint(500, (70,)).tolist(), []
+    for isa in ("avx512", "avx512bf16"):
+        monkeypatch.setenv("K3_CPU_ISA", isa)
+        kernels = deterministic(load_kernels("cpu", CPU))
+        logits.append(logits_of(source_of(WIDE, kernels, torch.bfloat16, int8=rounded), prompt))
+        assert Numerics(deterministic=True).key_facts("cpu", 1) == {"deterministic": ["avx512", 1]}
+    assert torch.equal(*logits)
+
+
 @pytest.mark.parametrize("fixture", [TINY, WIDE], ids=["tiny", "wide"])
 def test_the_deterministic_mode_gives_the_golden_output(fixture):
     case = golden(fixture)[0]
@@ -112,7 +126,8 @@ def test_int8_gives_back_the_pages_that_it_read(tmp_path):
 
     def resident_bytes():
         pattern = rf"{re.escape(str(folder))}/model.safetensors\n.*?Rss: +(\d+)"
-        return 1024 * int(re.search(pattern, Path("/proc/self/smaps").read_text(), re.S)[1])
+        sizes = re.findall(pattern, Path("/proc/self/smaps").read_text(), re.S)
+        return 1024 * sum(map(int, sizes))
 
     weight = source.matrix("up_proj")
     copy = weight.clone()
@@ -125,3 +140,25 @@ def test_int8_gives_back_the_pages_that_it_read(tmp_path):
     kept = copy.clone()
     replace(source, read=lambda name: kept).linear("up_proj")
     assert torch.equal(kept, copy)
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages"
+)
+def test_huge_pages_are_asked_for_dense_weights_and_not_for_experts():
+    source = source_of(WIDE, load_kernels("cpu", CPU))
+    K3Model(source)
+    mappings = re.findall(
+        r"^(\w+)-(\w+) .*?VmFlags:([^\n]*)", Path("/proc/self/smaps").read_text(), re.S | re.M
+    )
+
+    def is_advised(name):
+        weight = source.stored(name)
+        middle = weight.data_ptr() + weight.nbytes // 2
+        (flags,) = (f for start, end, f in mappings if int(start, 16) <= middle < int(end, 16))
+        return "hg" in flags.split()
+
+    assert is_advised("lm_head.weight")
+    assert is_advised("layers.0.mlp.up_proj.weight")
+    assert not is_advised("embed_tokens.weight")
+    assert not is_advised("layers.1.block_sparse_moe.experts.3.w1.weight_packed")

@@ -108,8 +108,8 @@ class Waves {
     Index panels = 0;
     for (Index b = 0; b < count_; ++b) {
       PackedTokens& packed = batches_[b].packed;
-      packed =
-          PackedTokens::plan(free, batches_[b].choices.size, columns, args_.dtype, args_.invariant);
+      packed = PackedTokens::plan(free, batches_[b].choices.size, columns, args_.x.dtype,
+                                  args_.dtype, args_.invariant);
       free += packed.size();
       panels = max(panels, packed.panels());
     }

@@ -1,5 +1,8 @@
 // The ways in which weights are stored. Products read them a group of columns at a time, so a new
 // format needs only a struct here.
+//
+// A group decodes to 32-bit words. A word is one fp32 value or, in a *paired* format, two in bf16.
+// `column(place)` says which column the value at each place came from.
 #pragma once
 
 #include "simd/vec.h"
@@ -7,7 +10,12 @@
 namespace k3::K3_ISA {
 
 constexpr int kGroup = 32;
-constexpr int kParts = kGroup / kLanes;
+
+template <bool Paired>
+struct Decoded {
+  static constexpr bool kPaired = Paired;
+  static constexpr int kWords = Paired ? kGroup / 2 : kGroup, kParts = kWords / kLanes;
+};
 
 struct Row {
   const Byte* values;
@@ -26,7 +34,7 @@ struct Matrix {
   }
 };
 
-struct Fp32Format {
+struct Fp32Format : Decoded<false> {
   static constexpr Index kGroupBytes = kGroup * sizeof(float), kScaleBytes = 0;
   static constexpr bool kSharesDecoding = false;
 
@@ -34,11 +42,11 @@ struct Fp32Format {
     return load(reinterpret_cast<const float*>(row.values) + group * kGroup + part * kLanes);
   }
 
-  static constexpr int column(int part, int lane) { return part * kLanes + lane; }
+  static constexpr int column(int place) { return place; }
 };
 
 // A lane's word holds two values, and a shift or a mask widens either with no shuffle.
-struct Bf16Format {
+struct Bf16Format : Decoded<false> {
   static constexpr Index kGroupBytes = kGroup * sizeof(Bf16), kScaleBytes = 0;
   static constexpr bool kSharesDecoding = false;
 
@@ -49,12 +57,13 @@ struct Bf16Format {
     return Vec(part % 2 ? pairs & 0xffff0000 : pairs << 16);
   }
 
-  static constexpr int column(int part, int lane) {
+  static constexpr int column(int place) {
+    const int part = place / kLanes, lane = place % kLanes;
     return part / 2 * 2 * kLanes + 2 * lane + part % 2;
   }
 };
 
-struct Mxfp4Format {
+struct Mxfp4Format : Decoded<false> {
   static constexpr Index kGroupBytes = kGroup / 2, kScaleBytes = 1;
   static constexpr bool kSharesDecoding = true;
 
@@ -62,11 +71,11 @@ struct Mxfp4Format {
     return decode_mxfp4(row.values + group * kGroupBytes, row.scales[group], part);
   }
 
-  static constexpr int column(int part, int lane) { return mxfp4_column(part, lane); }
+  static constexpr int column(int place) { return mxfp4_column(place / kLanes, place % kLanes); }
 };
 
 // A bf16 scale times an int8 is exact in fp32.
-struct Int8Format {
+struct Int8Format : Decoded<false> {
   static constexpr Index kGroupBytes = kGroup, kScaleBytes = sizeof(Bf16);
   static constexpr bool kSharesDecoding = false;
 
@@ -76,11 +85,51 @@ struct Int8Format {
     return widen_int8(row.values + group * kGroupBytes + part * kLanes) * Vec(Bits(scale) << 16);
   }
 
-  static constexpr int column(int part, int lane) { return part * kLanes + lane; }
+  static constexpr int column(int place) { return place; }
 };
 
+#ifdef K3_HAS_PAIRS
+struct Bf16Pairs : Decoded<true> {
+  static constexpr Index kGroupBytes = Bf16Format::kGroupBytes, kScaleBytes = 0;
+  static constexpr bool kSharesDecoding = false;
+
+  static K3_INLINE Vec decode(Row row, Index group, int) {
+    return load(reinterpret_cast<const float*>(row.values + group * kGroupBytes));
+  }
+
+  static constexpr int column(int place) { return place; }
+};
+
+struct Mxfp4Pairs : Decoded<true> {
+  static constexpr Index kGroupBytes = Mxfp4Format::kGroupBytes, kScaleBytes = 1;
+  static constexpr bool kSharesDecoding = false;
+
+  static K3_INLINE Vec decode(Row row, Index group, int) {
+    return decode_mxfp4_pairs(row.values + group * kGroupBytes, row.scales[group]);
+  }
+
+  static constexpr int column(int place) { return mxfp4_pair_column(place); }
+};
+
+// The only format that rounds: each value times its scale becomes a bf16.
+struct Int8Pairs : Decoded<true> {
+  static constexpr Index kGroupBytes = kGroup, kScaleBytes = Int8Format::kScaleBytes;
+  static constexpr bool kSharesDecoding = false;
+
+  static K3_INLINE Vec decode(Row row, Index group, int) {
+    return pair_up(Int8Format::decode(row, group, 0), Int8Format::decode(row, group, 1));
+  }
+
+  static constexpr int column(int place) { return place; }
+};
+#endif
+
 template <class Body>
-K3_INLINE void with_format(Dtype dtype, Body body) {
+K3_INLINE void with_format(Dtype dtype, [[maybe_unused]] bool paired, Body body) {
+#ifdef K3_HAS_PAIRS
+  if (paired && dtype == Dtype::kUint8) return body(Mxfp4Pairs{});
+  if (paired) return dtype == Dtype::kInt8 ? body(Int8Pairs{}) : body(Bf16Pairs{});
+#endif
   if (dtype == Dtype::kUint8) return body(Mxfp4Format{});
   if (dtype == Dtype::kInt8) return body(Int8Format{});
   dtype == Dtype::kFloat32 ? body(Fp32Format{}) : body(Bf16Format{});

@@ -7,8 +7,25 @@ namespace k3::K3_ISA {
 namespace {
 
 // A core keeps more reads in flight when it follows several streams.
-constexpr int kStreams = 8;
+constexpr int kStreams = 4;
 constexpr Index kPrefetchBytes = 1024;
+
+template <bool Paired>
+float multiply_add(Index count, float value) {
+  constexpr int kChains = 2 * kTileRows;
+  Vec factor = splat(value), chains[kChains];
+  if (Paired) factor = Vec(Bits(factor) | Bits(factor) >> 16);
+  K3_UNROLL for (int c = 0; c < kChains; ++c) chains[c] = splat(c);
+  for (Index round = count / (kChains * kLanes * (1 + Paired)); round > 0; --round) {
+    K3_UNROLL for (int c = 0; c < kChains; ++c) {
+      if (Paired) add_product<Paired>(chains[c], factor, factor);
+      if (!Paired) chains[c] = fma(chains[c], factor, factor);
+    }
+  }
+  float total = 0;
+  K3_UNROLL for (int c = 0; c < kChains; ++c) total += sum(chains[c] - float(c));
+  return total;
+}
 
 }  // namespace
 
@@ -33,17 +50,9 @@ void read_limit(const ReadLimitArgs& args, int threads) {
 }
 
 void fma_limit(const FmaLimitArgs& args, int threads) {
-  constexpr int kChains = 2 * kTileRows;
+  const auto multiply = args.paired ? multiply_add<kHasPairs> : multiply_add<false>;
   parallel_for(args.out.shape[0], threads, [&](Index task, int) {
-    const Vec factor = splat(args.factor);
-    Vec chains[kChains];
-    K3_UNROLL for (int c = 0; c < kChains; ++c) chains[c] = splat(c);
-    for (Index round = args.count / (kChains * kLanes); round > 0; --round) {
-      K3_UNROLL for (int c = 0; c < kChains; ++c) chains[c] = fma(chains[c], factor, factor);
-    }
-    float total = 0;
-    K3_UNROLL for (int c = 0; c < kChains; ++c) total += sum(chains[c] - float(c));
-    *args.out.at<float>(task) = total;
+    *args.out.at<float>(task) = multiply(args.count, args.factor);
   });
 }
 

@@ -25,8 +25,8 @@ void linear(const LinearArgs& args, int threads) {
 
   for (Index b = 0; b < batches.size(); ++b) {
     const Range batch = batches[b];
-    const auto packed =
-        PackedTokens::plan(storage, batch.size, columns, args.weight.dtype, args.invariant);
+    const auto packed = PackedTokens::plan(storage, batch.size, columns, x.dtype, args.weight.dtype,
+                                           args.invariant);
     parallel_for(packed.panels(), threads, [&](Index panel, int) {
       packed.fill(panel, {x.at(batch.start), x.stride[0], x.dtype});
     });

@@ -14,7 +14,9 @@ namespace k3::K3_ISA {
 namespace {
 
 constexpr Index kChunkTokens = 96;
-// When there are fewer tasks than this for each thread, several segments of a token run at once.
+// A task's panels share the widening of the keys. Their queries, sums and keys must fit in L2.
+constexpr Index kMaxPanels = 3;
+// With fewer tasks than this for each thread, a task takes one panel.
 constexpr Index kTasksPerThread = 4;
 constexpr Index kSegmentKeys = 768;
 constexpr Index kPrefetchBytes = 4096;
@@ -56,12 +58,10 @@ class Chunk {
         rope_(args.latent.shape[1] - rank_),
         nope_(args.query.shape[2] - rope_),
         value_(args.kv_b.shape[1] - nope_),
-        query_stride_(round_up(rank_ + rope_, kPanel)),
         attention_{args, rank_, rank_ + rope_},
-        head_groups_(heads_, kPanel, kMaxHeads),
-        splits_(count_splits()),
-        queries_(count * heads_ * query_stride_),
-        results_(count * splits_ * heads_ * attention_.result_floats()) {}
+        query_stride_(attention_.query_floats() / kPanel),
+        panels_(ceil_div(heads_, kPanel)),
+        queries_(count * panels_ * attention_.query_floats()) {}
 
   void fold() const {
     const Index map_floats = ceil_div(rank_, kPanel) * panel_floats(nope_);
@@ -75,7 +75,7 @@ class Chunk {
       for (Index t = 0; t < count_; ++t) {
         read_row(plain + t * nope_, args_.query.at(tokens_[t].row, head), args_.query.dtype, nope_);
       }
-      const Index stride = heads_ * query_stride_;
+      const Index stride = panels_ * attention_.query_floats();
       for (Index t = 0; t < count_;) {
         const bool whole = t + kTileRows <= count_;
         (whole ? fold_rows<kTileRows> : fold_rows<1>)(query(t, head), stride, plain + t * nope_,
@@ -91,35 +91,43 @@ class Chunk {
     });
   }
 
+  // Replaces each folded query with its weighted mean of the keys.
   void attend() const {
-    const Index floats = attention_.scratch_floats(), groups = head_groups_.size();
-    const Index stride = round_up(floats + kMaxHeads * attention_.result_floats(), kCacheLine);
-    const Scratch<float> scratch(threads_ * stride);
+    const Index floats = attention_.result_floats();
+    const Index stride =
+        attention_.scratch_floats() + max(kMaxPanels * floats, attention_.query_floats());
+    const Scratch<float> scratch(threads_ * stride), results(count_ * panels_ * floats);
+    parallel_for(count_ * panels_, threads_, [&](Index task, int thread) {
+      turn_into_panel(task / panels_, task % panels_, scratch + thread * stride);
+    });
+
     Index segments = 0;
     for (Index t = 0; t < count_; ++t) segments = max(segments, segments_of(t));
+    const bool plenty = count_ * segments >= kTasksPerThread * threads_;
+    const Partition groups(panels_, 1, plenty ? kMaxPanels : 1);
+    const Index chains = count_ * groups.size();
+    const Scratch<Turns> merges(chains);
+    for (Index chain = 0; chain < chains; ++chain) merges[chain] = {};
 
-    for (Index first = 0; first < segments; first += splits_) {
-      parallel_for(count_ * splits_ * groups, threads_, [&](Index task, int thread) {
-        const Index t = task / groups / splits_, split = task / groups % splits_;
-        if (first + split >= segments_of(t)) return;
-        const Range heads = head_groups_[task % groups];
-        const Index start = (first + split) * kSegmentKeys;
-        const Range keys = {start, min(kSegmentKeys, tokens_[t].length - start)};
-        // Split 0 holds all earlier rounds. Its segment is the next in order, so it need not wait.
-        const bool merges = first > 0 && split == 0;
-        float *own = scratch + thread * stride, *kept = result(t, split, heads.start);
-        attention_.run(merges ? own + floats : kept, query(t, heads.start), query_stride_,
-                       heads.size, tokens_[t].sequence, keys, own);
-        if (merges) merge(kept, own + floats, heads.size);
-      });
-      if (splits_ == 1 || first + 1 == segments) continue;
-      parallel_rows(count_ * heads_, splits_ * rank_, threads_, [&](Index row, int) {
-        const Index t = row / heads_, head = row % heads_;
-        for (Index split = 1; split < min(splits_, segments_of(t) - first); ++split) {
-          merge(result(t, 0, head), result(t, split, head), 1);
+    parallel_for(segments * chains, threads_, [&](Index task, int thread) {
+      const Index segment = task / chains, chain = task % chains, t = chain / groups.size();
+      if (segment >= segments_of(t)) return;
+      const Range panels = groups[chain % groups.size()];
+      const Index start = segment * kSegmentKeys, first_head = panels.start * kPanel;
+      float *block = scratch + thread * stride, *own = block + attention_.scratch_floats();
+      float* kept = results + (t * panels_ + panels.start) * floats;
+      attention_.run(segment ? own : kept, query(t, first_head),
+                     min(panels.size * kPanel, heads_ - first_head), tokens_[t].sequence,
+                     {start, min(kSegmentKeys, tokens_[t].length - start)}, block);
+      merges[chain].take(segment, [&] {
+        for (Index p = 0; p < panels.size; ++p) {
+          if (segment) attention_.merge(kept + p * floats, own + p * floats);
+          if (segment + 1 < segments_of(t)) continue;
+          attention_.finish(query(t, first_head + p * kPanel), query_stride_, kept + p * floats,
+                            heads_in(panels.start + p));
         }
       });
-    }
+    });
   }
 
   void unfold() const {
@@ -127,14 +135,13 @@ class Chunk {
     const Scratch<float> storage(threads_ * floats);
     const Scratch<Worker> workers(threads_);
     const Partition blocks = row_blocks(value_, 1);
-    const Index stride = splits_ * heads_ * attention_.result_floats() * sizeof(float);
+    const Index stride = panels_ * attention_.query_floats() * sizeof(float);
 
     parallel_for(heads_, threads_, [&](Index head, int thread) {
-      for (Index t = 0; t < count_; ++t) take_mean(result(t, 0, head));
-      const auto packed =
-          PackedTokens::plan(storage + thread * floats, count_, rank_, args_.kv_b.dtype, true);
+      const auto packed = PackedTokens::plan(storage + thread * floats, count_, rank_,
+                                             Dtype::kFloat32, args_.kv_b.dtype, true);
       for (Index panel = 0; panel < packed.panels(); ++panel) {
-        packed.fill(panel, {result(0, 0, head), stride, Dtype::kFloat32});
+        packed.fill(panel, {query(0, head), stride, Dtype::kFloat32});
       }
       Worker& worker = workers[thread];
       const Matrix value_map = {args_.kv_b.at(head, nope_), args_.kv_b.stride[1]};
@@ -149,16 +156,23 @@ class Chunk {
   }
 
  private:
-  Index count_splits() const {
-    return threads_ == 1 ? 1 : ceil_div(kTasksPerThread * threads_, count_ * head_groups_.size());
+  Index segments_of(Index t) const { return ceil_div(tokens_[t].length, kSegmentKeys); }
+  Index heads_in(Index panel) const { return min(kPanel, heads_ - panel * kPanel); }
+
+  float* query(Index t, Index head) const {
+    return queries_ + (t * panels_ * kPanel + head) * query_stride_;
   }
 
-  Index segments_of(Index t) const { return ceil_div(tokens_[t].length, kSegmentKeys); }
-
-  float* query(Index t, Index head) const { return queries_ + (t * heads_ + head) * query_stride_; }
-
-  float* result(Index t, Index split, Index head) const {
-    return results_ + ((t * splits_ + split) * heads_ + head) * attention_.result_floats();
+  void turn_into_panel(Index t, Index panel, float* rows) const {
+    float* queries = query(t, panel * kPanel);
+    const Index heads = heads_in(panel);
+    __builtin_memcpy(rows, queries, heads * query_stride_ * sizeof(float));
+    if (heads < kPanel) fill_zero(queries, attention_.query_floats());
+    for (Index i = 0; i < attention_.width; ++i) {
+      for (Index head = 0; head < heads; ++head) {
+        queries[i * kPanel + head] = rows[head * query_stride_ + i];
+      }
+    }
   }
 
   void widen_key_map(float* panels, Index head) const {
@@ -175,27 +189,6 @@ class Chunk {
     });
   }
 
-  // Adds the results of a later segment to those so far, as online softmax does.
-  void merge(float* kept, const float* later, Index heads) const {
-    const Index rank = rank_, floats = attention_.result_floats();
-    for (Index head = 0; head < heads; ++head, kept += floats, later += floats) {
-      const Vec best = max(splat(kept[rank]), splat(later[rank]));
-      const Vec old_share = exp(kept[rank] - best), new_share = exp(later[rank] - best);
-      const auto add = [&](Index i, Index n) K3_INLINE_LAMBDA {
-        store(kept + i, fma(new_share, load(later + i, n), old_share * load(kept + i, n)), n);
-      };
-      for_each_vector(rank, add);
-      kept[rank] = best[0];
-      add(rank + 1, 1);
-    }
-  }
-
-  void take_mean(float* sums) const {
-    const float scale = 1 / sums[rank_ + 1];
-    for_each_vector(rank_,
-                    [&](Index i, Index n) { store(sums + i, load(sums + i, n) * scale, n); });
-  }
-
   void write(Index row, Index column, const float* values, Index size) const {
     const Tensor &out = args_.out, &gate = args_.gate;
     if (!gate.data) return write_row(out.at(row, column), out.dtype, values, size);
@@ -206,12 +199,10 @@ class Chunk {
   const Token* const tokens_;
   const Index count_;
   const int threads_;
-  const Index heads_, rank_, rope_, nope_, value_, query_stride_;
+  const Index heads_, rank_, rope_, nope_, value_;
   const Attention attention_;
-  const Partition head_groups_;
-  const Index splits_;
-  const Scratch<float> queries_;  // [token][head][query_stride_]
-  const Scratch<float> results_;  // [token][split][head][result_floats()]
+  const Index query_stride_, panels_;
+  const Scratch<float> queries_;  // [token][head][query_stride_], but in panels while attending
 };
 
 }  // namespace

@@ -9,23 +9,9 @@ namespace {
 constexpr int kSteps = 8;  // unrolled by hand, as GCC spills the tile when it unrolls
 constexpr Index kKeyBlock = 48;
 
-// The running state of kPanel heads. Each array is [row][kPanel heads].
 struct Panel {
-  float *queries, *sums, *best, *total;
-};
-
-struct Layout {
-  Index rank, width;
-
-  Index sum_rows() const { return round_up(rank, kTileRows); }
-  // An odd count of cache lines, so that a column of keys falls in every cache set.
-  Index key_stride() const { return round_up(max(width, sum_rows()), 32) + 16; }
-  Index panel_floats() const { return (width + sum_rows() + 2) * kPanel; }
-
-  Panel panel(float* start) const {
-    float* best = start + (width + sum_rows()) * kPanel;
-    return {start, start + width * kPanel, best, best + kPanel};
-  }
+  const float* queries;
+  float *sums, *best, *total;
 };
 
 // Turns scores into weights. Returns the factor that brings earlier sums to the new maximum.
@@ -87,7 +73,7 @@ __attribute__((noinline)) void sum_tile(float* sums, const float* values, Index 
 }
 
 template <int Vectors>
-void attend_block(const Layout& layout, const Panel& panel, const float* keys, Index count,
+void attend_block(const Attention& layout, const Panel& panel, const float* keys, Index count,
                   Upcoming& upcoming) {
   const Index stride = layout.key_stride();
   alignas(kCacheLine) float scores[kKeyBlock * kPanel];
@@ -107,28 +93,20 @@ void attend_block(const Layout& layout, const Panel& panel, const float* keys, I
 
 }  // namespace
 
-Index Attention::scratch_floats() const {
-  const Layout layout = {rank, width};
-  return kKeyBlock * layout.key_stride() + kMaxHeads / kPanel * layout.panel_floats();
-}
+Index Attention::scratch_floats() const { return kKeyBlock * key_stride(); }
 
-void Attention::run(float* results, const float* queries, Index query_stride, Index heads,
-                    Index sequence, Range keys, float* scratch) const {
+void Attention::run(float* results, const float* queries, Index heads, Index sequence, Range keys,
+                    float* block) const {
   const FlushDenormals flush;
-  const Layout layout = {rank, width};
-  const Index stride = layout.key_stride();
-  float *block = scratch, *panels = scratch + kKeyBlock * stride;
-  const auto panel_of = [&](Index head) {
-    return layout.panel(panels + head / kPanel * layout.panel_floats());
+  const Index stride = key_stride(), panels = ceil_div(heads, kPanel);
+  const auto panel_at = [&](Index p) {
+    float *sums = results + p * result_floats(), *best = sums + sum_rows() * kPanel;
+    return Panel{queries + p * query_floats(), sums, best, best + kPanel};
   };
 
-  fill_zero(panels, ceil_div(heads, kPanel) * layout.panel_floats());
-  for (Index head = 0; head < heads; ++head) {
-    const Panel panel = panel_of(head);
-    const Index lane = head % kPanel;
-    const float* query = queries + head * query_stride;
-    for (Index i = 0; i < width; ++i) panel.queries[i * kPanel + lane] = query[i];
-    panel.best[lane] = -kInfinity;
+  fill_zero(results, panels * result_floats());
+  for (Index p = 0; p < panels; ++p) {
+    for (int lane = 0; lane < kPanel; ++lane) panel_at(p).best[lane] = -kInfinity;
   }
 
   for (Index start = keys.start; start < keys.end(); start += kKeyBlock) {
@@ -137,7 +115,7 @@ void Attention::run(float* results, const float* queries, Index query_stride, In
     for (Index k = 0; k < round_up(count, kTileRows); ++k) {
       const Byte* row = cached_row(args, sequence, start + min(k, count - 1));
       read_row(block + k * stride, row, args.pages.dtype, width);
-      if (width < layout.sum_rows()) fill_zero(block + k * stride + width, stride - width);
+      if (width < sum_rows()) fill_zero(block + k * stride + width, stride - width);
     }
     Upcoming upcoming;
     upcoming.count = min(kKeyBlock, keys.end() - start - count);
@@ -145,19 +123,39 @@ void Attention::run(float* results, const float* queries, Index query_stride, In
     for (Index k = 0; k < upcoming.count; ++k) {
       upcoming.rows[k] = cached_row(args, sequence, start + count + k);
     }
-    for (Index head = 0; head < heads; head += kPanel) {
-      const auto attend = heads - head > kLanes ? attend_block<2> : attend_block<1>;
-      attend(layout, panel_of(head), block, count, upcoming);
+    for (Index p = 0; p < panels; ++p) {
+      const auto attend = heads - p * kPanel > kLanes ? attend_block<2> : attend_block<1>;
+      attend(*this, panel_at(p), block, count, upcoming);
     }
   }
+}
 
+void Attention::merge(float* kept, const float* later) const {
+  const Index best_at = sum_rows() * kPanel;
+  Vec old_share[2], new_share[2];
+  for (int v = 0; v < 2; ++v) {
+    const Vec before = load(kept + best_at + v * kLanes),
+              after = load(later + best_at + v * kLanes);
+    const Vec best = max(before, after);
+    old_share[v] = exp(before - best);
+    new_share[v] = exp(after - best);
+    store(kept + best_at + v * kLanes, best);
+  }
+  const auto add_row = [&](Index start) K3_INLINE_LAMBDA {
+    K3_UNROLL for (int v = 0; v < 2; ++v) {
+      const Index i = start + v * kLanes;
+      store(kept + i, fma(new_share[v], load(later + i), old_share[v] * load(kept + i)));
+    }
+  };
+  for (Index start = 0; start < best_at; start += kPanel) add_row(start);
+  add_row(best_at + kPanel);
+}
+
+void Attention::finish(float* means, Index stride, const float* result, Index heads) const {
+  const float* totals = result + (sum_rows() + 1) * kPanel;
   for (Index head = 0; head < heads; ++head) {
-    const Panel panel = panel_of(head);
-    const Index lane = head % kPanel;
-    float* result = results + head * result_floats();
-    for (Index i = 0; i < rank; ++i) result[i] = panel.sums[i * kPanel + lane];
-    result[rank] = panel.best[lane];
-    result[rank + 1] = panel.total[lane];
+    const float scale = 1 / totals[head];
+    for (Index i = 0; i < rank; ++i) means[head * stride + i] = result[i * kPanel + head] * scale;
   }
 }
 

@@ -10,19 +10,28 @@
 
 namespace k3::K3_ISA {
 
-constexpr Index kMaxHeads = round_up(48, kPanel);  // so that queries, sums and keys share L2
-
+// Heads come in panels of kPanel. A panel's queries are [width][kPanel], folded and scaled. Its
+// result is [row][kPanel]: the weighted sums, then the largest score and the sum of the weights.
 struct Attention {
   const MlaArgs& args;
   Index rank, width;  // of c, and of [c | r]
 
-  // A result is `rank` weighted sums, then the largest score and the sum of the weights.
-  Index result_floats() const { return rank + 2; }
+  Index sum_rows() const { return round_up(rank, kTileRows); }
+  Index query_floats() const { return round_up(width, kPanel) * kPanel; }
+  Index result_floats() const { return (sum_rows() + 2) * kPanel; }
+  // An odd count of cache lines, so that a column of keys falls in every cache set.
+  Index key_stride() const { return round_up(max(width, sum_rows()), 32) + 16; }
   Index scratch_floats() const;
 
-  // `queries` is [heads][query_stride], folded and scaled. `results` is [heads][result_floats()].
-  void run(float* results, const float* queries, Index query_stride, Index heads, Index sequence,
-           Range keys, float* scratch) const;
+  // For as many panels as `heads` fill.
+  void run(float* results, const float* queries, Index heads, Index sequence, Range keys,
+           float* scratch) const;
+
+  // Adds one panel's result for later keys to that so far.
+  void merge(float* kept, const float* later) const;
+
+  // One panel's weighted means, as [heads][stride].
+  void finish(float* means, Index stride, const float* result, Index heads) const;
 };
 
 inline Byte* cached_row(const MlaArgs& args, Index sequence, Index position) {

@@ -1,6 +1,8 @@
 // Shares work among the OpenMP threads that torch also uses.
 #pragma once
 
+#include <sched.h>
+
 #ifdef _OPENMP
 #include <omp.h>
 #endif
@@ -19,13 +21,28 @@ template <class Body>
 void parallel_for(Index tasks, [[maybe_unused]] int threads, Body body) {
 #ifdef _OPENMP
   if (threads > 1 && tasks > 1) {
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
+#pragma omp parallel for schedule(monotonic : dynamic) num_threads(threads)
     for (Index task = 0; task < tasks; ++task) body(task, omp_get_thread_num());
     return;
   }
 #endif
   for (Index task = 0; task < tasks; ++task) body(task, 0);
 }
+
+// Lets tasks of a `parallel_for` do one part of their work in order. A later turn must belong to a
+// later task: then whatever a task waits for is already running.
+class alignas(kCacheLine) Turns {
+ public:
+  template <class Body>
+  void take(Index turn, Body body) {
+    while (__atomic_load_n(&next_, __ATOMIC_ACQUIRE) != turn) sched_yield();
+    body();
+    __atomic_store_n(&next_, turn + 1, __ATOMIC_RELEASE);
+  }
+
+ private:
+  Index next_ = 0;
+};
 
 struct Range {
   Index start, size;

@@ -5,13 +5,15 @@ namespace {
 
 template <class Format>
 K3_INLINE void scatter_group(float* target, Index stride, const float* values) {
-  K3_UNROLL for (int i = 0; i < kGroup; ++i) {
-    target[i * stride] = values[Format::column(i / kLanes, i % kLanes)];
-  }
+  float words[kGroup];
+  K3_UNROLL for (int i = 0; i < kGroup; ++i) words[i] = values[Format::column(i)];
+  if constexpr (Format::kPaired) convert(reinterpret_cast<Bf16*>(words), words, kGroup);
+  K3_UNROLL for (int i = 0; i < Format::kWords; ++i) target[i * stride] = words[i];
 }
 
 template <class Format, class T>
 void fill_panel(const PackedTokens& x, Index panel, const TokenRows& source) {
+  constexpr Index kWords = Format::kWords;
   const Index first = panel * kPanel, count = min(kPanel, x.tokens - first);
   const T* rows[kPanel];
   for (Index t = 0; t < count; ++t) {
@@ -25,25 +27,25 @@ void fill_panel(const PackedTokens& x, Index panel, const TokenRows& source) {
   Index offsets[kPanel + kMaxBand];
   if (x.method != Method::kBlocked) {
     for (Index t = 0; t < padded; ++t) {
-      offsets[t] = x.band_at(0, (first + t) / x.band) - x.data + (first + t) % x.band * kGroup;
+      offsets[t] = x.band_at(0, (first + t) / x.band) - x.data + (first + t) % x.band * kWords;
     }
   }
 
-  for (Index column = 0; column < x.columns; column += kGroup) {
+  for (Index column = 0, word = 0; column < x.columns; column += kGroup, word += kWords) {
     float values[kPanel][kGroup];
     const Index width = min(kGroup, x.columns - column);
     if (width < kGroup) fill_zero(values[0], kPanel * kGroup);
     for (Index t = 0; t < count; ++t) convert(values[t], rows[t] + column, width);
 
     if (x.method == Method::kBlocked) {
-      const Index within = column % kBlockDepth;
-      float* target = x.panel_at(column - within, panel) + within * kPanel;
-      if (count < kPanel) fill_zero(target, kGroup * kPanel);
+      const Index within = word % kBlockDepth;
+      float* target = x.panel_at(word - within, panel) + within * kPanel;
+      if (count < kPanel) fill_zero(target, kWords * kPanel);
       for (Index t = 0; t < count; ++t) scatter_group<Format>(target + t, kPanel, values[t]);
     } else {
-      float* target = x.band_at(column, 0);
+      float* target = x.band_at(word, 0);
       for (Index t = 0; t < count; ++t) scatter_group<Format>(target + offsets[t], 1, values[t]);
-      for (Index t = count; t < padded; ++t) fill_zero(target + offsets[t], kGroup);
+      for (Index t = count; t < padded; ++t) fill_zero(target + offsets[t], kWords);
     }
   }
 }
@@ -61,18 +63,23 @@ Index streamed_band(Index tokens, bool scaled) {
 
 }  // namespace
 
-PackedTokens PackedTokens::plan(float* data, Index tokens, Index columns, Dtype weight_dtype,
-                                bool invariant) {
+PackedTokens PackedTokens::plan(float* data, Index tokens, Index columns, Dtype dtype,
+                                Dtype weight_dtype, bool invariant) {
+  // Invariant products stay in fp32, so that all AVX-512 CPUs give the same bits.
+  const bool paired =
+      kHasPairs && !invariant && dtype == Dtype::kBfloat16 && weight_dtype != Dtype::kFloat32;
+  const auto with = [&](Method method, Index band) {
+    return PackedTokens{data, tokens, columns, weight_dtype, paired, method, band};
+  };
   const bool scaled = weight_dtype == Dtype::kUint8 || weight_dtype == Dtype::kInt8;
   if (tokens <= (scaled ? 2 * kMaxBand : kMaxStreamedTokens)) {
-    return {data, tokens, columns, weight_dtype, Method::kStreamed, streamed_band(tokens, scaled)};
+    return with(Method::kStreamed, streamed_band(tokens, scaled));
   }
-  if (invariant) return {data, tokens, columns, weight_dtype, Method::kBuffered, kBufferedBand};
-  return {data, tokens, columns, weight_dtype, Method::kBlocked, kPanel};
+  return invariant ? with(Method::kBuffered, kBufferedBand) : with(Method::kBlocked, kPanel);
 }
 
 void PackedTokens::fill(Index panel, const TokenRows& source) const {
-  with_format(weight_dtype, [&](auto format) {
+  with_format(weight_dtype, paired, [&](auto format) {
     with_type(source.dtype, [&](auto type) {
       fill_panel<decltype(format), decltype(type)>(*this, panel, source);
     });

@@ -1,6 +1,6 @@
 // One thread's share of x · weightᵀ, from which linear, the experts and MLA are built.
 //
-// Only the activations are rearranged: widened to fp32, and put in the order in which the weights
+// Only the activations are rearranged: made into words of the kind and order in which the weights
 // decode. A few tokens are *streamed* past the weights. Many go through a *blocked* product, or a
 // slower *buffered* one that sums in the streamed order. Given the order, a token's result depends
 // on no other token and on no division of the work.
@@ -31,18 +31,20 @@ struct TokenRows {
 enum class Method { kStreamed, kBuffered, kBlocked };
 
 // Up to kMaxTokens activations, arranged for one method and for weights of one dtype.
-//   streamed, buffered: [band][group][token of the band][kGroup]
-//   blocked:            [block of kBlockDepth columns][panel][column][kPanel tokens]
+//   streamed, buffered: [band][group][token of the band][word of the group]
+//   blocked:            [block of kBlockDepth words][panel][word][kPanel tokens]
 struct PackedTokens {
   float* data;
   Index tokens, columns;
   Dtype weight_dtype;
+  bool paired;
   Method method;
   Index band;  // the tokens that share a tile
 
-  // An invariant product gives a token the same bits however many others there are.
-  static PackedTokens plan(float* data, Index tokens, Index columns, Dtype weight_dtype,
-                           bool invariant);
+  // `dtype` is the model's activations'. An invariant product gives a token the same bits however
+  // many others there are.
+  static PackedTokens plan(float* data, Index tokens, Index columns, Dtype dtype,
+                           Dtype weight_dtype, bool invariant);
 
   // A size that is enough for any count of tokens up to this one.
   static Index capacity(Index tokens, Index columns) {
@@ -52,15 +54,14 @@ struct PackedTokens {
   Index groups() const { return ceil_div(columns, kGroup); }
   Index bands() const { return ceil_div(tokens, band); }
   Index panels() const { return ceil_div(tokens, kPanel); }
-  Index size() const { return bands() * band * groups() * kGroup; }
+  Index words() const { return groups() * (paired ? kGroup / 2 : kGroup); }  // of one token
+  Index size() const { return bands() * band * words(); }
 
-  float* band_at(Index column, Index index) const {
-    return data + (index * groups() * kGroup + column) * band;
-  }
+  float* band_at(Index word, Index index) const { return data + (index * words() + word) * band; }
 
-  Index depth_from(Index column) const { return min(kBlockDepth, groups() * kGroup - column); }
-  float* panel_at(Index column, Index panel) const {
-    return data + (column * panels() + panel * depth_from(column)) * kPanel;
+  Index depth_from(Index word) const { return min(kBlockDepth, words() - word); }
+  float* panel_at(Index word, Index panel) const {
+    return data + (word * panels() + panel * depth_from(word)) * kPanel;
   }
 
   // Threads may fill different panels at once.

@@ -8,7 +8,7 @@
 namespace k3::K3_ISA {
 namespace {
 
-constexpr int kRows = kTileRows / 2;
+constexpr int kRows = kTileRows / 2, kParts = kGroup / kLanes;
 constexpr Index kTiles = kBufferRows / kRows;
 
 // `upcoming` is this tile's share of the next band, which is fetched along the way.
@@ -45,7 +45,7 @@ __attribute__((noinline)) void add_tile(float* sums, const float* weights, const
 template <class Format>
 void add_rows(float* sums, float* block, const PackedTokens& x, const Matrix& weight, Range rows,
               Range later) {
-  const Index bands = x.bands(), width = x.groups() * kGroup, tiles = ceil_div(rows.size, kRows);
+  const Index bands = x.bands(), width = x.words(), tiles = ceil_div(rows.size, kRows);
   for (Index column = 0; column < width; column += kBufferDepth) {
     const Index depth = min(kBufferDepth, width - column);
     decode_block<Format, kRows>(block, weight, rows, {column, depth}, x.columns);
@@ -77,7 +77,7 @@ void multiply_buffered(Product& out, const PackedTokens& x, const Matrix& weight
   const auto rows_from = [&](Index row) { return Range{row, min(kBufferRows, rows.end() - row)}; };
   for (Range some = rows_from(rows.start); some.size > 0; some = rows_from(some.end())) {
     fill_zero(scratch.sums, x.bands() * kBufferedBand * kBufferRows * kLanes);
-    with_format(x.weight_dtype, [&](auto format) {
+    with_format(x.weight_dtype, /*paired=*/false, [&](auto format) {
       add_rows<decltype(format)>(scratch.sums, scratch.weights, x, weight, some,
                                  rows_from(some.end()));
     });

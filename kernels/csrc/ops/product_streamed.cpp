@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kMinStreams = 4, kMaxStreams = kRowUnit;
 constexpr Index kChunkFloats = 5376;  // two thirds of a 32 KB L1 cache
-constexpr Index kPrefetchBytes = 768;
+constexpr Index kPrefetchBytes = 1280;
 
 // As many rows as leave registers for decoding.
 template <class Format>
@@ -49,7 +49,7 @@ K3_INLINE void add_tile(Sums* sums, int first_stream, const Stream* streams, Ran
     K3_UNROLL for (int t = 0; t < Tokens; ++t) tile[r][t] = sums[t][first_stream + r];
   }
 
-  for (Index group = groups.start; group < groups.end(); ++group, x += Tokens * kGroup) {
+  for (Index group = groups.start; group < groups.end(); ++group, x += Tokens * Format::kWords) {
     K3_UNROLL for (int r = 0; r < Rows; ++r) {
       K3_UNROLL for (Index line = 0; line < Format::kGroupBytes; line += kCacheLine) {
         if constexpr (takes_turns(Tokens)) {
@@ -64,19 +64,19 @@ K3_INLINE void add_tile(Sums* sums, int first_stream, const Stream* streams, Ran
     // Where a group's parts share their decoding, it pays to finish one row at a time.
     constexpr int kTogether = Format::kSharesDecoding && kRegisters == 16 ? 1 : Rows;
     K3_UNROLL for (int first = 0; first < Rows; first += kTogether) {
-      K3_UNROLL for (int part = 0; part < kParts; ++part) {
+      K3_UNROLL for (int part = 0; part < Format::kParts; ++part) {
         Vec weights[kTogether];
         K3_UNROLL for (int r = 0; r < kTogether; ++r) {
           weights[r] = Format::decode(rows[first + r], group, part);
         }
         K3_UNROLL for (int t = 0; t < Tokens; ++t) {
-          const float* source = x + t * kGroup + part * kLanes;
+          const float* source = x + t * Format::kWords + part * kLanes;
           if constexpr (kTogether == 1 && Tokens > 1) {
             add_product_from(tile[first][t], weights[0], source);
           } else {
             const Vec inputs = load(source);
             K3_UNROLL for (int r = 0; r < kTogether; ++r) {
-              add_product(tile[first + r][t], weights[r], inputs);
+              add_product<Format::kPaired>(tile[first + r][t], weights[r], inputs);
             }
           }
         }
@@ -122,11 +122,12 @@ void multiply_as(Product& out, const PackedTokens& x, const Matrix& weight, Rang
   constexpr decltype(&add_chunk<Format, 1>) kByBand[kMaxBand] = {
       add_chunk<Format, 1>, add_chunk<Format, 2>, add_chunk<Format, 3>,
       add_chunk<Format, 4>, add_chunk<Format, 5>, add_chunk<Format, 6>};
+  constexpr Index kWords = Format::kWords;
   const auto add = kByBand[x.band - 1];
   const int count = takes_turns(x.tokens) ? kMaxStreams : kMinStreams;
   const Index run = ceil_div(rows.size, count), groups = whole_groups<Format>(x.columns);
-  const Index bands = x.bands(), band_floats = x.groups() * kGroup * x.band;
-  const Index limit = takes_turns(x.tokens) ? kChunkFloats / kGroup / (bands * x.band) : x.groups();
+  const Index bands = x.bands(), band_floats = x.words() * x.band;
+  const Index limit = takes_turns(x.tokens) ? kChunkFloats / kWords / (bands * x.band) : x.groups();
   const Index chunk = groups ? ceil_div(groups, ceil_div(groups, limit)) : 0;
 
   for (Index step = 0; step < run; ++step) {
@@ -144,14 +145,14 @@ void multiply_as(Product& out, const PackedTokens& x, const Matrix& weight, Rang
     for (Index group = 0; group < groups; group += chunk) {
       const Range part = {group, min(chunk, groups - group)};
       if (takes_turns(x.tokens)) look_ahead<Format>(streams, part);
-      add(sums, streams, {part, x.band_at(group * kGroup, 0), bands, band_floats});
+      add(sums, streams, {part, x.band_at(group * kWords, 0), bands, band_floats});
     }
     if (groups < x.groups()) {
       Remainder<Format> remainders[kMaxStreams];
       for (int s = 0; s < count; ++s) {
         streams[s] = {remainders[s].copy(streams[s].row, x.columns), remainders[s].values};
       }
-      add(sums, streams, {{0, 1}, x.band_at(groups * kGroup, 0), bands, band_floats});
+      add(sums, streams, {{0, 1}, x.band_at(groups * kWords, 0), bands, band_floats});
     }
 
     for (Index t = 0; t < x.tokens; ++t) {
@@ -166,7 +167,7 @@ void multiply_as(Product& out, const PackedTokens& x, const Matrix& weight, Rang
 }  // namespace
 
 void multiply_streamed(Product& out, const PackedTokens& x, const Matrix& weight, Range rows) {
-  with_format(x.weight_dtype,
+  with_format(x.weight_dtype, x.paired,
               [&](auto format) { multiply_as<decltype(format)>(out, x, weight, rows); });
 }
 

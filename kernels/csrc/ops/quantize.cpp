@@ -6,6 +6,8 @@
 namespace k3::K3_ISA {
 namespace {
 
+constexpr int kParts = Int8Format::kParts;
+
 using Integers = std::int32_t __attribute__((vector_size(sizeof(Vec))));
 using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
 

@@ -12,7 +12,7 @@
 
 #include "simd/mxfp4.h"
 
-namespace k3::avx512 {
+namespace k3::K3_ISA {
 
 constexpr int kLanes = 16;
 constexpr int kRegisters = 32;
@@ -41,4 +41,4 @@ K3_INLINE Vec decode_mxfp4(const Byte* group, Byte scale, int part) {
 
 constexpr int mxfp4_column(int part, int lane) { return 2 * lane + part; }
 
-}  // namespace k3::avx512
+}  // namespace k3::K3_ISA

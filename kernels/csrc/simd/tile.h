@@ -9,7 +9,7 @@ constexpr int kTileRows = kRegisters * 3 / 8;
 constexpr int kPanel = 2 * kLanes;
 
 // A block of a matrix product, held in registers and built up from outer products.
-template <int Rows, int Vectors>
+template <int Rows, int Vectors, bool Paired = false>
 struct Tile {
   Vec sums[Rows][Vectors] = {};
 
@@ -18,8 +18,8 @@ struct Tile {
     Vec parts[Vectors];
     K3_UNROLL for (int v = 0; v < Vectors; ++v) parts[v] = load(row + v * kLanes);
     K3_UNROLL for (int r = 0; r < Rows; ++r) {
-      const Vec factor = splat(column[r * stride]);
-      K3_UNROLL for (int v = 0; v < Vectors; ++v) add_product(sums[r][v], factor, parts[v]);
+      const Vec factor = splat_bits(column + r * stride);
+      K3_UNROLL for (int v = 0; v < Vectors; ++v) add_product<Paired>(sums[r][v], factor, parts[v]);
     }
   }
 

@@ -23,6 +23,13 @@ using Bits = std::uint32_t __attribute__((vector_size(sizeof(Vec))));
 using Quad = float __attribute__((vector_size(16)));
 enum class Bf16 : std::uint16_t {};
 
+#ifdef K3_HAS_PAIRS
+constexpr bool kHasPairs = true;
+#else
+constexpr bool kHasPairs = false;
+void add_pair_products(Vec& total, Vec a, Vec b);  // named only in branches that are discarded
+#endif
+
 constexpr Index kCacheLine = 64;
 constexpr float kInfinity = __builtin_inff();
 
@@ -34,9 +41,18 @@ constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 // Subtracting zero, unlike adding it, changes no value, so this is a bare broadcast.
 K3_INLINE Vec splat(float x) { return x - Vec{}; }
 
+// The same for a word that may be a pair, whose bits no arithmetic may touch.
+K3_INLINE Vec splat_bits(const float* source) {
+  std::uint32_t word;
+  __builtin_memcpy(&word, source, sizeof word);
+  return Vec(word + Bits{});
+}
+
 // total += a · b, for tiles that use nearly every register. Left to itself on x86, GCC moves such
 // sums between registers and loads an operand anew for each use, which costs up to a fifth.
+template <bool Paired = false>
 K3_INLINE void add_product(Vec& total, Vec a, Vec b) {
+  if constexpr (Paired) return add_pair_products(total, a, b);
 #ifdef __FMA__
   asm("vfmadd231ps %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
 #else

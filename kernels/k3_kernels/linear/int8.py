@@ -5,7 +5,8 @@
     value = round(w / scale)                             ties to even, within -128 to 127
 
 The signed scale puts all 256 codes to use, and keeps a bf16 peak exact. Activations are not
-quantised, and value · scale is exact in fp32. These functions are the plain-torch reference.
+quantised. value · scale is exact in fp32, and rounded where a kernel multiplies in bf16. These
+functions are the plain-torch reference.
 """
 
 from typing import NamedTuple
