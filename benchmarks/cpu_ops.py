@@ -3,7 +3,7 @@
     python benchmarks/cpu_ops.py [--threads N] [--no-torch] [--deterministic] [linear experts ...]
 
 A row's roofline is the time that its bytes take at the measured read bandwidth, or its arithmetic
-at the measured fp32 FMA peak, whichever is longer. Every figure is the best of several calls.
+at the measured peak, whichever is longer. Every figure is the best of several calls.
 """
 
 import argparse
@@ -183,6 +183,7 @@ CASES = {
     "rms_norm": rms_norm_cases,
     "activate": activate_cases,
 }
+PRODUCTS = ("linear", "int8", "experts")
 
 
 def torch_linear(x: Tensor, weight: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
@@ -215,14 +216,14 @@ def main() -> None:
     if options.deterministic:
         ours = deterministic(ours)
     peer = replace(load_kernels("reference", CPU), linear=torch_linear)
-    bandwidth, peak = Limits.measure()
-    print(f"{ours.description}: reads {bandwidth / 1e9:.1f} GB/s, peak {peak / 1e9:.0f} GFLOP/s\n")
+    limits = Limits.measure()
+    print(f"{ours.description}: {limits}\n")
     print(f"{'':36}{'ms':>10}{'GB/s':>8}{'GFLOP/s':>9}{'roofline':>10}{'torch ms':>10}{'gain':>8}")
 
     for op in options.ops or CASES:
         for case in CASES[op]():
             seconds = best_seconds(partial(case.run, ours))
-            roofline = max(case.bytes_moved / bandwidth, case.flops / peak)
+            roofline = limits.seconds(case.bytes_moved, case.flops, bf16=op in PRODUCTS)
             row = (
                 f"{op:9}{case.label:27}{seconds * 1e3:10.2f}{case.bytes_moved / seconds / 1e9:8.1f}"
                 f"{case.flops / seconds / 1e9:9.0f}{roofline / seconds:10.0%}"

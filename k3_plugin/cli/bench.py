@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--threads", type=count, help="for every engine (default: the usable cores)"
     )
-    parser.add_argument("--repeats", type=count, default=3, help="of which the median counts")
+    parser.add_argument("--repeats", type=count, default=3, help="rounds; the median counts")
     parser.add_argument("--memory", help="hold the rest of RAM, so that experts come from disk")
     parser.add_argument(
         "--llama-cpp", type=Path, metavar="FOLDER", help="holds llama-bench and its kin"

@@ -6,6 +6,7 @@ from benchmarks.make_slice import slice_config
 from k3_plugin.cli.tools.bench.cases import SPEED_CASES
 from k3_plugin.cli.tools.bench.limits import Limits
 from k3_plugin.cli.tools.bench.report import lines
+from k3_plugin.cli.tools.bench.rounds import Rounds
 from k3_plugin.model.config import K3Config
 from tests import checkpoints
 from tests.checkpoints import WIDE
@@ -16,11 +17,18 @@ SLICE = K3Config.from_dict(slice_config(experts=32))
 
 def test_the_limits_follow_from_the_slices_known_costs():
     """A token reads 6.64 GB, and takes 8.9 GFLOP with the head that a prefill skips."""
-    limits = Limits(read_bytes_per_second=26e9, flops_per_second=150e9)
+    limits = Limits(26e9, flops_per_second=150e9, bf16_flops_per_second=300e9)
     decode, prefill = (SPEED_CASES[name] for name in ("decode", "prefill-256"))
     assert limits.tokens_per_second(SLICE, decode) == pytest.approx(26 / 6.64, rel=0.005)
-    assert limits.tokens_per_second(SLICE, prefill) == pytest.approx(150 / 8.9, rel=0.02)
+    assert limits.tokens_per_second(SLICE, prefill) == pytest.approx(300 / 8.9, rel=0.02)
     assert limits.mla_seconds(SLICE, 1000) == pytest.approx(1000 * 96 * (576 + 512) * 2 / 150e9)
+
+
+def test_a_machine_that_drifts_between_rounds_leaves_the_ratio_alone():
+    machine = iter([10, 10, 40, 40, 20, 30])
+    rounds = Rounds({"peer": lambda: next(machine), "ours": lambda: 2 * next(machine)}, 3)
+    assert rounds.samples == {"peer": [10, 40, 20], "ours": [20, 80, 60]}
+    assert rounds.ratios("ours") == {"peer": {"median": 2, "least": 2, "most": 3}}
 
 
 @pytest.mark.vllm
@@ -34,6 +42,9 @@ def test_a_report_from_both_hosts(k3, tmp_path):
     assert list(report["engines"]) == ["vllm int8", "sglang int8"]
     for result in report["engines"].values():
         assert list(result["tokens_per_second"]) == cases[:3]
+        assert {case: list(rivals) for case, rivals in result["ratios"].items()} == {
+            case: ["limit"] for case in cases[:3]
+        }
         assert result["kernels"].endswith("1 thread), int8 projections")
     exact, int8 = (
         report["divergence"][f"k3-plugin {mode}"]["median"] for mode in ("exact", "int8")

@@ -13,9 +13,10 @@ class Case(NamedTuple):
     def tokens_a_pass(self) -> int:
         return self.prompt_tokens or self.sequences
 
-    def repeats(self, wanted: int) -> int:
-        """A long prefill takes minutes, and is already the mean of many chunks."""
-        return 1 if self.prompt_tokens > 1024 else wanted
+    @property
+    def is_long(self) -> bool:
+        """It takes minutes, and is already the mean of many chunks, so it runs once."""
+        return self.prompt_tokens > 1024
 
 
 SPEED_CASES = {

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from statistics import median
 from typing import Any, NamedTuple
 
 import httpx
@@ -44,9 +43,8 @@ class Engine:
     def prompt(self, tokens: int) -> list[int]:
         return self._rng.choices(range(self._vocab_size // 2), k=tokens)
 
-    def tokens_per_second(self, case: Case, repeats: int) -> float:
-        measure = self._prefill if case.prompt_tokens else self._decode
-        return median(measure(case) for _ in range(case.repeats(repeats)))
+    def tokens_per_second(self, case: Case) -> float:
+        return self._prefill(case) if case.prompt_tokens else self._decode(case)
 
     def generate(self, prompt: Sequence[int], tokens: int) -> Timeline:
         path, body = self._request(prompt, tokens)

@@ -3,9 +3,10 @@
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -21,18 +22,26 @@ _UNCACHED_BYTES = 2**30
 class Limits(NamedTuple):
     read_bytes_per_second: float
     flops_per_second: float  # fp32 multiply-adds, counted as two
+    bf16_flops_per_second: float  # more, where the kernels use bf16 dot products
 
     @classmethod
     def measure(cls) -> "Limits":
         """On torch's threads."""
         rows = torch.ones(256, _UNCACHED_BYTES // 1024 + 1000)
         reading = _best_seconds(partial(launch, "read_limit", torch.empty(len(rows)), rows))
-        done = torch.empty(64 * torch.get_num_threads())
-        multiplying = _best_seconds(partial(launch, "fma_limit", done, 2**24, 1.0))
-        return cls(rows.nbytes / reading, 2 * float(done.sum()) / multiplying)
+        return cls(rows.nbytes / reading, _peak_flops(bf16=False), _peak_flops(bf16=True))
 
-    def seconds(self, size: float, flops: float) -> float:
-        return max(size / self.read_bytes_per_second, flops / self.flops_per_second)
+    @classmethod
+    def typical(cls, measured: Sequence["Limits"]) -> "Limits":
+        return cls(*map(median, zip(*measured, strict=True)))
+
+    def __str__(self) -> str:
+        read, fp32, bf16 = (limit / 1e9 for limit in self)
+        return f"{read:.1f} GB/s read, {fp32:.0f} GFLOP/s in fp32 and {bf16:.0f} in bf16"
+
+    def seconds(self, size: float, flops: float, *, bf16: bool = False) -> float:
+        peak = self.bf16_flops_per_second if bf16 else self.flops_per_second
+        return max(size / self.read_bytes_per_second, flops / peak)
 
     def tokens_per_second(self, config: K3Config, case: Case) -> float:
         """For the weights as released, each read once a pass. Attention is left out."""
@@ -49,7 +58,7 @@ class Limits(NamedTuple):
             elif name != "embed_tokens.weight":
                 size += stored
                 flops += 2 * values * (case.sequences if name == "lm_head.weight" else tokens)
-        return tokens / self.seconds(size, flops)
+        return tokens / self.seconds(size, flops, bf16=True)
 
     def mla_seconds(self, config: K3Config, context: int) -> float:
         """One decode step's attention, over every MLA layer."""
@@ -71,6 +80,12 @@ def disk_bytes_per_second(path: Path) -> float:
 def drop_from_memory(path: Path) -> None:
     with path.open("rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _peak_flops(bf16: bool) -> float:
+    done = torch.empty(64 * torch.get_num_threads())
+    seconds = _best_seconds(partial(launch, "fma_limit", done, 2**24, 1.0, bf16))
+    return 2 * float(done.sum()) / seconds
 
 
 def _best_seconds(call: Callable[[], object]) -> float:

@@ -6,7 +6,6 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 from torch import Tensor
@@ -21,31 +20,18 @@ class Llama:
     gguf: Path
     threads: int
 
-    def tokens_per_second(self, case: Case, repeats: int) -> float:
+    def tokens_per_second(self, case: Case) -> float:
         if case.sequences > 1:
-            batches = ",".join([str(case.sequences)] * repeats)
-            flags = [
-                "-c",
-                4096,
-                "-npp",
-                1,
-                "-ntg",
-                STEPS,
-                "-npl",
-                batches,
-                "--output-format",
-                "jsonl",
-            ]
-            output = self._run("llama-batched-bench", *flags)
-            return median(map(float, re.findall(r'"speed_tg": ([\d.]+)', output)))
+            sizes = ["-c", 4096, "-npp", 1, "-ntg", STEPS, "-npl", case.sequences]
+            output = self._run("llama-batched-bench", *sizes, "--output-format", "jsonl")
+            (speed,) = re.findall(r'"speed_tg": ([\d.]+)', output)
+            return float(speed)
         sizes = ["-p", case.prompt_tokens, "-n", 0 if case.prompt_tokens else STEPS]
         # Its warm-up is the whole case once more, which a long prefill can do without.
-        warm_up = ["--no-warmup"] if case.repeats(2) == 1 else []
-        output = self._run(
-            "llama-bench", *sizes, *warm_up, "-r", case.repeats(repeats), "-o", "jsonl"
-        )
+        warm_up = ["--no-warmup"] if case.is_long else []
+        output = self._run("llama-bench", *sizes, *warm_up, "-r", 1, "-o", "jsonl")
         (line,) = re.findall(r"^\{.*", output, re.MULTILINE)
-        return median(json.loads(line)["samples_ts"])
+        return float(json.loads(line)["avg_ts"])
 
     def divergence(self, prompt: list[int], exact: Tensor) -> dict[str, float]:
         """`exact` are the log-probabilities after each token of `divergence.SCORED`."""

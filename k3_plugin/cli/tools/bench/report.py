@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from k3_plugin.cli.tools.bench.limits import Limits
+from k3_plugin.cli.tools.bench.rounds import LIMIT
 from k3_plugin.cli.tools.reporting.text import readable_size, table
 
 PEER = "llama.cpp"
@@ -11,24 +13,17 @@ PEER = "llama.cpp"
 
 def lines(report: Mapping[str, Any]) -> Iterator[str]:
     machine, engines = report["machine"], report["engines"]
-    yield (
-        f"{machine['cpu']}, {machine['kernels']}: {machine['read_bytes_per_second'] / 1e9:.1f} "
-        f"GB/s read, {machine['flops_per_second'] / 1e9:.0f} GFLOP/s"
-    )
+    limits = Limits(*(machine[field] for field in Limits._fields))
+    yield f"{machine['cpu']}, {machine['kernels']}: {limits}"
     if "memory_bytes" in machine:
         disk = machine["disk_bytes_per_second"] / 1e9
         yield f"{readable_size(machine['memory_bytes'])} of memory, and a disk of {disk:.2f} GB/s"
 
     if cases := list(report["limit"]):
-        speeds = _speeds(report)
-
-        def cell(speed: float, case: str) -> str:
-            return f"{speed:.2f}" + (
-                f" ({speed / speeds[PEER][case]:.2f}x)" if PEER in speeds else ""
-            )
-
-        rows = [[name, *(cell(row[case], case) for case in cases)] for name, row in speeds.items()]
+        rows = [[name, *(f"{row[c]:.2f}" for c in cases)] for name, row in _speeds(report).items()]
         yield "\n" + table([["tokens/s", *cases], *rows]) + "\n"
+        if rows := list(_ratio_rows(engines, cases)):
+            yield table([["ratio in a round: median (range)", *cases], *rows]) + "\n"
 
     for name, result in engines.items():
         if "start_seconds" in result:
@@ -42,9 +37,13 @@ def lines(report: Mapping[str, Any]) -> Iterator[str]:
         if long := result.get("long_context"):
             steps = ", ".join(f"{s * 1000:.0f} ms at {n}" for n, s in long["step_seconds"].items())
             yield (
-                f"{name}: a step takes {steps}, so MLA is at {long['mla_share_of_roofline']:.0%} "
-                f"of its roofline. Memory grew {long['memory_growth_bytes'] / 1e6:.0f} MB, for "
-                f"{long['mla_cache_bytes'] / 1e6:.0f} MB of pages"
+                f"{name}: a step takes {steps}, and {long['added_seconds'] * 1000:.1f} ms more "
+                f"within a round, so MLA is at {long['mla_share_of_roofline']:.0%} of its roofline"
+            )
+            yield (
+                f"{name}: the long request added {long['memory_growth_bytes'] / 1e6:.0f} MB, with "
+                f"{long['mla_cache_bytes'] / 1e6:.0f} MB of pages, and a short one "
+                f"{long['short_memory_growth_bytes'] / 1e6:.0f} MB"
             )
     for name, nats in report.get("divergence", {}).items():
         yield f"{name}: KL from fp32, mean {nats['mean']:.5f}, median {nats['median']:.5f}"
@@ -54,7 +53,7 @@ def plot(report: Mapping[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     speeds, cases = _speeds(report), list(report["limit"])
-    limit = speeds.pop("limit")
+    limit = speeds.pop(LIMIT)
     figure = Figure((2.3 * len(cases) + 1.6, 0.3 * len(speeds) + 1.2), layout="constrained")
     colours = ["#9aa3ad" if name.startswith(PEER) else "#2f6fc1" for name in speeds]
     panels = figure.subplots(1, len(cases), sharey=True, squeeze=False)[0]
@@ -69,6 +68,14 @@ def plot(report: Mapping[str, Any], path: Path) -> None:
     figure.savefig(path)
 
 
+def _ratio_rows(engines: Mapping[str, Any], cases: list[str]) -> Iterator[list[str]]:
+    cell = "{median:.2f} ({least:.2f}-{most:.2f})".format_map
+    for name, result in engines.items():
+        ratios = result.get("ratios", {})
+        for rival in ratios.get(cases[0], ()):
+            yield [f"{name} / {rival}", *(cell(ratios[case][rival]) for case in cases)]
+
+
 def _speeds(report: Mapping[str, Any]) -> dict[str, Mapping[str, float]]:
     rows = {name: result["tokens_per_second"] for name, result in report["engines"].items()}
-    return rows | {"limit": report["limit"]}
+    return rows | {LIMIT: report["limit"]}

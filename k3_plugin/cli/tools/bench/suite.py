@@ -4,11 +4,14 @@ import mmap
 import re
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import psutil
@@ -20,6 +23,7 @@ from k3_plugin.cli.tools.bench.cases import SPEED_CASES, STEPS, Case
 from k3_plugin.cli.tools.bench.engine import Engine
 from k3_plugin.cli.tools.bench.limits import Limits, disk_bytes_per_second, drop_from_memory
 from k3_plugin.cli.tools.bench.llama import Llama
+from k3_plugin.cli.tools.bench.rounds import LIMIT, Rounds
 from k3_plugin.cli.tools.probing.launch import launch
 from k3_plugin.cli.tools.reporting.text import progress
 from k3_plugin.errors import K3Error
@@ -28,6 +32,8 @@ from k3_plugin.model.config import K3Config
 from k3_plugin.selection import choose_kernels
 
 Report = dict[str, Any]
+Timer = Callable[[Case], float]  # runs a case once, and gives its tokens a second
+Samples = dict[tuple[str, str], list[float]]  # every speed of an engine in a case
 
 
 @dataclass(frozen=True)
@@ -47,29 +53,42 @@ class Suite:
         raw = read_json(self.model / "config.json")
         config = K3Config.from_dict(raw)
         self._check_context(raw.get("text_config", raw).get("max_position_embeddings"))
-        limits = Limits.measure()
-        machine = {"cpu": _processor(), "kernels": kernels.description, **limits._asdict()}
-        report: Report = {
-            "machine": machine,
-            "limit": {n: limits.tokens_per_second(config, c) for n, c in self._speed_cases.items()},
-            "engines": {},
-        }
+        readings = [Limits.measure()]
+        machine: Report = {"cpu": _processor(), "kernels": kernels.description}
         if self.memory:
             machine["memory_bytes"] = self.memory
             machine["disk_bytes_per_second"] = disk_bytes_per_second(self._weight_files()[0])
 
-        jobs: dict[str, Callable[[], Report]] = {
-            name: partial(self._time_peer, peer) for name, peer in self.peers.items()
-        }
-        for host in self.hosts:
-            for mode in self.modes:
-                name = host.name if mode == "exact" else f"{host.name} {mode}"
-                jobs[name] = partial(self._time_host, host, mode, config, limits)
+        def limit(case: Case) -> float:
+            readings.append(Limits.measure())
+            return readings[-1].tokens_per_second(config, case)
+
+        rivals = {name: peer.tokens_per_second for name, peer in self.peers.items()}
+        samples: Samples = defaultdict(list)
+        jobs: dict[str, Callable[[], Report]] = {}
+        if self.memory:  # engines would evict each other's weights, so each runs alone
+            jobs = {name: partial(self._time_alone, name, rivals[name], samples) for name in rivals}
+        for host, mode in product(self.hosts, self.modes):
+            name = host.name if mode == "exact" else f"{host.name} {mode}"
+            beside = {} if self.memory else {**rivals, LIMIT: limit}
+            jobs[name] = partial(self._time_host, name, host, mode, config, beside, samples)
+
+        engines: Report = {name: {} for name in self.peers}
         with _holding_all_but(self.memory):
             for name, job in progress(jobs.items(), "engines", len(jobs)):
-                for path in self._weight_files() if self.memory else ():
+                # How a file first comes into memory decides the size of its pages.
+                for path in self._weight_files():
                     drop_from_memory(path)
-                report["engines"][name] = job()
+                engines[name] = job()
+        for name, result in engines.items():
+            result["tokens_per_second"] = {n: median(samples[name, n]) for n in self._speed_cases}
+
+        limits = Limits.typical(readings)
+        report: Report = {
+            "machine": machine | limits._asdict(),
+            "limit": {n: limits.tokens_per_second(config, c) for n, c in self._speed_cases.items()},
+            "engines": engines,
+        }
         if "divergence" in self.cases:
             report["divergence"] = self._divergences(config)
         return report
@@ -92,12 +111,29 @@ class Suite:
         shards = sorted(self.model.glob("*.safetensors"), key=lambda path: -path.stat().st_size)
         return [*shards, *(peer.gguf for peer in self.peers.values())]
 
-    def _time_peer(self, peer: Llama) -> Report:
-        cases = self._speed_cases.items()
-        return {"tokens_per_second": {n: peer.tokens_per_second(c, self.repeats) for n, c in cases}}
+    def _race(self, timers: Mapping[str, Timer], case_name: str, samples: Samples) -> Rounds:
+        case = SPEED_CASES[case_name]
+        contenders = {name: partial(timer, case) for name, timer in timers.items()}
+        rounds = Rounds(contenders, 1 if case.is_long else self.repeats)
+        for name, speeds in rounds.samples.items():
+            samples[name, case_name] += speeds
+        return rounds
 
-    def _time_host(self, host: Path, mode: str, config: K3Config, limits: Limits) -> Report:
-        result: Report = {"tokens_per_second": {}}
+    def _time_alone(self, name: str, timer: Timer, samples: Samples) -> Report:
+        for case in self._speed_cases:
+            self._race({name: timer}, case, samples)
+        return {}
+
+    def _time_host(
+        self,
+        name: str,
+        host: Path,
+        mode: str,
+        config: K3Config,
+        rivals: Mapping[str, Timer],
+        samples: Samples,
+    ) -> Report:
+        result: Report = {}
         if self._speed_cases or "start" in self.cases:
             started = time.perf_counter()
             with self._serving(host, mode, config) as engine:
@@ -105,26 +141,31 @@ class Suite:
                     "kernels": engine.kernels(),
                     "start_seconds": time.perf_counter() - started,
                 }
-                with engine.sampling_memory() as samples:
+                with engine.sampling_memory() as memory:
                     # This brings the weights into memory.
                     first = engine.generate(engine.prompt(32 if self._speed_cases else 1), 1)
                 result["first_token_seconds"] = first.arrivals[0] - first.sent
-                for name, case in self._speed_cases.items():
+
+                def timer(case: Case) -> float:
+                    if self.peers and not self.memory:  # a peer's turn may have evicted weights
+                        engine.generate(engine.prompt(32), 1)
+                    return engine.tokens_per_second(case)
+
+                for case in self._speed_cases:
                     read, start = psutil.disk_io_counters(), time.perf_counter()
-                    result["tokens_per_second"][name] = engine.tokens_per_second(case, self.repeats)
+                    rounds = self._race({**rivals, name: timer}, case, samples)
+                    result.setdefault("ratios", {})[case] = rounds.ratios(name)
                     if self.memory and read:
                         paged = psutil.disk_io_counters().read_bytes - read.read_bytes
                         rates = result.setdefault("disk_bytes_per_second", {})
-                        rates[name] = paged / (time.perf_counter() - start)
-                result["private_bytes"] = max(*samples, engine.private_bytes())
+                        rates[case] = paged / (time.perf_counter() - start)
+                result["private_bytes"] = max(*memory, engine.private_bytes())
         if "long-context" in self.cases and mode == "exact":
             with (
                 tempfile.TemporaryDirectory() as cache,
                 self._serving(host, mode, config, cache) as engine,
             ):
-                result["long_context"] = long_context.measure(
-                    engine, self.model, Path(cache), limits
-                )
+                result["long_context"] = long_context.measure(engine, self.model, Path(cache))
         return result
 
     @contextmanager
