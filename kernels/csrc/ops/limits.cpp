@@ -7,7 +7,7 @@ namespace k3::K3_ISA {
 namespace {
 
 // A core keeps more reads in flight when it follows several streams.
-constexpr int kStreams = 4;
+constexpr int kStreams = 8;
 constexpr Index kPrefetchBytes = 1024;
 
 template <bool Paired>
@@ -38,7 +38,7 @@ void read_limit(const ReadLimitArgs& args, int threads) {
     for (Index line = 0; line < run; line += kLine) {
       K3_UNROLL for (int s = 0; s < kStreams; ++s) {
         const float* source = x + s * run + line;
-        prefetch(source, kPrefetchBytes);
+        prefetch_to_l2(source, kPrefetchBytes);
         K3_UNROLL for (int i = 0; i < kLine; i += kLanes) totals[s] += load(source + i);
       }
     }

@@ -7,14 +7,16 @@
 namespace k3::K3_ISA {
 namespace {
 
-constexpr int kMinStreams = 4, kMaxStreams = kRowUnit;
+constexpr int kMinStreams = kRegisters == 32 ? 6 : 4, kMaxStreams = kRowUnit;
 constexpr Index kChunkFloats = 5376;  // two thirds of a 32 KB L1 cache
-constexpr Index kPrefetchBytes = 1280;
+// Weights are fetched into L2, which keeps more misses in flight than L1 does.
+constexpr Index kPrefetchBytes = 2048;
 
 // As many rows as leave registers for decoding.
 template <class Format>
 constexpr int tile_rows(int tokens) {
-  if (kRegisters == 32 || tokens <= 2) return 4;
+  if (tokens <= 2) return kMinStreams;
+  if (kRegisters == 32) return 4;
   return tokens <= (Format::kScaleBytes ? 3 : 4) ? 3 : 2;
 }
 
@@ -53,9 +55,9 @@ K3_INLINE void add_tile(Sums* sums, int first_stream, const Stream* streams, Ran
     K3_UNROLL for (int r = 0; r < Rows; ++r) {
       K3_UNROLL for (Index line = 0; line < Format::kGroupBytes; line += kCacheLine) {
         if constexpr (takes_turns(Tokens)) {
-          prefetch(streams[r].upcoming, fetched + line);
+          prefetch_to_l2(streams[r].upcoming, fetched + line);
         } else {
-          prefetch(rows[r].values, group * Format::kGroupBytes + line + kPrefetchBytes);
+          prefetch_to_l2(rows[r].values, group * Format::kGroupBytes + line + kPrefetchBytes);
         }
       }
     }
@@ -130,6 +132,9 @@ void multiply_as(Product& out, const PackedTokens& x, const Matrix& weight, Rang
   const Index limit = takes_turns(x.tokens) ? kChunkFloats / kWords / (bands * x.band) : x.groups();
   const Index chunk = groups ? ceil_div(groups, ceil_div(groups, limit)) : 0;
 
+  for (Index row = 0; row < rows.size; row += run) {
+    prefetch_groups<Format>(weight.row(rows.start + row), 0, kPrefetchBytes / Format::kGroupBytes);
+  }
   for (Index step = 0; step < run; ++step) {
     Stream streams[kMaxStreams];
     // A stream that has run out repeats the last row, and its sums go unused.
@@ -158,7 +163,7 @@ void multiply_as(Product& out, const PackedTokens& x, const Matrix& weight, Rang
     for (Index t = 0; t < x.tokens; ++t) {
       for (int s = 0; s < count; s += 4) {
         const Quad totals = sum_four(sums[t] + s);
-        K3_UNROLL for (int i = 0; i < 4; ++i) out.of[t][(s + i) * run + step] = totals[i];
+        for (int i = 0; i < min(4, count - s); ++i) out.of[t][(s + i) * run + step] = totals[i];
       }
     }
   }
