@@ -63,7 +63,7 @@ def measure(engine: Engine, model: Path, cache: Path) -> dict[str, Any]:
     return {
         "step_seconds": {length: median(seconds) for length, seconds in steps.items()},
         "added_seconds": added,
-        "mla_share_of_roofline": roofline / added,
+        "mla_share_of_roofline": roofline / added if added > 0 else None,
         "memory_growth_bytes": peaks[3] - peaks[2],
         "short_memory_growth_bytes": peaks[2] - peaks[1],
         "mla_cache_bytes": LONG * config.num_mla_layers * config.mla.cache_width * 2,

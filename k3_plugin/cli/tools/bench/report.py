@@ -36,9 +36,11 @@ def lines(report: Mapping[str, Any]) -> Iterator[str]:
             yield f"{name}: {case} read {rate / 1e9:.2f} GB/s from disk"
         if long := result.get("long_context"):
             steps = ", ".join(f"{s * 1000:.0f} ms at {n}" for n, s in long["step_seconds"].items())
+            share = long["mla_share_of_roofline"]
+            verdict = f"at {share:.0%} of its roofline" if share else "lost in the noise"
             yield (
                 f"{name}: a step takes {steps}, and {long['added_seconds'] * 1000:.1f} ms more "
-                f"within a round, so MLA is at {long['mla_share_of_roofline']:.0%} of its roofline"
+                f"within a round, so MLA is {verdict}"
             )
             yield (
                 f"{name}: the long request added {long['memory_growth_bytes'] / 1e6:.0f} MB, with "
