@@ -135,7 +135,8 @@ def test_a_remote_that_dies_and_comes_back(host, tmp_path):
         server.store(during)
         server.assert_reports("remote_down")
         remote.start()
-        wait_for(lambda: "is back" in server.log)
+        # A scheduler and a worker each find out for themselves.
+        wait_for(lambda: server.log.count("is back") >= max(server.log.count("remote_down ("), 1))
         server.ask(after)
         server.wait_until_stored(after, **elsewhere)
 
