@@ -26,7 +26,7 @@ from k3_kernels.kda import KdaCache, KdaInputs, KdaWeights
 from k3_kernels.kernel_set import KernelSet, load_kernels
 from k3_kernels.mla import MlaCache
 from k3_kernels.sequences import Sequences
-from k3_plugin.cli.tools.bench.limits import Limits
+from k3_plugin.cli.bench.limits import Limits
 
 CPU = torch.device("cpu")
 WIDTH, HEADS, HEAD_SIZE = 7168, 96, 128

@@ -21,7 +21,7 @@ from k3_plugin.cache.store import Store
 from k3_plugin.chat.vocabulary import Vocabulary
 from k3_plugin.chat.xtml import render
 from k3_plugin.checkpoint.folder import read_json
-from k3_plugin.cli.tools.probing.launch import HOSTS, find_host, launch
+from k3_plugin.hosts.launch import HOSTS, find_host, launch
 
 DOCUMENTS, DOCUMENT_TOKENS = 3, 2000
 # A host's own K3, which would serve on a GPU, has no tokenizer for the demo model.

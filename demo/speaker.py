@@ -18,7 +18,7 @@ from k3_plugin.chat.xtml import render
 from k3_plugin.checkpoint.folder import open_shards, read_json
 from k3_plugin.model.vision import VisionTower
 from k3_plugin.model.vision_config import VisionConfig
-from k3_plugin.standalone import Caches, open_model
+from k3_plugin.serving.standalone import Caches, open_model
 
 _LONGEST_REPLY = 96
 

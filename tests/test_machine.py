@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from k3_plugin import machine
+from k3_plugin.system import machine
 
 
 @pytest.mark.parametrize(

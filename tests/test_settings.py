@@ -3,11 +3,12 @@ import multiprocessing
 import pytest
 import torch
 
-from k3_plugin import K3Error, machine
-from k3_plugin.fork_safety import make_fork_safe
-from k3_plugin.memory import cache_budget
-from k3_plugin.selection import choose_kernels, choose_model
-from k3_plugin.settings import Settings
+from k3_plugin import K3Error
+from k3_plugin.serving.memory import cache_budget
+from k3_plugin.serving.selection import choose_kernels, choose_model
+from k3_plugin.serving.settings import Settings
+from k3_plugin.system import machine
+from k3_plugin.system.fork_safety import make_fork_safe
 
 GIB = 2**30
 

@@ -15,7 +15,7 @@ from k3_plugin.cache.tiers.disk import DiskTier
 from k3_plugin.cache.tiers.folder import Folder
 from k3_plugin.cache.tiers.ram import RamTier
 from k3_plugin.cache.tiers.remote import RemoteTier
-from k3_plugin.machine import available_bytes
+from k3_plugin.system.machine import available_bytes
 
 _DEFAULT_SHARE_OF_RAM = 1 / 16
 

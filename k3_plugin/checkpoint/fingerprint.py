@@ -14,7 +14,7 @@ from blake3 import blake3
 
 from k3_plugin.checkpoint.folder import open_shards
 from k3_plugin.checkpoint.shard import Entry, Shard
-from k3_plugin.private_files import make_private_folder, write_private_file
+from k3_plugin.system.private_files import make_private_folder, write_private_file
 
 _WINDOW = 4096
 _READERS = 16

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from k3_plugin.cache.metrics import CacheFault, Metrics
 from k3_plugin.cache.settings import CacheSettings
-from k3_plugin.cli.tools.reporting.text import readable_size
+from k3_plugin.cli.reporting.text import readable_size
 from k3_plugin.errors import K3Error
 
 if TYPE_CHECKING:

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     from k3_plugin.cache.identify import cache_config, identify
     from k3_plugin.cache.store import Store
     from k3_plugin.checkpoint.folder import locate, read_json
-    from k3_plugin.numerics import Numerics
+    from k3_plugin.serving.numerics import Numerics
 
     with existing_cache(args) as (settings, _):
         checkpoint = locate(args.model)

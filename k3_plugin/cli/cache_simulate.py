@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from k3_plugin.cache.settings import parse_size
-from k3_plugin.cli.tools.reporting.text import progress, readable_size
+from k3_plugin.cli.reporting.text import progress, readable_size
 from k3_plugin.errors import K3Error
 
 K3_BYTES_A_TOKEN, K3_SNAPSHOT_BYTES = "27648", "449372160"

@@ -3,7 +3,7 @@
 import logging
 from importlib.metadata import distributions
 
-from k3_plugin.host_version import may_extend
+from k3_plugin.hosts.versions import may_extend
 
 TESTED_VERSIONS = "~=1.0.1"
 

@@ -21,7 +21,7 @@ from sglang.srt.multimodal.processors.base_processor import BaseMultimodalProces
 from k3_plugin.chat.image_slots import frame_images
 from k3_plugin.chat.pictures import MAX_IMAGES, prepare_pictures
 from k3_plugin.errors import RequestError
-from k3_plugin.vision_loading import Vision
+from k3_plugin.serving.vision import Vision
 from k3_sglang.model_config import stored_config
 
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from k3_plugin.byte_order_mark import tolerate_in_configs
 from k3_plugin.checkpoint.folder import locate, peek_config, read_json
+from k3_plugin.hosts.byte_order_mark import tolerate_in_configs
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.fields import Fields
 from k3_plugin.model.transformers_dialect import in_released_spelling

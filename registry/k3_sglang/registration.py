@@ -11,10 +11,10 @@ from sglang.srt.arg_groups import choices
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
-from k3_plugin.byte_order_mark import tolerate_in_configs
 from k3_plugin.errors import K3Error
-from k3_plugin.selection import ARCHITECTURES, K3_ARCHITECTURES, choose_model
-from k3_plugin.settings import Settings
+from k3_plugin.hosts.byte_order_mark import tolerate_in_configs
+from k3_plugin.serving.selection import ARCHITECTURES, K3_ARCHITECTURES, choose_model
+from k3_plugin.serving.settings import Settings
 from k3_sglang import logger
 from k3_sglang.compat import hooks
 from k3_sglang.model_config import peek_architecture

@@ -12,11 +12,10 @@ from sglang.srt.environ import envs
 from k3_plugin.checkpoint.folder import lacks_tokenizer
 from k3_plugin.checkpoint.reader import Checkpoint
 from k3_plugin.errors import K3Error
-from k3_plugin.loading import check_dtype
-from k3_plugin.machine import CPU_STEP_SECONDS
 from k3_plugin.model.parallel import check_degrees
-from k3_plugin.numerics import Numerics
-from k3_plugin.selection import (
+from k3_plugin.serving.loading import check_dtype
+from k3_plugin.serving.numerics import Numerics
+from k3_plugin.serving.selection import (
     ARCHITECTURES,
     K3_ARCHITECTURES,
     choose_kernels,
@@ -24,8 +23,9 @@ from k3_plugin.selection import (
     gpu_needed,
     refuse_for_our_model,
 )
-from k3_plugin.settings import Settings
-from k3_plugin.vision_loading import why_blind
+from k3_plugin.serving.settings import Settings
+from k3_plugin.serving.vision import why_blind
+from k3_plugin.system.machine import CPU_STEP_SECONDS
 from k3_sglang import logger
 from k3_sglang.cpu import on_our_platform
 from k3_sglang.model_config import (

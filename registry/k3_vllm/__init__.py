@@ -2,8 +2,8 @@
 
 import logging
 
-from k3_plugin.host_version import may_extend
-from k3_plugin.settings import Settings
+from k3_plugin.hosts.versions import may_extend
+from k3_plugin.serving.settings import Settings
 
 TESTED_VERSIONS = "~=0.35.0"
 

@@ -133,7 +133,7 @@ def commit_memory_on_use(model_runner: Any) -> None:
     """vLLM writes zeros over its cache and its token table, which is 1 GiB at K3's context."""
     from vllm.v1.worker import utils
 
-    from k3_plugin.memory import untouched_zeros
+    from k3_plugin.system.memory import untouched_zeros
 
     utils._allocate_kv_cache_buffer = lambda size, device=None: untouched_zeros(size)
     table = model_runner.req_states.all_token_ids

@@ -14,12 +14,12 @@ from k3_plugin.chat.vocabulary import holds_vocabulary
 from k3_plugin.checkpoint.folder import INDEX, lacks_tokenizer, locate
 from k3_plugin.checkpoint.reader import Checkpoint
 from k3_plugin.errors import K3Error
-from k3_plugin.loading import check_dtype
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import check_degrees
-from k3_plugin.numerics import Numerics
-from k3_plugin.selection import refuse_for_our_model
-from k3_plugin.vision_loading import Vision, why_blind
+from k3_plugin.serving.loading import check_dtype
+from k3_plugin.serving.numerics import Numerics
+from k3_plugin.serving.selection import refuse_for_our_model
+from k3_plugin.serving.vision import Vision, why_blind
 from k3_vllm import compat, logger
 from k3_vllm.index_keys import make_room_for_index_keys
 

@@ -28,7 +28,7 @@ from k3_plugin.chat.image_slots import frame_images
 from k3_plugin.chat.pictures import MAX_IMAGES, MAX_PIXELS, Picture, prepare_pictures
 from k3_plugin.errors import RequestError
 from k3_plugin.model.vision_config import MERGE
-from k3_plugin.vision_loading import Vision
+from k3_plugin.serving.vision import Vision
 from k3_vllm.engine_config import read_vision
 
 

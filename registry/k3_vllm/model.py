@@ -22,13 +22,13 @@ from vllm.sequence import IntermediateTensors
 from k3_plugin.chat.segments import MEDIA_PAD
 from k3_plugin.checkpoint.folder import locate
 from k3_plugin.errors import K3Error
-from k3_plugin.loading import load_model
 from k3_plugin.model.parallel import Collectives, Placement, Share
 from k3_plugin.model.stack import K3Model
 from k3_plugin.model.step import Residual
-from k3_plugin.selection import choose_kernels, choose_model
-from k3_plugin.settings import Settings
-from k3_plugin.vision_loading import load_image_encoder
+from k3_plugin.serving.loading import load_model
+from k3_plugin.serving.selection import choose_kernels, choose_model
+from k3_plugin.serving.settings import Settings
+from k3_plugin.serving.vision import load_image_encoder
 from k3_vllm import logger
 from k3_vllm.cache_layers import (
     Shapes,

@@ -10,9 +10,9 @@ from vllm.renderers.registry import RENDERER_REGISTRY
 from vllm.tokenizers import TokenizerRegistry
 from vllm.tool_parsers import ToolParserManager
 
-from k3_plugin.byte_order_mark import tolerate_in_configs
-from k3_plugin.selection import ARCHITECTURES, choose_model
-from k3_plugin.settings import Settings
+from k3_plugin.hosts.byte_order_mark import tolerate_in_configs
+from k3_plugin.serving.selection import ARCHITECTURES, choose_model
+from k3_plugin.serving.settings import Settings
 from k3_vllm import compat, logger
 from k3_vllm.engine_config import (
     TOKENIZER_MODE,

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from k3_plugin.checkpoint.folder import lacks_tokenizer, peek_config
-from k3_plugin.selection import K3_ARCHITECTURES
+from k3_plugin.serving.selection import K3_ARCHITECTURES
 
 PARSER = "kimi_k3"
 

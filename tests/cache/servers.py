@@ -10,7 +10,7 @@ import pytest
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
-from k3_plugin.cli.tools.probing.launch import free_port
+from k3_plugin.hosts.launch import free_port
 from tests.hosts.process import Child
 from tests.reference_data import ROOT
 

@@ -13,7 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from k3_plugin.cache import eviction
 from k3_plugin.cache.maintenance import prune, statistics
-from k3_plugin.fork_safety import make_fork_safe
+from k3_plugin.system.fork_safety import make_fork_safe
 from tests.cache.world import Node, assert_no_leak, folder_bytes, parts, prompt
 
 BUDGET = 400_000  # a page costs 4,608 bytes of it, and a snapshot 25,088

@@ -15,7 +15,7 @@ from k3_plugin.cache.identify import cache_config, identify
 from k3_plugin.cache.keys import extend_page_hashes
 from k3_plugin.cache.restore import Restore
 from k3_plugin.cache.tensors import RankPart
-from k3_plugin.standalone import Caches, extend, open_model
+from k3_plugin.serving.standalone import Caches, extend, open_model
 from tests import checkpoints
 from tests.cache.world import Node
 from tests.checkpoints import FIXTURES, TINY

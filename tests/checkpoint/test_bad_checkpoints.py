@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from k3_plugin import K3Error
 from k3_plugin.checkpoint.shard import Shard
 from k3_plugin.model.config import K3Config
-from k3_plugin.standalone import open_model
+from k3_plugin.serving.standalone import open_model
 from tests import checkpoints
 from tests.checkpoints import PREFIX
 

@@ -5,7 +5,7 @@ import pytest
 from k3_plugin import K3Error
 from k3_plugin.cache.identify import cache_config, identify
 from k3_plugin.model.config import K3Config
-from k3_plugin.standalone import open_model
+from k3_plugin.serving.standalone import open_model
 from tests import checkpoints, k31
 from tests.checkpoints import PREFIX, TINY
 

@@ -9,9 +9,9 @@ import torch
 from k3_kernels.kernel_set import load_kernels
 from k3_plugin.checkpoint.layout import plan
 from k3_plugin.checkpoint.reader import Checkpoint
-from k3_plugin.loading import load_model
 from k3_plugin.model.config import K3Config
-from k3_plugin.standalone import Caches, extend, open_model
+from k3_plugin.serving.loading import load_model
+from k3_plugin.serving.standalone import Caches, extend, open_model
 from tests import checkpoints
 from tests.checkpoints import PREFIX, TINY
 

@@ -11,9 +11,9 @@ import pytest
 from k3_plugin import K3Error
 from k3_plugin.checkpoint.layout import plan
 from k3_plugin.checkpoint.naming import match_names
-from k3_plugin.memory import weight_bytes
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import Placement, Share, check_degrees
+from k3_plugin.serving.memory import weight_bytes
 from tests.reference_data import reference_file
 
 

@@ -3,10 +3,10 @@
 import pytest
 
 from benchmarks.make_slice import slice_config
-from k3_plugin.cli.tools.bench.cases import SPEED_CASES
-from k3_plugin.cli.tools.bench.limits import Limits
-from k3_plugin.cli.tools.bench.report import lines
-from k3_plugin.cli.tools.bench.rounds import Rounds
+from k3_plugin.cli.bench.cases import SPEED_CASES
+from k3_plugin.cli.bench.limits import Limits
+from k3_plugin.cli.bench.report import lines
+from k3_plugin.cli.bench.rounds import Rounds
 from k3_plugin.model.config import K3Config
 from tests import checkpoints
 from tests.checkpoints import WIDE

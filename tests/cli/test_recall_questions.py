@@ -3,9 +3,9 @@
 import pytest
 
 from k3_plugin import K3Error
-from k3_plugin.cli.tools.recall import documents
-from k3_plugin.cli.tools.recall.conversation import Conversation, Question, position_of
-from k3_plugin.cli.tools.recall.question_file import read_questions
+from k3_plugin.cli.eval_recall import documents
+from k3_plugin.cli.eval_recall.conversation import Conversation, Question, position_of
+from k3_plugin.cli.eval_recall.question_file import read_questions
 
 DOCUMENT = 'Zoë has 007, "a cat";\n\nand in the very end, a dog'
 QUOTED = '"' + DOCUMENT.replace('"', '""') + '"'

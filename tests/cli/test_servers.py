@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 
 from demo import MODEL, quiz
 from k3_plugin.cli import main
-from k3_plugin.cli.tools.probing import server as client
-from k3_plugin.cli.tools.verify import serving
+from k3_plugin.cli.probing import server as client
+from k3_plugin.cli.verify import serving
 from tests.cli.reports import Page, check, not_ok, statuses
 from tests.conformance.conftest import HOSTS
 from tests.hosts.server import Server

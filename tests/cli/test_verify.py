@@ -12,9 +12,9 @@ import torch
 from k3_kernels.kernel_set import load_kernels
 from k3_plugin.checkpoint.fingerprint import fingerprint
 from k3_plugin.cli import main
-from k3_plugin.cli.tools.verify import report as verification
-from k3_plugin.cli.tools.verify import shadow
-from k3_plugin.cli.tools.verify.ledger import Ledger
+from k3_plugin.cli.verify import report as verification
+from k3_plugin.cli.verify import shadow
+from k3_plugin.cli.verify.ledger import Ledger
 from tests import checkpoints, k31
 from tests.checkpoints import PREFIX, TINY, WIDE
 from tests.cli import traps

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from k3_plugin.numerics import Numerics
-from k3_plugin.standalone import Caches, extend, open_model
+from k3_plugin.serving.numerics import Numerics
+from k3_plugin.serving.standalone import Caches, extend, open_model
 from tests.cache.servers import Valkey
 from tests.checkpoints import WIDE, golden
 from tests.hosts.expected import TOLERANCE, tokens

@@ -20,7 +20,7 @@ from k3_kernels.kda import KdaCache, KdaInputs, KdaWeights
 from k3_kernels.kda.reference import kda
 from k3_kernels.sequences import Sequences
 from k3_plugin.chat.vocabulary import RANKS_FILE, read_ranks
-from k3_plugin.standalone import Caches, extend, open_model
+from k3_plugin.serving.standalone import Caches, extend, open_model
 
 
 @pytest.fixture(scope="module")

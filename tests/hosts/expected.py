@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 import torch
 
-from k3_plugin.standalone import Caches, extend, open_model
+from k3_plugin.serving.standalone import Caches, extend, open_model
 
 TOLERANCE = 1e-3
 

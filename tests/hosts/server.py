@@ -5,7 +5,7 @@ from importlib import import_module
 
 import httpx
 
-from k3_plugin.cli.tools.probing.launch import free_port
+from k3_plugin.hosts.launch import free_port
 from tests.hosts.options import Options
 from tests.hosts.process import Child, host_python
 

@@ -15,7 +15,7 @@ from k3_kernels import pages
 from k3_kernels.experts import Expert, Matrix, paging
 from k3_kernels.kernel_set import load_kernels
 from k3_plugin.checkpoint.shard import Shard
-from k3_plugin.standalone import Caches, extend, open_model
+from k3_plugin.serving.standalone import Caches, extend, open_model
 from tests.checkpoints import TINY
 from tests.kernels.checks import int32
 from tests.kernels.test_cpu_paths import CPU, random_experts

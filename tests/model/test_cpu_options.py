@@ -20,8 +20,8 @@ from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import Collectives, Placement
 from k3_plugin.model.source import Source
 from k3_plugin.model.stack import K3Model
-from k3_plugin.numerics import Numerics
-from k3_plugin.standalone import Caches, extend
+from k3_plugin.serving.numerics import Numerics
+from k3_plugin.serving.standalone import Caches, extend
 from tests import checkpoints
 from tests.checkpoints import ODD, TINY, WIDE, golden
 

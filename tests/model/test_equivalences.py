@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from k3_plugin.standalone import Caches, extend, open_model
+from k3_plugin.serving.standalone import Caches, extend, open_model
 from tests import checkpoints, kimi_linear
 from tests.checkpoints import ODD, TINY, WIDE
 

@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file
 
 from k3_kernels.kernel_set import load_kernels
-from k3_plugin.loading import load_model
 from k3_plugin.model.parallel import Placement
-from k3_plugin.standalone import Caches, extend, open_model
+from k3_plugin.serving.loading import load_model
+from k3_plugin.serving.standalone import Caches, extend, open_model
 from tests import checkpoints, k31
 from tests.checkpoints import ODD, PREFIX, TINY
 from tests.k31 import TOP_K

@@ -5,10 +5,11 @@ from itertools import pairwise
 import pytest
 import torch
 
-from k3_plugin import K3Error, numerics
+from k3_plugin import K3Error
 from k3_plugin.model.parallel import Collectives
-from k3_plugin.numerics import Numerics
-from k3_plugin.standalone import Caches, extend, open_model
+from k3_plugin.serving import numerics
+from k3_plugin.serving.numerics import Numerics
+from k3_plugin.serving.standalone import Caches, extend, open_model
 from tests import k31
 from tests.checkpoints import TINY
 

@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 from k3_kernels.kernel_set import load_kernels
 from k3_plugin import K3Error
 from k3_plugin.checkpoint.folder import read_json
-from k3_plugin.loading import load_model
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import Collectives, Placement, Share, check_degrees
-from k3_plugin.standalone import Caches, extend, open_model
+from k3_plugin.serving.loading import load_model
+from k3_plugin.serving.standalone import Caches, extend, open_model
 from tests import checkpoints
 from tests.checkpoints import ODD, TINY
 

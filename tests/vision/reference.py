@@ -5,8 +5,8 @@ import json
 import torch
 
 from k3_plugin.chat.pictures import prepare_pictures
-from k3_plugin.standalone import Caches, open_model
-from k3_plugin.vision_loading import Vision, load_image_encoder
+from k3_plugin.serving.standalone import Caches, open_model
+from k3_plugin.serving.vision import Vision, load_image_encoder
 
 
 class Seer:

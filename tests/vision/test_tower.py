@@ -12,7 +12,7 @@ from k3_plugin.chat.image_slots import frame_images
 from k3_plugin.chat.vocabulary import Vocabulary
 from k3_plugin.errors import RequestError
 from k3_plugin.model.vision_config import VisionConfig
-from k3_plugin.vision_loading import why_blind
+from k3_plugin.serving.vision import why_blind
 from tests import checkpoints
 from tests.checkpoints import TINY
 from tests.reference_data import reference_file

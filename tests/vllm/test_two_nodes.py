@@ -1,6 +1,6 @@
 import pytest
 
-from k3_plugin.cli.tools.probing.launch import free_port
+from k3_plugin.hosts.launch import free_port
 from tests.checkpoints import WIDE, golden
 from tests.hosts.expected import assert_golden
 from tests.hosts.server import Server

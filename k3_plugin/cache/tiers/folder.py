@@ -17,7 +17,7 @@ from pathlib import Path
 from k3_plugin.cache.index import SCHEMA, Index
 from k3_plugin.cache.metrics import CacheFault, Metrics
 from k3_plugin.cache.tiers.rebuild import list_records
-from k3_plugin.private_files import make_private_folder, write_private_file
+from k3_plugin.system.private_files import make_private_folder, write_private_file
 
 _CAUSES = {
     errno.ENOSPC: "disk_full",

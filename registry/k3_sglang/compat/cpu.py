@@ -9,7 +9,7 @@ from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from torch.overrides import TorchFunctionMode
 
 from k3_plugin.errors import K3Error
-from k3_plugin.memory import untouched_zeros
+from k3_plugin.system.memory import untouched_zeros
 from k3_sglang.compat.hooks import replace
 
 _GIB = 2**30

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from k3_plugin.memory import untouched_zeros
+from k3_plugin.system.memory import untouched_zeros
 from k3_sglang import logger
 from k3_sglang.compat.hooks import replace
 

@@ -6,8 +6,8 @@ import torch
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.runtime_context import get_parallel
 
-from k3_plugin.machine import available_bytes, thread_count
-from k3_plugin.memory import cache_budget, weight_bytes
+from k3_plugin.serving.memory import cache_budget, weight_bytes
+from k3_plugin.system.machine import available_bytes, thread_count
 from k3_sglang.compat import cpu as compat
 from k3_sglang.cpu import on_our_platform
 

@@ -15,13 +15,13 @@ from sglang.srt.runtime_context import get_parallel, get_server_args
 from torch import Tensor, nn
 
 from k3_plugin.errors import K3Error
-from k3_plugin.loading import load_model
 from k3_plugin.model.parallel import Collectives, Placement, Share
 from k3_plugin.model.stack import K3Model
 from k3_plugin.model.step import Residual
-from k3_plugin.selection import choose_kernels, choose_model
-from k3_plugin.settings import Settings
-from k3_plugin.vision_loading import Vision, load_image_encoder
+from k3_plugin.serving.loading import load_model
+from k3_plugin.serving.selection import choose_kernels, choose_model
+from k3_plugin.serving.settings import Settings
+from k3_plugin.serving.vision import Vision, load_image_encoder
 from k3_sglang import logger
 from k3_sglang.backends import SglangStep
 from k3_sglang.compat.logits import HeadLogitsProcessor

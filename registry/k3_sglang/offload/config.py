@@ -10,8 +10,8 @@ from k3_plugin.cache.identify import INDEX_KEYS_APART, cache_config, refuse_inde
 from k3_plugin.cache.pieces import PAGE_TOKENS
 from k3_plugin.cache.settings import CacheSettings, refuse_flags
 from k3_plugin.errors import K3Error
-from k3_plugin.selection import ARCHITECTURES, K31, choose_model
-from k3_plugin.settings import Settings
+from k3_plugin.serving.selection import ARCHITECTURES, K31, choose_model
+from k3_plugin.serving.settings import Settings
 from k3_sglang import logger
 from k3_sglang.model_config import peek_architecture, stored_config
 from k3_sglang.server_args import device_type, names_a_model

@@ -3,8 +3,8 @@ from typing import TYPE_CHECKING
 
 from vllm.platforms.cpu import CpuPlatform
 
-from k3_plugin.fork_safety import make_fork_safe
-from k3_plugin.machine import CPU_STEP_SECONDS
+from k3_plugin.system.fork_safety import make_fork_safe
+from k3_plugin.system.machine import CPU_STEP_SECONDS
 from k3_vllm import compat
 
 if TYPE_CHECKING:

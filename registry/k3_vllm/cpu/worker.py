@@ -5,9 +5,9 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from k3_plugin.machine import available_bytes, thread_count
-from k3_plugin.memory import cache_budget, weight_bytes
-from k3_plugin.selection import ARCHITECTURES, gpu_needed
+from k3_plugin.serving.memory import cache_budget, weight_bytes
+from k3_plugin.serving.selection import ARCHITECTURES, gpu_needed
+from k3_plugin.system.machine import available_bytes, thread_count
 from k3_vllm import compat, logger
 from k3_vllm.cpu.runner_ops import RUNNER_OPS
 

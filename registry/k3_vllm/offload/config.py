@@ -16,8 +16,8 @@ from k3_plugin.cache.settings import CacheSettings, refuse_flags
 from k3_plugin.cache.store import Store
 from k3_plugin.checkpoint.folder import locate
 from k3_plugin.errors import K3Error
-from k3_plugin.selection import K31, choose_model
-from k3_plugin.settings import Settings
+from k3_plugin.serving.selection import K31, choose_model
+from k3_plugin.serving.settings import Settings
 from k3_vllm import logger
 from k3_vllm.engine_config import expert_groups, read_numerics
 

@@ -1,0 +1,97 @@
+"""What this machine can do at best, and so the most that any engine could reach."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import torch
+
+from k3_kernels.cpu_runtime import launch
+from k3_plugin.checkpoint.layout import plan
+from k3_plugin.cli.bench.cases import Case
+from k3_plugin.model.config import K3Config
+
+_UNCACHED_BYTES = 2**30
+
+
+class Limits(NamedTuple):
+    read_bytes_per_second: float
+    flops_per_second: float  # fp32 multiply-adds, counted as two
+    bf16_flops_per_second: float  # more, where the kernels use bf16 dot products
+
+    @classmethod
+    def measure(cls) -> "Limits":
+        """On torch's threads."""
+        rows = torch.ones(256, _UNCACHED_BYTES // 1024 + 1000)
+        reading = _best_seconds(partial(launch, "read_limit", torch.empty(len(rows)), rows))
+        return cls(rows.nbytes / reading, _peak_flops(bf16=False), _peak_flops(bf16=True))
+
+    @classmethod
+    def typical(cls, measured: Sequence["Limits"]) -> "Limits":
+        return cls(*map(median, zip(*measured, strict=True)))
+
+    def __str__(self) -> str:
+        read, fp32, bf16 = (limit / 1e9 for limit in self)
+        return f"{read:.1f} GB/s read, {fp32:.0f} GFLOP/s in fp32 and {bf16:.0f} in bf16"
+
+    def seconds(self, size: float, flops: float, *, bf16: bool = False) -> float:
+        peak = self.bf16_flops_per_second if bf16 else self.flops_per_second
+        return max(size / self.read_bytes_per_second, flops / peak)
+
+    def tokens_per_second(self, config: K3Config, case: Case) -> float:
+        """For the weights as released, each read once a pass. Attention is left out."""
+        tokens, moe = case.tokens_a_pass, config.moe
+        share = moe.routing.top_k / moe.experts if moe else 0
+        size = flops = 0.0
+        for name, part in plan(config).items():
+            values = math.prod(part.shape)
+            stored = values if part.packed else 2 * values
+            if ".experts." in name:
+                size += stored * (1 - (1 - share) ** tokens)
+                weights = 0 if name.endswith("scale") else 2 * values if part.packed else values
+                flops += 2 * weights * share * tokens
+            elif name != "embed_tokens.weight":
+                size += stored
+                flops += 2 * values * (case.sequences if name == "lm_head.weight" else tokens)
+        return tokens / self.seconds(size, flops, bf16=True)
+
+    def mla_seconds(self, config: K3Config, context: int) -> float:
+        """One decode step's attention, over every MLA layer."""
+        mla, rows = config.mla, config.num_mla_layers * context
+        products = mla.heads * (2 * mla.latent_rank + mla.rope_size)
+        return self.seconds(rows * 2 * mla.cache_width, rows * 2 * products)
+
+
+def disk_bytes_per_second(path: Path) -> float:
+    """One stream, from the start of a file that is first dropped from the page cache."""
+    drop_from_memory(path)
+    buffer, done, start = bytearray(2**24), 0, time.perf_counter()
+    with path.open("rb", buffering=0) as file:
+        while done < 2 * _UNCACHED_BYTES and (count := file.readinto(buffer)):
+            done += count
+    return done / (time.perf_counter() - start)
+
+
+def drop_from_memory(path: Path) -> None:
+    with path.open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _peak_flops(bf16: bool) -> float:
+    done = torch.empty(64 * torch.get_num_threads())
+    seconds = _best_seconds(partial(launch, "fma_limit", done, 2**24, 1.0, bf16))
+    return 2 * float(done.sum()) / seconds
+
+
+def _best_seconds(call: Callable[[], object]) -> float:
+    def once() -> float:
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+
+    return min(once() for _ in range(7))

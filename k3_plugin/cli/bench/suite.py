@@ -1,0 +1,209 @@
+"""Runs the chosen cases in each engine in turn, and gathers the report."""
+
+import mmap
+import re
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import psutil
+import torch
+
+from k3_plugin.checkpoint.folder import read_json
+from k3_plugin.cli.bench import divergence, long_context
+from k3_plugin.cli.bench.cases import SPEED_CASES, STEPS, Case
+from k3_plugin.cli.bench.engine import Engine
+from k3_plugin.cli.bench.limits import Limits, disk_bytes_per_second, drop_from_memory
+from k3_plugin.cli.bench.llama import Llama
+from k3_plugin.cli.bench.rounds import LIMIT, Rounds
+from k3_plugin.cli.reporting.text import progress
+from k3_plugin.errors import K3Error
+from k3_plugin.hosts.launch import launch
+from k3_plugin.model.config import K3Config
+from k3_plugin.serving.selection import choose_kernels
+from k3_plugin.system.machine import available_bytes
+
+Report = dict[str, Any]
+Timer = Callable[[Case], float]  # runs a case once, and gives its tokens a second
+Samples = dict[tuple[str, str], list[float]]  # every speed of an engine in a case
+
+
+@dataclass(frozen=True)
+class Suite:
+    model: Path
+    hosts: Sequence[Path]
+    modes: Sequence[str]
+    cases: Sequence[str]
+    peers: Mapping[str, Llama]
+    threads: int
+    repeats: int
+    memory: int | None  # to leave available, so that a model need not fit
+
+    def run(self) -> Report:
+        torch.set_num_threads(self.threads)
+        kernels = choose_kernels("cpu", torch.device("cpu")).kernels
+        raw = read_json(self.model / "config.json")
+        config = K3Config.from_dict(raw)
+        self._check_context(raw.get("text_config", raw).get("max_position_embeddings"))
+        readings = [Limits.measure()]
+        machine: Report = {"cpu": _processor(), "kernels": kernels.description}
+        if self.memory:
+            machine["memory_bytes"] = self.memory
+            machine["disk_bytes_per_second"] = disk_bytes_per_second(self._weight_files()[0])
+
+        def limit(case: Case) -> float:
+            readings.append(Limits.measure())
+            return readings[-1].tokens_per_second(config, case)
+
+        rivals = {name: peer.tokens_per_second for name, peer in self.peers.items()}
+        samples: Samples = defaultdict(list)
+        jobs: dict[str, Callable[[], Report]] = {}
+        if self.memory:  # engines would evict each other's weights, so each runs alone
+            jobs = {name: partial(self._time_alone, name, rivals[name], samples) for name in rivals}
+        for host, mode in product(self.hosts, self.modes):
+            name = host.name if mode == "exact" else f"{host.name} {mode}"
+            beside = {} if self.memory else {**rivals, LIMIT: limit}
+            jobs[name] = partial(self._time_host, name, host, mode, config, beside, samples)
+
+        engines: Report = {name: {} for name in self.peers}
+        with _holding_all_but(self.memory):
+            for name, job in progress(jobs.items(), "engines", len(jobs)):
+                # How a file first comes into memory decides the size of its pages.
+                for path in self._weight_files():
+                    drop_from_memory(path)
+                engines[name] = job()
+        for name, result in engines.items():
+            result["tokens_per_second"] = {n: median(samples[name, n]) for n in self._speed_cases}
+
+        limits = Limits.typical(readings)
+        report: Report = {
+            "machine": machine | limits._asdict(),
+            "limit": {n: limits.tokens_per_second(config, c) for n, c in self._speed_cases.items()},
+            "engines": engines,
+        }
+        if "divergence" in self.cases:
+            report["divergence"] = self._divergences(config)
+        return report
+
+    @property
+    def _speed_cases(self) -> dict[str, Case]:
+        return {name: case for name, case in SPEED_CASES.items() if name in self.cases}
+
+    def _check_context(self, longest: int | None) -> None:
+        lengths = {name: case.prompt_tokens for name, case in self._speed_cases.items()}
+        if "long-context" in self.cases:
+            lengths["long-context"] = long_context.LONG
+        for name, length in lengths.items():
+            if longest and (needed := length + STEPS + 1) > longest:
+                raise K3Error(
+                    f"{name} needs a context of {needed:,} tokens, but the model has {longest:,}."
+                )
+
+    def _weight_files(self) -> list[Path]:
+        shards = sorted(self.model.glob("*.safetensors"), key=lambda path: -path.stat().st_size)
+        return [*shards, *(peer.gguf for peer in self.peers.values())]
+
+    def _race(self, timers: Mapping[str, Timer], case_name: str, samples: Samples) -> Rounds:
+        case = SPEED_CASES[case_name]
+        contenders = {name: partial(timer, case) for name, timer in timers.items()}
+        rounds = Rounds(contenders, 1 if case.is_long else self.repeats)
+        for name, speeds in rounds.samples.items():
+            samples[name, case_name] += speeds
+        return rounds
+
+    def _time_alone(self, name: str, timer: Timer, samples: Samples) -> Report:
+        for case in self._speed_cases:
+            self._race({name: timer}, case, samples)
+        return {}
+
+    def _time_host(
+        self,
+        name: str,
+        host: Path,
+        mode: str,
+        config: K3Config,
+        rivals: Mapping[str, Timer],
+        samples: Samples,
+    ) -> Report:
+        result: Report = {}
+        if self._speed_cases or "start" in self.cases:
+            started = time.perf_counter()
+            with self._serving(host, mode, config) as engine:
+                result |= {
+                    "kernels": engine.kernels(),
+                    "start_seconds": time.perf_counter() - started,
+                }
+                with engine.sampling_memory() as memory:
+                    # This brings the weights into memory.
+                    first = engine.generate(engine.prompt(32 if self._speed_cases else 1), 1)
+                result["first_token_seconds"] = first.arrivals[0] - first.sent
+
+                def timer(case: Case) -> float:
+                    if self.peers and not self.memory:  # a peer's turn may have evicted weights
+                        engine.generate(engine.prompt(32), 1)
+                    return engine.tokens_per_second(case)
+
+                for case in self._speed_cases:
+                    read, start = psutil.disk_io_counters(), time.perf_counter()
+                    rounds = self._race({**rivals, name: timer}, case, samples)
+                    result.setdefault("ratios", {})[case] = rounds.ratios(name)
+                    if self.memory and read:
+                        paged = psutil.disk_io_counters().read_bytes - read.read_bytes
+                        rates = result.setdefault("disk_bytes_per_second", {})
+                        rates[case] = paged / (time.perf_counter() - start)
+                result["private_bytes"] = max(*memory, engine.private_bytes())
+        if "long-context" in self.cases and mode == "exact":
+            with (
+                tempfile.TemporaryDirectory() as cache,
+                self._serving(host, mode, config, cache) as engine,
+            ):
+                result["long_context"] = long_context.measure(engine, self.model, Path(cache))
+        return result
+
+    @contextmanager
+    def _serving(
+        self, host: Path, mode: str, config: K3Config, cache: str = ""
+    ) -> Iterator[Engine]:
+        deterministic = mode == "deterministic"
+        variables = {
+            "OMP_NUM_THREADS": str(self.threads),
+            "K3_KERNELS": "cpu",
+            "K3_PROJECTIONS": "int8" if mode == "int8" else "exact",
+            "VLLM_BATCH_INVARIANT": str(int(deterministic)),
+            "K3_CACHE_DIR": cache,
+            "K3_CACHE_RAM": "0" if cache else "",
+        }
+        flags = ["--enable-deterministic-inference"] * (deterministic and host.name == "sglang")
+        with launch(host, self.model, variables, flags) as server:
+            yield Engine(server, config.vocab_size)
+
+    def _divergences(self, config: K3Config) -> Report:
+        """From the weights as released with fp32 activations."""
+        prompt = divergence.draw_prompt(config.vocab_size)
+        run = partial(divergence.log_probabilities, self.model, prompt)
+        exact = run(torch.float32, int8=False)
+        results = {name: peer.divergence(prompt, exact) for name, peer in self.peers.items()}
+        for mode in ("exact", "int8"):
+            ours = run(torch.bfloat16, int8=mode == "int8")
+            results[f"k3-plugin {mode}"] = divergence.between(exact, ours)
+        return results
+
+
+@contextmanager
+def _holding_all_but(memory: int | None) -> Iterator[None]:
+    spare = available_bytes() - memory if memory else 0
+    with mmap.mmap(-1, max(spare, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE):
+        yield
+
+
+def _processor() -> str:
+    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return found[1] if found else "unknown"

@@ -1,0 +1,48 @@
+"""The device, and the kernels that the plugin's model would run on it."""
+
+from pathlib import Path
+
+import torch
+
+from k3_plugin.cli.probing.device import device_name, rank_memory
+from k3_plugin.cli.reporting.checks import Check
+from k3_plugin.cli.reporting.text import readable_size
+from k3_plugin.errors import K3Error
+from k3_plugin.serving.selection import choose_kernels
+from k3_plugin.serving.settings import KernelChoice
+from k3_plugin.system.machine import thread_count
+
+_GPU_DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/kfd"))
+
+
+def check_device(device: torch.device) -> Check:
+    name, memory = device_name(device), readable_size(rank_memory(device))
+    torch_version = f"torch {torch.__version__}"
+    if device.type == "cuda":
+        count = torch.cuda.device_count()
+        return Check("device", "ok", f"{count} × {name} of {memory}, {torch_version}")
+    detail = f"{name}, {memory} free, {thread_count()} of its cores in use, {torch_version}"
+    if any(driver.exists() for driver in _GPU_DRIVERS):
+        return Check(
+            "device",
+            "warning",
+            f"{detail}; a GPU driver is loaded, but torch sees no GPU",
+            "Check CUDA_VISIBLE_DEVICES, and that torch was built for this driver.",
+        )
+    return Check("device", "ok", detail)
+
+
+def check_kernels(choice: KernelChoice, device: torch.device) -> Check:
+    try:
+        kernels, fallback = choose_kernels(choice, device)
+    except K3Error as error:
+        return Check("kernels", "failed", str(error), "Mend that, or unset the variable.")
+    if fallback:
+        detail = f"{kernels.description}, which are slow, as the fast ones cannot run"
+        return Check("kernels", "warning", detail, fallback)
+    if choice == "auto":
+        return Check("kernels", "ok", f"{kernels.description}: the fastest for this device")
+    detail = f"{kernels.description}: K3_KERNELS={choice}"
+    if choice == "reference":
+        return Check("kernels", "warning", detail, "These are slow. Unset K3_KERNELS to serve.")
+    return Check("kernels", "ok", detail)

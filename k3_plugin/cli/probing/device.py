@@ -1,0 +1,31 @@
+"""The device that a host would use on this machine, and its kernels."""
+
+import platform
+
+import torch
+
+from k3_kernels.kernel_set import KernelSet
+from k3_plugin.serving.selection import choose_kernels
+from k3_plugin.serving.settings import Settings
+from k3_plugin.system.machine import available_bytes
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def configured_kernels(device: torch.device) -> KernelSet:
+    return choose_kernels(Settings.from_environment().kernels, device).kernels
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} CPU"
+
+
+def rank_memory(device: torch.device, ranks: int = 1) -> int:
+    """Each rank has a GPU to itself, or a share of the free RAM."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return available_bytes() // ranks

@@ -1,1 +1,0 @@
-"""Says what would happen if a host started here, without starting or importing one."""

@@ -1,1 +1,0 @@
-"""Shows what the model does with a prompt: what it reads, forgets and routes."""

@@ -1,1 +1,0 @@
-"""Says from a config alone what a deployment needs, and whether it fits."""

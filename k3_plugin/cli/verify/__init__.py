@@ -1,0 +1,55 @@
+"""Check a checkpoint, this device's kernels on it, and a server. Exits with 1 if a check fails.
+
+k3 verify /models/Kimi-K3 --output before.json
+k3 verify /models/Kimi-K3 --against before.json
+k3 verify --url http://localhost:8000
+"""
+
+import argparse
+import json
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from k3_plugin.cli.arguments import add_server_arguments, amount, count, output_file
+from k3_plugin.cli.reporting.checks import lines
+from k3_plugin.cli.reporting.files import write_output
+from k3_plugin.errors import K3Error
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", help="the checkpoint's folder or hub name")
+    parser.add_argument("--output", type=output_file, help="write the report to this JSON file")
+    parser.add_argument("--against", type=Path, help="an earlier report to compare with")
+    add_server_arguments(parser, required=False)
+    parser.add_argument(
+        "--length", type=count, help="tokens in the longest prompt for the server (default: 700)"
+    )
+    parser.add_argument(
+        "--tolerance",
+        type=amount,
+        default=0.1,
+        help="for the server's log-probabilities (default: 0.1; use 0.001 for a float32 server)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if not args.model and (args.against or not args.url):
+        raise K3Error(f"Name a checkpoint{' for --against' if args.against else ', or a --url'}.")
+
+    from k3_plugin.checkpoint.folder import locate
+    from k3_plugin.cli.probing.server import Server
+    from k3_plugin.cli.verify.earlier import read_report
+    from k3_plugin.cli.verify.report import Verification
+    from k3_plugin.cli.verify.serving import ServingChecks
+
+    earlier, serving = args.against and read_report(args.against), None
+    with ExitStack() as stack:
+        if args.url:
+            server = stack.enter_context(closing(Server(args.url, args.served_model_name)))
+            serving = ServingChecks(server, args.length, args.tolerance)
+        verification = Verification(locate(args.model) if args.model else None, serving, earlier)
+    report = verification.report()
+    print(json.dumps(report) if args.json else "\n".join(lines(verification.checks)))
+    if args.output:
+        write_output(args.output, json.dumps(report) + "\n")
+    return 0 if report["passed"] else 1

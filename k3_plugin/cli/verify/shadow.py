@@ -1,0 +1,198 @@
+"""Kernels that run the fast op, then the reference on the same inputs, and compare the two.
+
+The model goes on with the fast result. No error carries over from one op to the next, so the first
+op that disagrees is the one at fault.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from k3_kernels.activation import Activation
+from k3_kernels.attn_res import Sites
+from k3_kernels.experts import Expert
+from k3_kernels.indexer import Selection, Slots
+from k3_kernels.kda import KdaCache, KdaInputs, KdaWeights
+from k3_kernels.kernel_set import KernelSet
+from k3_kernels.mla import MlaCache
+from k3_kernels.routing import Routing
+from k3_kernels.sequences import Sequences
+from k3_plugin.cli.verify.ledger import Ledger
+from k3_plugin.cli.verify.recurrence import compare_with_recurrence
+
+# The reference takes about a second to unpack one of K3's experts, so a call checks only so many.
+_MOST_EXPERTS = 8
+# Scores this close are a tie, which either expert may win.
+_TIE = 2e-6
+# KDA runs again with q and k scaled by this, since only then does the ε in their norm count.
+_FAINT = 2**-6
+
+
+@dataclass(frozen=True)
+class Shadow:
+    fast: KernelSet
+    reference: KernelSet
+    ledger: Ledger
+
+    def kernels(self) -> KernelSet:
+        return replace(
+            self.fast,
+            linear=self._stateless("linear"),
+            rms_norm=self._stateless("rms_norm"),
+            activate=self._stateless("activate"),
+            residual_stream=partial(_Stream, self),
+            kda=self._kda,
+            mla=self._mla,
+            select=self._select,
+            route=self._route,
+            pack_experts=lambda experts, device: (self.fast.pack_experts(experts, device), experts),
+            run_experts=self._run_experts,
+        )
+
+    def _stateless(self, op: str) -> Callable[..., Tensor]:
+        def run(*args: Any, **kwargs: Any) -> Tensor:
+            expected = getattr(self.reference, op)(*args, **kwargs)
+            out = getattr(self.fast, op)(*args, **kwargs)
+            self.ledger.compare(op, "the output", out, expected)
+            return out
+
+        return run
+
+    def _kda(
+        self, inputs: KdaInputs, weights: KdaWeights, cache: KdaCache, sequences: Sequences
+    ) -> Tensor:
+        faint = inputs._replace(q=inputs.q * _FAINT, k=inputs.k * _FAINT)
+        spare = replace(cache, history=cache.history * _FAINT, state=cache.state.clone())
+        out = self._compare_kda(inputs, weights, cache, sequences)
+        self._compare_kda(faint, weights, spare, sequences)
+        if sequences.num_decodes == 0:
+            first = KdaInputs(*(part[next(sequences.spans()).tokens] for part in inputs))
+            compare_with_recurrence(self.fast, first, weights, cache, self.ledger)
+        return out
+
+    def _compare_kda(
+        self, inputs: KdaInputs, weights: KdaWeights, cache: KdaCache, sequences: Sequences
+    ) -> Tensor:
+        twin = replace(cache, history=cache.history.clone(), state=cache.state.clone())
+        expected = self.reference.kda(inputs, weights, twin, sequences)
+        out = self.fast.kda(inputs, weights, cache, sequences)
+        slots, compare = cache.slots.long(), partial(self.ledger.compare, "kda")
+        compare("the output", out, expected)
+        compare("the state", cache.state[slots], twin.state[slots])
+        compare("the convolution history", cache.history[slots], twin.history[slots])
+        return out
+
+    def _mla(
+        self,
+        query: Tensor,
+        latent: Tensor,
+        kv_b: Tensor,
+        gate: Tensor | None,
+        cache: MlaCache,
+        sequences: Sequences,
+    ) -> Tensor:
+        twin = replace(cache, pages=cache.pages.clone())
+        expected = self.reference.mla(query, latent, kv_b, gate, twin, sequences)
+        out = self.fast.mla(query, latent, kv_b, gate, cache, sequences)
+        self.ledger.compare("mla", "the output", out, expected)
+        self.ledger.compare("mla", "the cache", _rows(cache), _rows(twin))
+        return out
+
+    def _select(
+        self,
+        query: Tensor,
+        weights: Tensor,
+        rows: Tensor,
+        cache: MlaCache,
+        sequences: Sequences,
+        top_k: int,
+    ) -> Selection:
+        twin = replace(cache, pages=cache.pages.clone())
+        expected = self.reference.select(query, weights, rows, twin, sequences, top_k)
+        out = self.fast.select(query, weights, rows, cache, sequences, top_k)
+        keys = Slots.of(twin.pages).rows[:, 0, -query.shape[2] :].float()
+
+        def scores(picked: Selection) -> Tensor:
+            """Scores are compared, not places, since a tie may fall either way."""
+            slots = F.pad(picked.slots, (0, top_k - picked.slots.shape[1])).long()
+            products = keys[slots.clamp(0, len(keys) - 1)] @ query.float().mT
+            each = (products.relu() * weights.float()[:, None]).sum(-1)
+            counted = torch.arange(top_k, device=each.device) < picked.counts[:, None]
+            return each.where(counted, 0).sort().values
+
+        self.ledger.compare("select", "the cache", _rows(cache), _rows(twin))
+        self.ledger.compare("select", "the choice of tokens", scores(out), scores(expected))
+        if not out.counts.equal(expected.counts):
+            self.ledger.fail("select", "it picks too many tokens, or too few")
+        return out
+
+    def _route(self, logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        chosen = self._compare_routes(logits, bias, routing)
+        # Logits that all but cancel the bias, so that any rounding of it changes the choice.
+        scores = 0.5 + bias.mean() - bias + 1e-3 * logits.mul(1e3).frac()
+        self._compare_routes(scores.logit(1e-3), bias, routing)
+        return chosen
+
+    def _compare_routes(
+        self, logits: Tensor, bias: Tensor, routing: Routing
+    ) -> tuple[Tensor, Tensor]:
+        both = [kernels.route(logits, bias, routing) for kernels in (self.fast, self.reference)]
+        actual, expected = (torch.zeros_like(logits).scatter(1, i.long(), w) for i, w in both)
+        biased = logits.sigmoid() + bias
+        ours, best = (biased.gather(1, ids.long()).sort().values for ids, _ in both)
+        tied = ((actual > 0) != (expected > 0)).any(1) & ((ours - best).abs() <= _TIE).all(1)
+        actual[tied] = expected[tied]
+        self.ledger.compare("route", "the choice of experts", actual, expected)
+        return both[0]
+
+    def _run_experts(
+        self,
+        x: Tensor,
+        experts: tuple[Any, Sequence[Expert]],
+        ids: Tensor,
+        weights: Tensor,
+        activation: Activation,
+    ) -> Tensor:
+        packed, stored = experts
+        out = sampled = self.fast.run_experts(x, packed, ids, weights, activation)
+        used, loads = ids.unique(return_counts=True)
+        if len(used) > _MOST_EXPERTS:
+            # From the idlest to the busiest. Every kernel skips an id that it does not hold.
+            ranks = torch.linspace(0, len(used) - 1, _MOST_EXPERTS, device=x.device).long()
+            used = used[loads.argsort()[ranks]].sort().values
+            ids = ids.where(torch.isin(ids, used), -1)
+            sampled = self.fast.run_experts(x, packed, ids, weights, activation)
+        few = self.reference.pack_experts([stored[n] for n in used.tolist()], x.device)
+        renumbered = torch.searchsorted(used, ids).where(ids >= 0, -1)
+        expected = self.reference.run_experts(x, few, renumbered, weights, activation)
+        self.ledger.compare("run_experts", "the output", sampled, expected)
+        return out
+
+
+def _rows(cache: MlaCache) -> Tensor:
+    """What was never written holds NaN."""
+    return cache.pages.flatten(0, 1).nan_to_num(0)
+
+
+class _Stream:
+    def __init__(self, shadow: Shadow, sites: Sites, running_sum: Tensor, bank: Tensor) -> None:
+        self.shadow, self.sites, self.running_sum, self.bank = shadow, sites, running_sum, bank
+        self.fast = shadow.fast.residual_stream(sites, running_sum, bank)
+
+    def mix(self, site: int, delta: Tensor | None) -> Tensor:
+        running_sum, bank = self.running_sum.clone(), self.bank.clone()
+        expected = self.shadow.reference.residual_stream(self.sites, running_sum, bank).mix(
+            site, delta
+        )
+        out = self.fast.mix(site, delta)
+        compare = partial(self.shadow.ledger.compare, "attn_res")
+        compare("the output", out, expected)
+        compare("the running sum", self.running_sum, running_sum)
+        banked = self.sites.banked[site + 1]
+        compare("the bank", self.bank[:, :banked], bank[:, :banked])
+        return out

@@ -1,0 +1,39 @@
+"""A few of a layer's outputs for a fixed input, with which another run can be compared.
+
+The input does not come from the layers before, so a change shows only in the layer that has it.
+"""
+
+import random
+from collections.abc import Mapping
+
+import torch
+
+from k3_plugin.cli.verify.ledger import row_errors
+from k3_plugin.model.stack import K3Model
+from k3_plugin.serving.standalone import Caches
+
+Signature = Mapping[str, list[list[float]]]
+
+# Reports outlive releases, so these and the input must stay as they are.
+PARTS, TOKENS, COLUMNS = ("attention", "feed_forward"), 5, 8
+TOLERANCE = 1e-3
+
+
+def sign(stage: K3Model) -> Signature:
+    ((attention, feed_forward),), width = stage.layers, stage.config.hidden_size
+    # Python promises that `random()` never changes, and torch promises nothing.
+    rng = random.Random(0)
+    values = [[2 * rng.random() - 1 for _ in range(width)] for _ in range(TOKENS)]
+    x = torch.tensor(values, dtype=stage.dtype, device=stage.device)
+    outputs = attention(x, Caches(stage, 1, TOKENS).advance({0: TOKENS})), feed_forward(x)
+    # Sums over columns, so that every output counts.
+    sums = (torch.stack([c.sum(1) for c in y.tensor_split(COLUMNS, 1)], 1) for y in outputs)
+    return {
+        part: [[float(f"{value:.6g}") for value in row] for row in rows.nan_to_num().tolist()]
+        for part, rows in zip(PARTS, sums, strict=True)
+    }
+
+
+def distance(now: list[list[float]], then: list[list[float]]) -> float:
+    """The second worst token's, since a tie between experts may change any one."""
+    return float(row_errors(torch.tensor(now), torch.tensor(then)).sort().values[-2])

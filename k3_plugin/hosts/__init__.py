@@ -1,0 +1,1 @@
+"""What any adapter needs: version checks, checked patches and the launcher."""

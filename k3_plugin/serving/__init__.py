@@ -1,0 +1,1 @@
+"""Decides what serves and how, and loads a rank of the model."""

@@ -1,0 +1,27 @@
+"""How much of a CPU machine's memory the cache takes."""
+
+from k3_plugin.checkpoint.layout import plan
+from k3_plugin.errors import K3Error
+from k3_plugin.model.config import K3Config
+from k3_plugin.model.parallel import Placement
+
+
+def weight_bytes(config: K3Config, placement: Placement) -> int:
+    """One rank's weights, taking all that are not packed as bf16."""
+    return sum(part.held * (1 if part.packed else 2) for part in plan(config, placement).values())
+
+
+def cache_budget(available: int, weights: int, fraction: float | None = None) -> int:
+    """Mapped weights live in the page cache, which the system reports as available.
+
+    A host that sizes its cache from that figure alone would push the weights out to disk.
+    `fraction` is the share of available memory that the user gives to weights and cache together.
+    """
+    if fraction is None:
+        return max((available - weights) // 2, available // 8)
+    if (budget := int(available * fraction) - weights) <= 0:
+        raise K3Error(
+            f"{fraction:.0%} of the {available / 2**30:.1f} GiB available leaves no cache beside "
+            f"{weights / 2**30:.1f} GiB of weights. Raise the memory fraction, or leave it unset."
+        )
+    return budget
