@@ -9,7 +9,7 @@ BUILD_INPUTS := pyproject.toml $(shell find kernels/csrc -type f)
 # With no bytecode, every start of a host would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-sglang test lint vllm sglang servers
+.PHONY: demo demo-sglang test test-all lint vllm sglang servers
 
 demo: vllm
 	$(BIN)/python -m demo
@@ -19,6 +19,9 @@ demo-sglang: sglang
 
 test: $(VENVS)/vllm/.dev sglang servers
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadscope $(ARGS)
+
+test-all: export K3_TEST_EXHAUSTIVE := 1
+test-all: test
 
 lint: $(VENVS)/vllm/.dev
 	$(BIN)/ruff check .

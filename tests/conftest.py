@@ -51,6 +51,15 @@ def _seed():
     torch.manual_seed(0)
 
 
+def pytest_collection_modifyitems(config, items):
+    """Leaves out the tests marked `exhaustive`, unless `make test-all` asks for them."""
+    if os.environ.get("K3_TEST_EXHAUSTIVE") == "1":
+        return
+    left_out = [item for item in items if item.get_closest_marker("exhaustive")]
+    items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+    config.hook.pytest_deselected(items=left_out)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     """A failure shows the log of each server that the test shared."""
