@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from k3_plugin.checkpoint.layout import STORED_IN_FP32, Part, plan
+from k3_plugin.checkpoint.layout import STORED_IN_FP32, TensorSlice, tensor_slices
 from k3_plugin.model.config import K3Config
 
 TEMPLATE = Path(__file__).resolve().parents[1] / "tests/fixtures/tiny-k3-wide/config.json"
@@ -42,11 +42,11 @@ def slice_config(experts: int) -> dict[str, Any]:
     return config
 
 
-def stored_dtype(name: str, part: Part) -> str:
+def stored_dtype(name: str, part: TensorSlice) -> str:
     return "U8" if part.packed else "F32" if name.endswith(STORED_IN_FP32) else "BF16"
 
 
-def random_bytes(rng: np.random.Generator, name: str, part: Part) -> bytes:
+def random_bytes(rng: np.random.Generator, name: str, part: TensorSlice) -> bytes:
     count = math.prod(part.shape)
     if part.packed:
         low, high = (119, 122) if name.endswith("scale") else (0, 256)
@@ -86,7 +86,7 @@ def write_slice(folder: Path, experts: int) -> int:
     config = slice_config(experts)
     parts = {
         f"language_model.{'' if name == 'lm_head.weight' else 'model.'}{name}": part
-        for name, part in plan(K3Config.from_dict(config)).items()
+        for name, part in tensor_slices(K3Config.from_dict(config)).items()
     }
     header, names, size = encode_header(
         {name: (stored_dtype(name, part), part.shape) for name, part in parts.items()}

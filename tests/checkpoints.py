@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load_file, save_file
 
-from k3_plugin.checkpoint.layout import plan
+from k3_plugin.checkpoint.layout import tensor_slices
 from k3_plugin.model.config import K3Config
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -101,7 +101,7 @@ def random_tensors(config):
 
     return {
         ("language_model." if name == "lm_head.weight" else PREFIX) + name: make(name, part)
-        for name, part in plan(K3Config.from_dict(config)).items()
+        for name, part in tensor_slices(K3Config.from_dict(config)).items()
     }
 
 

@@ -9,7 +9,7 @@ from demo.training.guidance import OWNER_COUNT
 from demo.training.mxfp4 import rounded
 from demo.training.settings import CONFIG, WIDTH
 from k3_plugin.chat.vocabulary import MARKER_IDS
-from k3_plugin.checkpoint.layout import plan
+from k3_plugin.checkpoint.layout import tensor_slices
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.vision_config import VisionConfig
 
@@ -34,7 +34,9 @@ class Weights:
         forms = [[token[:1] == b" ", token != token.lower()] for token in ranks]
         self._forms_of = torch.tensor(forms + [[False, False]] * MARKER_IDS).float()
 
-        shapes = {name: part.shape for name, part in plan(TEXT).items() if name not in _TABLES}
+        shapes = {
+            name: part.shape for name, part in tensor_slices(TEXT).items() if name not in _TABLES
+        }
         shapes |= VISION.tensor_shapes() | {"stems": (len(stems), WIDTH), "forms": (2, WIDTH)}
         shapes[PROBE] = (OWNER_COUNT, WIDTH)
         generator = torch.Generator().manual_seed(seed)

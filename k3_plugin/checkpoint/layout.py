@@ -1,4 +1,4 @@
-"""Every tensor that a config calls for: its shape, and how ranks share it.
+"""Lists the tensors that a config calls for, with their shapes and the slice that a rank loads.
 
 Names are those of the checkpoint, less the prefix that `naming.py` removes.
 """
@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 from k3_kernels.experts.mxfp4 import GROUP_SIZE
 from k3_plugin.model.config import K3Config, MoeConfig
-from k3_plugin.model.parallel import Placement, Share
+from k3_plugin.model.parallel import GroupRank, Placement
 
 ROWS, COLUMNS = 0, 1
 # The endings of the names that the released files do not store in bf16.
 STORED_IN_FP32 = ("A_log", "dt_bias", "conv1d.weight", "o_norm.weight", "correction_bias")
 
 
-class Part(NamedTuple):
-    """What one rank takes of one tensor: `span` along `dim`."""
+class TensorSlice(NamedTuple):
+    """The slice of a stored tensor that one rank loads: the indices `span` along axis `dim`."""
 
     shape: tuple[int, ...]
     dim: int
@@ -26,37 +26,37 @@ class Part(NamedTuple):
 
     @property
     def held(self) -> int:
-        """How many stored values the rank takes."""
+        """The number of stored values in the slice."""
         return math.prod(self.shape) // self.shape[self.dim] * len(self.span)
 
 
-Parts = Iterator[tuple[str, Part]]
+NamedSlices = Iterator[tuple[str, TensorSlice]]
 
 
-def plan(config: K3Config, placement: Placement | None = None) -> dict[str, Part]:
-    """One rank's tensors; by default, the whole model's."""
+def tensor_slices(config: K3Config, placement: Placement | None = None) -> dict[str, TensorSlice]:
+    """Lists, by tensor name, the slices that one rank loads: by default, the whole model."""
     placement = placement or Placement(range(config.num_layers))
-    parts = dict(_ends(config, placement))
+    slices = dict(_ends(config, placement))
     for layer in placement.layers:
-        parts.update(
-            (f"layers.{layer}.{name}", part) for name, part in _layer(config, placement, layer)
+        slices.update(
+            (f"layers.{layer}.{name}", taken) for name, taken in _layer(config, placement, layer)
         )
-    return parts
+    return slices
 
 
-def _whole(*shape: int) -> Part:
-    return Part(shape, ROWS, range(shape[0]))
+def _whole(*shape: int) -> TensorSlice:
+    return TensorSlice(shape, ROWS, range(shape[0]))
 
 
-def _split(share: Share, dim: int, *shape: int) -> Part:
-    return Part(shape, dim, share.of(shape[dim]))
+def _split(rank: GroupRank, dim: int, *shape: int) -> TensorSlice:
+    return TensorSlice(shape, dim, rank.of(shape[dim]))
 
 
-def _under(prefix: str, parts: Parts) -> Parts:
-    return ((f"{prefix}.{name}", part) for name, part in parts)
+def _under(prefix: str, slices: NamedSlices) -> NamedSlices:
+    return ((f"{prefix}.{name}", taken) for name, taken in slices)
 
 
-def _ends(config: K3Config, placement: Placement) -> Parts:
+def _ends(config: K3Config, placement: Placement) -> NamedSlices:
     vocabulary = _split(placement.tensor, ROWS, config.vocab_size, config.hidden_size)
     if placement.layers.start == 0:
         yield "embed_tokens.weight", vocabulary
@@ -65,14 +65,14 @@ def _ends(config: K3Config, placement: Placement) -> Parts:
         yield "embed_tokens.weight" if config.tied_head else "lm_head.weight", vocabulary
 
 
-def _site(config: K3Config, site: str, norm: str) -> Parts:
+def _site(config: K3Config, site: str, norm: str) -> NamedSlices:
     yield f"{norm}.weight", _whole(config.hidden_size)
     if config.residual_block_size:
         yield f"{site}_norm.weight", _whole(config.hidden_size)
         yield f"{site}_proj.weight", _whole(1, config.hidden_size)
 
 
-def _layer(config: K3Config, placement: Placement, layer: int) -> Parts:
+def _layer(config: K3Config, placement: Placement, layer: int) -> NamedSlices:
     yield from _site(config, "self_attention_res", "input_layernorm")
     yield from _site(config, "mlp_res", "post_attention_layernorm")
     attention = _kda if layer in config.kda_layers else _mla
@@ -83,42 +83,42 @@ def _layer(config: K3Config, placement: Placement, layer: int) -> Parts:
         yield from _under("mlp", _mlp(config.hidden_size, config.dense_size, placement.tensor))
 
 
-def _kda(config: K3Config, share: Share) -> Parts:
+def _kda(config: K3Config, rank: GroupRank) -> NamedSlices:
     kda, hidden = config.kda, config.hidden_size
     width = kda.heads * kda.head_size
     for name in "qkv":
-        yield f"{name}_proj.weight", _split(share, ROWS, width, hidden)
-        yield f"{name}_conv1d.weight", _split(share, ROWS, width, 1, kda.conv_taps)
+        yield f"{name}_proj.weight", _split(rank, ROWS, width, hidden)
+        yield f"{name}_conv1d.weight", _split(rank, ROWS, width, 1, kda.conv_taps)
     for name in "f" if kda.full_rank_gate else "fg":
         yield f"{name}_a_proj.weight", _whole(kda.head_size, hidden)
-        yield f"{name}_b_proj.weight", _split(share, ROWS, width, kda.head_size)
+        yield f"{name}_b_proj.weight", _split(rank, ROWS, width, kda.head_size)
     if kda.full_rank_gate:
-        yield "g_proj.weight", _split(share, ROWS, width, hidden)
-    yield "b_proj.weight", _split(share, ROWS, kda.heads, hidden)
-    yield "A_log", _split(share, ROWS, kda.heads)
-    yield "dt_bias", _split(share, ROWS, width)
+        yield "g_proj.weight", _split(rank, ROWS, width, hidden)
+    yield "b_proj.weight", _split(rank, ROWS, kda.heads, hidden)
+    yield "A_log", _split(rank, ROWS, kda.heads)
+    yield "dt_bias", _split(rank, ROWS, width)
     yield "o_norm.weight", _whole(kda.head_size)
-    yield "o_proj.weight", _split(share, COLUMNS, hidden, width)
+    yield "o_proj.weight", _split(rank, COLUMNS, hidden, width)
 
 
-def _mla(config: K3Config, share: Share) -> Parts:
+def _mla(config: K3Config, rank: GroupRank) -> NamedSlices:
     mla, hidden = config.mla, config.hidden_size
     queries, values = mla.heads * (mla.nope_size + mla.rope_size), mla.heads * mla.value_size
     if mla.query_rank:
         yield "q_a_proj.weight", _whole(mla.query_rank, hidden)
         yield "q_a_layernorm.weight", _whole(mla.query_rank)
-        yield "q_b_proj.weight", _split(share, ROWS, queries, mla.query_rank)
+        yield "q_b_proj.weight", _split(rank, ROWS, queries, mla.query_rank)
     else:
-        yield "q_proj.weight", _split(share, ROWS, queries, hidden)
+        yield "q_proj.weight", _split(rank, ROWS, queries, hidden)
     yield "kv_a_proj_with_mqa.weight", _whole(mla.latent_width, hidden)
     yield "kv_a_layernorm.weight", _whole(mla.latent_rank)
     yield (
         "kv_b_proj.weight",
-        _split(share, ROWS, mla.heads * mla.nope_size + values, mla.latent_rank),
+        _split(rank, ROWS, mla.heads * mla.nope_size + values, mla.latent_rank),
     )
     if mla.gated:
-        yield "g_proj.weight", _split(share, ROWS, values, hidden)
-    yield "o_proj.weight", _split(share, COLUMNS, hidden, values)
+        yield "g_proj.weight", _split(rank, ROWS, values, hidden)
+    yield "o_proj.weight", _split(rank, COLUMNS, hidden, values)
     if (indexer := mla.indexer) and mla.query_rank:
         yield "indexer.wq_b.weight", _whole(indexer.heads * indexer.head_size, mla.query_rank)
         yield "indexer.wk.weight", _whole(indexer.head_size, hidden)
@@ -127,13 +127,13 @@ def _mla(config: K3Config, share: Share) -> Parts:
         yield "indexer.k_norm.bias", _whole(indexer.head_size)
 
 
-def _mlp(hidden: int, inner: int, share: Share) -> Parts:
-    yield "gate_proj.weight", _split(share, ROWS, inner, hidden)
-    yield "up_proj.weight", _split(share, ROWS, inner, hidden)
-    yield "down_proj.weight", _split(share, COLUMNS, hidden, inner)
+def _mlp(hidden: int, inner: int, rank: GroupRank) -> NamedSlices:
+    yield "gate_proj.weight", _split(rank, ROWS, inner, hidden)
+    yield "up_proj.weight", _split(rank, ROWS, inner, hidden)
+    yield "down_proj.weight", _split(rank, COLUMNS, hidden, inner)
 
 
-def _moe(hidden: int, moe: MoeConfig, placement: Placement) -> Parts:
+def _moe(hidden: int, moe: MoeConfig, placement: Placement) -> NamedSlices:
     yield "gate.weight", _whole(moe.experts, hidden)
     yield "gate.e_score_correction_bias", _whole(moe.experts)
     if moe.shared_experts:
@@ -150,7 +150,7 @@ def _moe(hidden: int, moe: MoeConfig, placement: Placement) -> Parts:
         yield from _under(f"experts.{expert}", iter(one_expert))
 
 
-def _expert(moe: MoeConfig, width: int, share: Share) -> Parts:
+def _expert(moe: MoeConfig, width: int, rank: GroupRank) -> NamedSlices:
     inner = moe.inner_size
     for name, dim, rows, columns in (
         ("w1", ROWS, inner, width),
@@ -159,7 +159,7 @@ def _expert(moe: MoeConfig, width: int, share: Share) -> Parts:
     ):
         if moe.mxfp4:
             for suffix, columns_a_byte in (("packed", 2), ("scale", GROUP_SIZE)):
-                part = _split(share, dim, rows, columns // columns_a_byte)
-                yield f"{name}.weight_{suffix}", part._replace(packed=True)
+                taken = _split(rank, dim, rows, columns // columns_a_byte)
+                yield f"{name}.weight_{suffix}", taken._replace(packed=True)
         else:
-            yield f"{name}.weight", _split(share, dim, rows, columns)
+            yield f"{name}.weight", _split(rank, dim, rows, columns)

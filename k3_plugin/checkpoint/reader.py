@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from k3_plugin.checkpoint.folder import open_shards
-from k3_plugin.checkpoint.layout import Part, plan
+from k3_plugin.checkpoint.layout import TensorSlice, tensor_slices
 from k3_plugin.checkpoint.naming import match_names
 from k3_plugin.checkpoint.shard import Shard
 from k3_plugin.errors import K3Error
@@ -20,13 +20,13 @@ class Checkpoint:
 
     def __init__(self, folder: Path, config: K3Config) -> None:
         self._shards = open_shards(folder)
-        wanted = plan(config)
+        wanted = tensor_slices(config)
         self._stored_names = match_names(config, wanted, self._shards)
         for name, part in wanted.items():
             stored_name = self._stored_names[name]
             check_tensor(self._shards[stored_name], stored_name, part.shape, part.packed)
 
-    def read(self, name: str, part: Part) -> Tensor:
+    def read(self, name: str, part: TensorSlice) -> Tensor:
         """A view of the mapped shard, so a rank touches only the pages that it uses."""
         stored_name = self._stored_names[name]
         tensor = self._shards[stored_name].tensor(stored_name)

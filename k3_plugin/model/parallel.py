@@ -11,12 +11,14 @@ from k3_plugin.model.config import K3Config
 
 
 @dataclass(frozen=True)
-class Share:
+class GroupRank:
+    """One rank's position in a group of `ranks` that split something evenly among them."""
+
     rank: int = 0
     ranks: int = 1
 
     def of(self, size: int) -> range:
-        """Equal parts, but for the last ones where `size` does not divide."""
+        """This rank's indices out of `size`. The last ranks get fewer if it does not divide."""
         part = -(-size // self.ranks)
         return range(size)[self.rank * part : (self.rank + 1) * part]
 
@@ -30,17 +32,17 @@ class Placement:
     """
 
     layers: range
-    tensor: Share = Share()
+    tensor: GroupRank = GroupRank()
     expert_groups: int = 1
 
     @property
-    def experts(self) -> Share:
-        return Share(self.tensor.rank // self.inside_expert.ranks, self.expert_groups)
+    def experts(self) -> GroupRank:
+        return GroupRank(self.tensor.rank // self.inside_expert.ranks, self.expert_groups)
 
     @property
-    def inside_expert(self) -> Share:
+    def inside_expert(self) -> GroupRank:
         members = self.tensor.ranks // self.expert_groups
-        return Share(self.tensor.rank % members, members)
+        return GroupRank(self.tensor.rank % members, members)
 
 
 @dataclass(frozen=True)

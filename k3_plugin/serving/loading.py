@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from k3_kernels.kernel_set import KernelSet
-from k3_plugin.checkpoint.layout import plan
+from k3_plugin.checkpoint.layout import tensor_slices
 from k3_plugin.checkpoint.reader import Checkpoint
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
@@ -36,7 +36,7 @@ def load_model(
     check_dtype(dtype)
     numerics.check_device(device.type)
     check_degrees(config, placement.tensor.ranks, placement.expert_groups)
-    checkpoint, parts = Checkpoint(folder, config), plan(config, placement)
+    checkpoint, parts = Checkpoint(folder, config), tensor_slices(config, placement)
     numerics.check_memory(parts)
     return K3Model(
         Source(

@@ -1,6 +1,6 @@
 """How much of a CPU machine's memory the cache takes."""
 
-from k3_plugin.checkpoint.layout import plan
+from k3_plugin.checkpoint.layout import tensor_slices
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import Placement
@@ -8,7 +8,9 @@ from k3_plugin.model.parallel import Placement
 
 def weight_bytes(config: K3Config, placement: Placement) -> int:
     """One rank's weights, taking all that are not packed as bf16."""
-    return sum(part.held * (1 if part.packed else 2) for part in plan(config, placement).values())
+    return sum(
+        part.held * (1 if part.packed else 2) for part in tensor_slices(config, placement).values()
+    )
 
 
 def cache_budget(available: int, weights: int, fraction: float | None = None) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor
 from k3_kernels.cpu_options import deterministic
 from k3_kernels.cpu_runtime import invariant_isa
 from k3_kernels.kernel_set import KernelSet, KernelsUnavailableError
-from k3_plugin.checkpoint.layout import Part
+from k3_plugin.checkpoint.layout import TensorSlice
 from k3_plugin.errors import K3Error
 from k3_plugin.model.parallel import Collectives
 from k3_plugin.serving.settings import Settings
@@ -33,7 +33,7 @@ class Numerics:
         if self.int8:
             raise K3Error(f"K3_PROJECTIONS=int8 is for k3-plugin's model, but {host}'s own serves.")
 
-    def check_memory(self, parts: dict[str, Part]) -> None:
+    def check_memory(self, parts: dict[str, TensorSlice]) -> None:
         """Rounded weights are private memory, which the system cannot page back to the shards."""
         if not self.int8:
             return

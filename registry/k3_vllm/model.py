@@ -22,7 +22,7 @@ from vllm.sequence import IntermediateTensors
 from k3_plugin.chat.segments import MEDIA_PAD
 from k3_plugin.checkpoint.folder import locate
 from k3_plugin.errors import K3Error
-from k3_plugin.model.parallel import Collectives, Placement, Share
+from k3_plugin.model.parallel import Collectives, GroupRank, Placement
 from k3_plugin.model.stack import K3Model
 from k3_plugin.model.step import Residual
 from k3_plugin.serving.loading import load_model
@@ -52,7 +52,7 @@ class KimiLinearForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP):
         stage, tensor = get_pp_group(), get_tp_group()
         self.placement = Placement(
             layers=range(*get_pp_indices(config.num_layers, stage.rank_in_group, stage.world_size)),
-            tensor=Share(tensor.rank_in_group, tensor.world_size),
+            tensor=GroupRank(tensor.rank_in_group, tensor.world_size),
             expert_groups=expert_groups(vllm_config),
         )
         self.cache_layers = declare_cache_layers(vllm_config, config, self.placement.layers)

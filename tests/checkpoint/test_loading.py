@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from k3_kernels.kernel_set import load_kernels
-from k3_plugin.checkpoint.layout import plan
+from k3_plugin.checkpoint.layout import tensor_slices
 from k3_plugin.checkpoint.reader import Checkpoint
 from k3_plugin.model.config import K3Config
 from k3_plugin.serving.loading import load_model
@@ -90,7 +90,7 @@ def test_the_model_takes_every_planned_tensor_and_each_is_mapped(monkeypatch):
     )
     cpu = torch.device("cpu")
     model = load_model(TINY, config, load_kernels("cpu", cpu), cpu, torch.float32)
-    assert taken.keys() == plan(config).keys()
+    assert taken.keys() == tensor_slices(config).keys()
 
     if not Path("/proc/self/maps").exists():
         pytest.skip("needs /proc to see mappings")

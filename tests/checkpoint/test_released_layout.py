@@ -9,10 +9,10 @@ from itertools import pairwise
 import pytest
 
 from k3_plugin import K3Error
-from k3_plugin.checkpoint.layout import plan
+from k3_plugin.checkpoint.layout import tensor_slices
 from k3_plugin.checkpoint.naming import match_names
 from k3_plugin.model.config import K3Config
-from k3_plugin.model.parallel import Placement, Share, check_degrees
+from k3_plugin.model.parallel import GroupRank, Placement, check_degrees
 from k3_plugin.serving.memory import weight_bytes
 from tests.reference_data import reference_file
 
@@ -42,7 +42,7 @@ def test_every_name_in_the_index_is_mapped_or_is_vision():
     index = gzip.decompress(reference_file("kimi-k3/model.safetensors.index.json.gz").read_bytes())
     names = json.loads(index)["weight_map"].keys()
     config = released_config()
-    mapped = set(match_names(config, plan(config), names).values())
+    mapped = set(match_names(config, tensor_slices(config), names).values())
     assert len(names) == 497_220
     assert len(mapped) == 497_052
     assert {name.split(".")[0] for name in names - mapped} == {"vision_tower", "mm_projector"}
@@ -51,7 +51,7 @@ def test_every_name_in_the_index_is_mapped_or_is_vision():
 @pytest.mark.parametrize("model", ["kimi-k3", "kimi-k3.1-pro", "kimi-linear-48b"])
 def test_shapes_and_packing_are_the_released_ones(model):
     config, stored = released_config(model), released_tensors(model)
-    wanted = plan(config)
+    wanted = tensor_slices(config)
     for name, stored_name in match_names(config, wanted, stored).items():
         part, spec = wanted[name], stored[stored_name]
         assert part.packed == (spec["dtype"] == "U8")
@@ -73,7 +73,9 @@ def stages(layers, count):
 @pytest.mark.parametrize("count", [1, 2, 3, 4])
 def test_pipeline_stages_hold_every_tensor_once(count):
     config = released_config()
-    names = [name for layers in stages(93, count) for name in plan(config, Placement(layers))]
+    names = [
+        name for layers in stages(93, count) for name in tensor_slices(config, Placement(layers))
+    ]
     assert len(names) == len(set(names)) == 497_052
 
 
@@ -87,12 +89,12 @@ def test_the_ranks_of_a_stage_hold_every_tensor_once_replicas_aside(ranks, exper
     for layers in (range(2), range(92, 93)):
         spans = defaultdict(list)
         for rank in range(ranks):
-            for name, part in plan(
-                config, Placement(layers, Share(rank, ranks), expert_groups)
+            for name, part in tensor_slices(
+                config, Placement(layers, GroupRank(rank, ranks), expert_groups)
             ).items():
                 spans[name].append(part.span)
 
-        whole = plan(config, Placement(layers))
+        whole = tensor_slices(config, Placement(layers))
         assert spans.keys() == whole.keys()
         for name, part in whole.items():
             if any(mark in name for mark in replicated):

@@ -14,7 +14,7 @@ from k3_kernels.kernel_set import load_kernels
 from k3_kernels.linear import int8
 from k3_plugin import K3Error
 from k3_plugin.checkpoint.folder import read_json
-from k3_plugin.checkpoint.layout import plan
+from k3_plugin.checkpoint.layout import tensor_slices
 from k3_plugin.checkpoint.reader import Checkpoint
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import Collectives, Placement
@@ -32,7 +32,7 @@ CPU = torch.device("cpu")
 
 def source_of(folder, kernels, dtype=torch.float32, **options):
     config = K3Config.from_dict(read_json(folder / "config.json"))
-    checkpoint, parts = Checkpoint(folder, config), plan(config)
+    checkpoint, parts = Checkpoint(folder, config), tensor_slices(config)
     placement = Placement(range(config.num_layers))
 
     def read(name):

@@ -10,7 +10,7 @@ from k3_kernels.kernel_set import load_kernels
 from k3_plugin import K3Error
 from k3_plugin.checkpoint.folder import read_json
 from k3_plugin.model.config import K3Config
-from k3_plugin.model.parallel import Collectives, Placement, Share, check_degrees
+from k3_plugin.model.parallel import Collectives, GroupRank, Placement, check_degrees
 from k3_plugin.serving.loading import load_model
 from k3_plugin.serving.standalone import Caches, extend, open_model
 from tests import checkpoints
@@ -53,7 +53,7 @@ def run_rank(rank, ranks, rendezvous, cases):
         return torch.cat(parts, dim=1)
 
     for folder, layers, expert_groups, expected in cases:
-        placement = Placement(range(layers), Share(rank, ranks), expert_groups)
+        placement = Placement(range(layers), GroupRank(rank, ranks), expert_groups)
         model = load(folder, placement, Collectives(all_reduce, gather_columns))
         logits = extend(Caches(model), {0: PROMPT.tolist()})[0]
         torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)

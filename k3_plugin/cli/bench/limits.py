@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from k3_kernels.cpu_runtime import launch
-from k3_plugin.checkpoint.layout import plan
+from k3_plugin.checkpoint.layout import tensor_slices
 from k3_plugin.cli.bench.cases import Case
 from k3_plugin.model.config import K3Config
 
@@ -48,7 +48,7 @@ class Limits(NamedTuple):
         tokens, moe = case.tokens_a_pass, config.moe
         share = moe.routing.top_k / moe.experts if moe else 0
         size = flops = 0.0
-        for name, part in plan(config).items():
+        for name, part in tensor_slices(config).items():
             values = math.prod(part.shape)
             stored = values if part.packed else 2 * values
             if ".experts." in name:

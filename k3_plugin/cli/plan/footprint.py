@@ -7,11 +7,11 @@ from typing import Any
 
 from k3_plugin.cache.pieces import ITEM_BYTES
 from k3_plugin.checkpoint.folder import read_json
-from k3_plugin.checkpoint.layout import STORED_IN_FP32, Part, plan
+from k3_plugin.checkpoint.layout import STORED_IN_FP32, TensorSlice, tensor_slices
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.fields import Fields
-from k3_plugin.model.parallel import Placement, Share
+from k3_plugin.model.parallel import GroupRank, Placement
 from k3_plugin.model.step import kda_slot_shapes
 from k3_plugin.model.vision_config import VisionConfig
 
@@ -20,8 +20,8 @@ class _FirstExpertOnly(Placement):
     """K3 has half a million tensors, but its experts are all alike."""
 
     @property
-    def experts(self) -> Share:
-        return Share(0, 2**31)
+    def experts(self) -> GroupRank:
+        return GroupRank(0, 2**31)
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Footprint:
         """Of a stage's first rank, which holds the most where a size does not divide."""
         config, groups = self.config, tp if ep else 1
         experts = config.moe.experts // groups if config.moe else 0
-        parts = plan(config, _FirstExpertOnly(layers, Share(0, tp), groups))
+        parts = tensor_slices(config, _FirstExpertOnly(layers, GroupRank(0, tp), groups))
         text = sum(
             self._part_bytes(name, part) * (experts if ".experts." in name else 1)
             for name, part in parts.items()
@@ -66,7 +66,7 @@ class Footprint:
         kda = self.config.kda_layers
         return [n for n in layers if n in kda], [n for n in layers if n not in kda]
 
-    def _part_bytes(self, name: str, part: Part) -> int:
+    def _part_bytes(self, name: str, part: TensorSlice) -> int:
         if part.packed:
             return part.held
         return part.held * (4 if name.endswith(STORED_IN_FP32) else ITEM_BYTES[self.dtype])

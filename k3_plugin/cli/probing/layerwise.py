@@ -11,7 +11,7 @@ from torch import Tensor
 from k3_kernels.attn_res import ResidualStream
 from k3_kernels.kernel_set import KernelSet
 from k3_plugin.checkpoint.folder import read_json
-from k3_plugin.checkpoint.layout import plan
+from k3_plugin.checkpoint.layout import tensor_slices
 from k3_plugin.checkpoint.reader import Checkpoint
 from k3_plugin.model.attn_res import read_sites
 from k3_plugin.model.config import K3Config
@@ -44,7 +44,7 @@ class Weights(NamedTuple):
         self, layers: range, kernels: KernelSet, device: torch.device, dtype: torch.dtype
     ) -> Source:
         placement = Placement(layers)
-        parts = plan(self.config, placement)
+        parts = tensor_slices(self.config, placement)
         return Source(
             config=self.config,
             placement=placement,

@@ -15,7 +15,7 @@ from sglang.srt.runtime_context import get_parallel, get_server_args
 from torch import Tensor, nn
 
 from k3_plugin.errors import K3Error
-from k3_plugin.model.parallel import Collectives, Placement, Share
+from k3_plugin.model.parallel import Collectives, GroupRank, Placement
 from k3_plugin.model.stack import K3Model
 from k3_plugin.model.step import Residual
 from k3_plugin.serving.loading import load_model
@@ -46,7 +46,7 @@ class KimiLinearForCausalLM(nn.Module):
         )
         self.placement = Placement(
             layers=range(self.start_layer, self.end_layer),
-            tensor=Share(parallel.tp_rank, parallel.tp_size),
+            tensor=GroupRank(parallel.tp_rank, parallel.tp_size),
             expert_groups=parallel.moe_ep_size,
         )
         self.logits_processor = HeadLogitsProcessor(config.get_text_config())
