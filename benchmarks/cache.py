@@ -132,30 +132,26 @@ def measure_index(folder: Path, args: argparse.Namespace) -> None:
 def measure_serving(folder: Path, args: argparse.Namespace) -> None:
     """Two engines, with and without the cache, take turns at new prompts. Then one restarts."""
     rng, python = random.Random(0), args.venvs.absolute() / args.host / "bin" / "python"
-    plain = {name: value for name, value in os.environ.items() if not name.startswith("K3_CACHE_")}
-    tiered = plain | {"K3_CACHE_DIR": str(folder)}
+    tiered = {"K3_CACHE_DIR": str(folder)}
 
     def prompt(length: int) -> list[list[int]]:
         return [rng.choices(range(8000), k=length)]
 
     document = prompt(2049)
-    with tempfile.NamedTemporaryFile("w", suffix=".log", delete=False) as log:
-        with (
-            HostEngine(args.host, python, args.slice, plain, log) as without,
-            HostEngine(args.host, python, args.slice, tiered, log) as cached,
-        ):
-            rounds = [
-                [engine.run(prompt(200), 8)[0] for engine in (without, cached)] for _ in range(6)
-            ]
-            cost = median(on / off for off, on in rounds[1:]) - 1
-            print(f"with no hits, the cache adds {cost:+.1%} to a request of 200 + 8 tokens")
-            recomputed, _ = cached.run(document, 1)
-            cached.run(prompt(2), 2)  # SGLang starts its writes with the next steps
+    with (
+        HostEngine(args.host, python, args.slice, {}) as without,
+        HostEngine(args.host, python, args.slice, tiered) as cached,
+    ):
+        rounds = [[engine.run(prompt(200), 8)[0] for engine in (without, cached)] for _ in range(6)]
+        cost = median(on / off for off, on in rounds[1:]) - 1
+        print(f"with no hits, the cache adds {cost:+.1%} to a request of 200 + 8 tokens")
+        recomputed, _ = cached.run(document, 1)
+        cached.run(prompt(2), 2)  # SGLang starts its writes with the next steps
 
-        with HostEngine(args.host, python, args.slice, tiered, log) as restarted:
-            restarted.run(prompt(40), 2)  # maps the weights
-            drop_from_page_cache(folder)
-            restored, tokens = restarted.run(document, 1)
+    with HostEngine(args.host, python, args.slice, tiered) as restarted:
+        restarted.run(prompt(40), 2)  # maps the weights
+        drop_from_page_cache(folder)
+        restored, tokens = restarted.run(document, 1)
     print(
         f"first token after 2,049: {recomputed:.1f} s recomputed, {restored:.2f} s with {tokens:,} "
         f"restored from disk, {recomputed / restored:.0f}x"

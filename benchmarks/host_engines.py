@@ -7,15 +7,14 @@ It answers each line of `[prompts, new tokens]` with `[seconds, cached tokens]`.
 
 import json
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from types import TracebackType
-from typing import IO, Self
 
-import psutil
+from k3_plugin.errors import K3Error
+from k3_plugin.hosts.launch import START_SECONDS, Process, Variables
 
 ROOT = Path(__file__).resolve().parents[1]
 Prompts = list[list[int]]
@@ -52,49 +51,30 @@ def start_sglang(model: str) -> Generate:
     return generate
 
 
-class HostEngine:
+class HostEngine(Process):
     """The parent's side."""
 
-    def __init__(
-        self, host: str, python: Path, model: Path, env: dict[str, str], log: IO[str]
-    ) -> None:
+    def __init__(self, host: str, python: Path, model: Path, variables: Variables) -> None:
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            command = [
-                str(python),
-                "-m",
-                __name__,
-                host,
-                str(model.resolve()),
-                str(theirs.fileno()),
-            ]
-            self.process = subprocess.Popen(
-                command, cwd=ROOT, env=env, stdout=log, stderr=log, pass_fds=[theirs.fileno()]
-            )
+            command = [python, "-m", __name__, host, model.resolve(), theirs.fileno()]
+            super().__init__(command, variables, cwd=ROOT, pass_fds=[theirs.fileno()])
+            ours.settimeout(START_SECONDS)
             self._channel = ours.makefile("rw")
-        self._log_name = log.name
 
     def run(self, prompts: Prompts, new_tokens: int) -> tuple[float, int]:
         print(json.dumps([prompts, new_tokens]), file=self._channel, flush=True)
         if not (line := self._channel.readline()):
-            raise SystemExit(f"The engine stopped. See {self._log_name}")
+            raise self.failure("stopped")
         seconds, cached = json.loads(line)
         return seconds, cached
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        family = self._family()
+    def stop(self) -> None:
+        """Lets the engine finish the cache's writes first."""
         self._channel.close()
-        for process in psutil.wait_procs(family, timeout=30)[1]:
-            process.kill()
-
-    def _family(self) -> list[psutil.Process]:
-        parent = psutil.Process(self.process.pid)
-        return [parent, *parent.children(recursive=True)]
+        with suppress(K3Error):
+            self.wait(30)
+        super().stop()
 
 
 def main(host: str, model: str, descriptor: str) -> None:

@@ -21,7 +21,7 @@ from k3_plugin.cache.store import Store
 from k3_plugin.chat.vocabulary import Vocabulary
 from k3_plugin.chat.xtml import render
 from k3_plugin.checkpoint.folder import read_json
-from k3_plugin.hosts.launch import HOSTS, find_host, launch
+from k3_plugin.hosts.launch import HOSTS, REPORT_CACHE_HITS, Server, find_host
 
 DOCUMENTS, DOCUMENT_TOKENS = 3, 2000
 # A host's own K3, which would serve on a GPU, has no tokenizer for the demo model.
@@ -48,7 +48,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         for step in ("Starting {} with an empty cache", "Killed it. Starting {} again"):
             print(f"\n{step.format(host)}, which takes about half a minute.", flush=True)
-            with launch(find_host(host), MODEL, _SETTINGS | {"K3_CACHE_DIR": cache}) as server:
+            variables = _SETTINGS | {"K3_CACHE_DIR": cache}
+            with Server(find_host(host), MODEL, variables, [REPORT_CACHE_HITS[host]]) as server:
+                server.wait_until_ready()
                 direct = openai.DefaultHttpxClient(trust_env=False)
                 client = openai.OpenAI(
                     base_url=f"{server.url}/v1", api_key="none", http_client=direct

@@ -66,6 +66,6 @@ def pytest_runtest_makereport():
     report = yield
     if report.failed and (hosts := sys.modules.get("tests.hosts.process")):
         report.sections += [
-            ("Captured log of a child", child.excerpt) for child in hosts.Child.running
+            ("Captured log of a child", child.excerpt) for child in hosts.Watched.running
         ]
     return report

@@ -10,7 +10,7 @@ from k3_plugin.cli.bench.rounds import Rounds
 from k3_plugin.model.config import K3Config
 from tests import checkpoints
 from tests.checkpoints import WIDE
-from tests.hosts.process import host_python
+from tests.hosts.process import quick_python
 
 SLICE = K3Config.from_dict(slice_config(experts=32))
 
@@ -34,7 +34,7 @@ def test_a_machine_that_drifts_between_rounds_leaves_the_ratio_alone():
 @pytest.mark.vllm
 @pytest.mark.sglang
 def test_a_report_from_both_hosts(k3, tmp_path):
-    hosts = [host_python(host).with_name(host) for host in ("vllm", "sglang")]
+    hosts = [quick_python(host).with_name(host) for host in ("vllm", "sglang")]
     cases = ["decode", "decode-8", "prefill-256", "divergence"]
     options = ["--hosts", *hosts, "--cases", *cases, "--modes", "int8", "--repeats", 1]
     status, report = k3("bench", WIDE, *options, "--threads", 1, "--plot", tmp_path / "speed.png")

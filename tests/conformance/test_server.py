@@ -12,7 +12,7 @@ from tests.hosts.server import Server
 
 
 def test_serve_needs_no_flag(host):
-    with Server(host, WIDE, dtype=None) as server:
+    with Server(host, WIDE, forked=False, dtype=None) as server:
         server.wait_until_ready()
         answers = [server.api.complete(case.prompt, 1) for case in golden(WIDE)]
         assert "with kernels: cpu (" in server.log

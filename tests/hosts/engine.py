@@ -7,7 +7,7 @@ import time
 from dataclasses import asdict
 
 from tests.hosts.options import Answer, Options
-from tests.hosts.process import Child, host_python
+from tests.hosts.process import Child, quick_python
 
 TIMEOUT = 600
 
@@ -20,7 +20,7 @@ class Engine(Child):
     def __init__(self, host, folder, env=None, **options):
         self.host, self.folder = host, folder
         ours, theirs = socket.socketpair()
-        command = [host_python(host), "-m", "tests.hosts.driver", host, theirs.fileno()]
+        command = [quick_python(host, env), "-m", "tests.hosts.driver", host, theirs.fileno()]
         with theirs:
             super().__init__(command, env, pass_fds=[theirs.fileno()])
         self._socket, self._channel = ours, ours.makefile("rw")
@@ -58,7 +58,7 @@ class Engine(Child):
     def finish(self):
         """Let the script end as a user's would."""
         self._socket.shutdown(socket.SHUT_WR)
-        assert self.process.wait(TIMEOUT) == 0
+        assert self.wait(TIMEOUT) == 0
 
     def assert_served_by_plugin(self, kernels="cpu"):
         assert "k3-plugin's model serves" in self.log

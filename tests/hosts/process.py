@@ -1,30 +1,44 @@
-"""A child process in a host's environment, with its output kept for assertions."""
+"""Child processes for tests, on the plugin's own launcher. Most are forks of an imported host."""
 
-import contextlib
+import atexit
 import os
 import re
-import signal
-import subprocess
+import socket
 import sys
 import tempfile
+from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import ClassVar
 
-import psutil
 import pytest
 
+from k3_plugin.hosts.launch import Process
 from tests.reference_data import ROOT
 
-QUIET_LOOPBACK = {
-    "DO_NOT_TRACK": "1",
+_NOT_INHERITED = ("TRITON_INTERPRET", "PYTHONDONTWRITEBYTECODE", "K3_PLUGIN", "K3_KERNELS")
+DEFAULTS = dict.fromkeys(_NOT_INHERITED) | {
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "SGLANG_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "PYTHONUNBUFFERED": "1",
+    "PYTHONPATH": str(ROOT),
 }
+
+# A fork cannot honour a variable that an import has already read. These are read later.
+_READ_AFTER_THE_HOSTS_IMPORT = re.compile(
+    r"K3_(CACHE_\w+|KERNELS|PROJECTIONS)|OMP_NUM_THREADS|SGLANG_DISTRIBUTED_\w+|"
+    r"VLLM_(ENABLE_V1_MULTIPROCESSING|SERVER_DEV_MODE|WORKER_MULTIPROC_METHOD|BATCH_INVARIANT"
+    r"|SSM_CONV_STATE_LAYOUT|USE_RUST_FRONTEND)"
+)
+_READ_AFTER_THE_LIBRARIES_IMPORT = re.compile(
+    r"(K3|VLLM|SGLANG|XDG)_\w+|PYTHONPATH|OMP_NUM_THREADS"
+)
+_LIBRARIES = ("torch", "torch._dynamo", "torch._inductor.config", "transformers.modeling_utils")
+_LIBRARIES += ("fastapi", "openai.types.chat", "openai.types.responses", "aiohttp")
 
 
 def host_python(host):
@@ -38,40 +52,49 @@ def host_python(host):
     pytest.skip(f"{host} is not installed; `make {host}` installs it")
 
 
-def environment(**extra):
-    dropped = ("TRITON_INTERPRET", "PYTHONDONTWRITEBYTECODE", "K3_PLUGIN", "K3_KERNELS")
-    inherited = {name: value for name, value in os.environ.items() if name not in dropped}
-    return inherited | QUIET_LOOPBACK | {"PYTHONPATH": str(ROOT)} | extra
+def quick_python(host, env=None, imported=True):
+    """The quickest stand-in for the host's `python` that honours `env`. Its command is beside it.
+
+    With `imported=False` the child imports the host itself, as a test of the entry points needs.
+    """
+    if os.environ.get("K3_TEST_NO_FORK") or sys.platform != "linux":
+        return host_python(host)
+    if imported and all(map(_READ_AFTER_THE_HOSTS_IMPORT.fullmatch, env or ())):
+        return _fork_server(host, import_module(f"tests.hosts.{host}_host").MODULES)
+    if all(map(_READ_AFTER_THE_LIBRARIES_IMPORT.fullmatch, env or ())):
+        return _fork_server(host, _LIBRARIES)
+    return host_python(host)
 
 
-def run(host, *arguments, env=None, timeout=600):
-    """Run the host's Python to its end. Returns the exit status and all output."""
-    with Child([host_python(host), *arguments], env) as child:
-        return child.process.wait(timeout), child.log
+@cache
+def _fork_server(host, modules):
+    python, folder = host_python(host), tempfile.TemporaryDirectory()
+    address, stand_in = Path(folder.name, "socket"), Path(folder.name, "python")
+    client = f'"{python}" -IS "{Path(__file__).with_name("fork_client.py")}" "{address}"'
+    for name, words in {"python": client, host: f'{client} "{python.with_name(host)}"'}.items():
+        stand_in.with_name(name).write_text(f'#!/bin/sh\nexec {words} "$@"\n')
+        stand_in.with_name(name).chmod(0o700)
+    with socket.create_server(str(address), family=socket.AF_UNIX) as listener:
+        command = [python, "-m", "tests.hosts.fork_server", listener.fileno(), stand_in, *modules]
+        server = Child(command, pass_fds=[listener.fileno()])
+    atexit.register(lambda: (server.stop(), folder.cleanup()))
+    return stand_in
 
 
-class Child:
+def run(host, *arguments, env=None, timeout=600, imported=False):
+    """Runs the host's Python to its end. Returns the exit status and all output."""
+    with Child([quick_python(host, env, imported), *arguments], env) as child:
+        return child.wait(timeout), child.log
+
+
+class Watched(Process):
+    """A process whose log is shown when a test fails."""
+
     running: ClassVar = set()
 
-    def __init__(self, command, env=None, **popen):
-        self._folder = tempfile.TemporaryDirectory()
-        self._log = Path(self._folder.name) / "log"
-        with self._log.open("w") as output:
-            self.process = subprocess.Popen(
-                [str(word) for word in command],
-                cwd=self._folder.name,
-                env=environment(**env or {}),
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                process_group=0,
-                **popen,
-            )
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
         self.running.add(self)
-
-    @property
-    def log(self):
-        return self._log.read_text(errors="replace")
 
     @property
     def excerpt(self):
@@ -80,9 +103,6 @@ class Child:
         first = re.search(r" ERROR .*Traceback|^Traceback", log, re.MULTILINE)
         return log[max(0, first.start() - 500) :][:9000] if first else log[-6000:]
 
-    def __enter__(self):
-        return self
-
     def __exit__(self, kind, error, trace):
         if isinstance(error, Exception):
             print(self.excerpt)
@@ -90,13 +110,16 @@ class Child:
 
     def stop(self):
         self.running.discard(self)
-        descendants = []
-        with contextlib.suppress(psutil.NoSuchProcess):
-            descendants = psutil.Process(self.process.pid).children(recursive=True)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        for descendant in descendants:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                descendant.kill()
-        self.process.wait()
-        self._folder.cleanup()
+        super().stop()
+
+
+class Child(Watched):
+    """Any program, run in an empty folder."""
+
+    def __init__(self, command, env=None, **popen):
+        self._cwd = tempfile.TemporaryDirectory()
+        super().__init__(command, DEFAULTS | (env or {}), cwd=self._cwd.name, **popen)
+
+    def stop(self):
+        super().stop()
+        self._cwd.cleanup()

@@ -1,38 +1,27 @@
 """A host's HTTP server on loopback, started by its own command."""
 
-import time
 from importlib import import_module
 
 import httpx
 
-from k3_plugin.hosts.launch import free_port
+from k3_plugin.hosts import launch
 from tests.hosts.options import Options
-from tests.hosts.process import Child, host_python
+from tests.hosts.process import DEFAULTS, Watched, host_python, quick_python
 
 
-class Server(Child):
+class Server(Watched, launch.Server):
     """`api` has `complete`, `abandon`, `preemptions` and `leaks`; see `vllm_host.Api`."""
 
-    def __init__(self, host, folder, env=None, flags=(), **options):
-        port = free_port()
+    def __init__(self, host, folder, env=None, flags=(), forked=True, **options):
         api = import_module(f"tests.hosts.{host}_host").Api
-        program = host_python(host).with_name(host)
-        arguments = api.serve_arguments(folder, Options(**options))
-        address = ["--host", "127.0.0.1", "--port", port]
-        super().__init__([program, *arguments, *address, *flags], api.ENV | (env or {}))
-        self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False)
+        env = api.ENV | (env or {})
+        program = (quick_python(host, env) if forked else host_python(host)).with_name(host)
+        super().__init__(program, folder, DEFAULTS | env, [*api.flags(Options(**options)), *flags])
+        self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
         self.api = api(self.http)
 
-    def wait_until_ready(self):
-        deadline = time.monotonic() + 600
-        while self.process.poll() is None and time.monotonic() < deadline:
-            try:
-                if self.http.get("/health").is_success:
-                    return self
-            except httpx.TransportError:
-                pass
-            time.sleep(0.3)
-        raise AssertionError(self.log[-8000:])
+    def wait_until_ready(self, seconds=600):
+        return super().wait_until_ready(seconds)
 
     def stop(self):
         self.http.close()

@@ -1,5 +1,4 @@
 import json
-import os
 import tempfile
 import time
 from pathlib import Path
@@ -8,8 +7,12 @@ from typing import ClassVar
 from tests.hosts import sglang_probe
 from tests.hosts.options import Answer
 
-# SGLang's own rendezvous would listen on every interface. The child has a folder of its own.
-RENDEZVOUS = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
+# What a start imports, and so what the fork server imports once.
+MODULES = (
+    "sglang.srt.entrypoints.http_server",
+    "sglang.srt.managers.scheduler",
+    "k3_sglang.models.kimi",
+)
 
 
 def engine_arguments(options):
@@ -41,7 +44,6 @@ def as_answer(output):
 
 class Driver:
     def __init__(self, folder, options):
-        os.environ[RENDEZVOUS] = Path("rendezvous").resolve().as_uri()
         from sglang.srt.entrypoints.engine import Engine
 
         class ProbedEngine(Engine):
@@ -123,7 +125,7 @@ def wait_for(condition):
 
 
 class Api:
-    ENV: ClassVar = {RENDEZVOUS: "file:///proc/self/cwd/rendezvous"}
+    ENV: ClassVar = {}
 
     REPORTING_FLAGS = ("--enable-metrics", "--enable-cache-report")
     UNCOUNTED_PROMPT_TOKENS = 3  # the tag that opens the thought
@@ -133,8 +135,8 @@ class Api:
         self.retractions = []
 
     @staticmethod
-    def serve_arguments(folder, options):
-        words = ["serve", "--model-path", folder]
+    def flags(options):
+        words = []
         for name, value in engine_arguments(options).items():
             flag = f"--{name.replace('_', '-')}"
             words += [flag] if value is True else [flag, value]

@@ -5,6 +5,16 @@ from typing import ClassVar
 
 from tests.hosts.options import Answer
 
+# What a start imports, and so what the fork server imports once.
+MODULES = (
+    "vllm.entrypoints.llm",
+    "vllm.entrypoints.cli.serve",
+    "vllm.v1.engine.core",
+    "k3_vllm.cpu.worker",
+    "k3_vllm.model",
+    "k3_vllm.offload.connector",
+)
+
 
 def engine_arguments(options):
     arguments = {}
@@ -149,8 +159,8 @@ class Api:
         self.http = http
 
     @staticmethod
-    def serve_arguments(folder, options):
-        words = ["serve", folder]
+    def flags(options):
+        words = []
         for name, value in engine_arguments(options).items():
             flag = name.replace("_", "-")
             if isinstance(value, bool):

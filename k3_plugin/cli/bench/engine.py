@@ -16,7 +16,7 @@ import psutil
 
 from k3_plugin.cli.bench.cases import STEPS, Case
 from k3_plugin.errors import K3Error
-from k3_plugin.hosts.launch import Launched
+from k3_plugin.hosts.launch import Server
 
 # Tokens are then as good as random, as llama-bench's are. A greedy model with random weights soon
 # repeats itself, and would keep to the same few experts.
@@ -30,14 +30,14 @@ class Timeline(NamedTuple):
 
 
 class Engine:
-    def __init__(self, server: Launched, vocab_size: int) -> None:
+    def __init__(self, server: Server, vocab_size: int) -> None:
         self.server, self._vocab_size, self._rng = server, vocab_size, random.Random(0)
 
     def kernels(self) -> str:
         """As the server reports them, so that a fallback shows in the results."""
-        found = re.search(r"with kernels: (.*)", self.server.log.read_text(errors="replace"))
+        found = re.search(r"with kernels: (.*)", self.server.log)
         if not found:
-            raise K3Error(f"{self.server.host} serves its own model. k3 bench is for CPUs.")
+            raise K3Error(f"{self.server.name} serves its own model. k3 bench is for CPUs.")
         return found[1].strip()
 
     def prompt(self, tokens: int) -> list[int]:
@@ -56,7 +56,7 @@ class Engine:
         ):
             if not reply.is_success:
                 raise K3Error(
-                    f"{self.server.host} refused a request: {reply.read().decode()[:300]}"
+                    f"{self.server.name} refused a request: {reply.read().decode()[:300]}"
                 )
             for line in filter(lambda line: line.startswith("data: {"), reply.iter_lines()):
                 event = json.loads(line.removeprefix("data: "))
@@ -70,7 +70,7 @@ class Engine:
 
     def private_bytes(self) -> int:
         """What all of its processes hold, less mapped files."""
-        parent, total = psutil.Process(self.server.pid), 0
+        parent, total = psutil.Process(self.server.process.pid), 0
         for process in (parent, *parent.children(recursive=True)):
             with suppress(OSError):
                 rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
@@ -102,19 +102,18 @@ class Engine:
     def _decode(self, case: Case) -> float:
         """Counts only while all of the sequences are decoding."""
         prompts = [self.prompt(1) for _ in range(case.sequences)]
-        with ThreadPoolExecutor(len(prompts)) as clients:
-            runs = [
-                t.arrivals for t in clients.map(self.generate, prompts, [STEPS + 1] * len(prompts))
-            ]
+        # No `with`, which would make an interrupted run wait for the replies.
+        clients = ThreadPoolExecutor(len(prompts))
+        runs = [t.arrivals for t in clients.map(self.generate, prompts, [STEPS + 1] * len(prompts))]
         start, end = max(run[0] for run in runs), min(run[-1] for run in runs)
         together = [[moment for moment in run if start <= moment <= end] for run in runs]
         if min(map(len, together)) < 2:
-            raise K3Error(f"{self.server.host} did not run {len(runs)} sequences at once.")
+            raise K3Error(f"{self.server.name} did not run {len(runs)} sequences at once.")
         return sum((len(run) - 1) / (run[-1] - run[0]) for run in together)
 
     def _request(self, prompt: Sequence[int], tokens: int) -> tuple[str, dict[str, Any]]:
         sampling = {"temperature": _TEMPERATURE, "ignore_eos": True}
-        if self.server.host == "sglang":  # its OpenAI routes need a tokenizer
+        if self.server.name == "sglang":  # its OpenAI routes need a tokenizer
             options = {"max_new_tokens": tokens, **sampling}
             return "/generate", {"input_ids": prompt, "sampling_params": options, "stream": True}
         usage = {"include_usage": True, "continuous_usage_stats": True}

@@ -26,7 +26,7 @@ from k3_plugin.cli.bench.llama import Llama
 from k3_plugin.cli.bench.rounds import LIMIT, Rounds
 from k3_plugin.cli.reporting.text import progress
 from k3_plugin.errors import K3Error
-from k3_plugin.hosts.launch import launch
+from k3_plugin.hosts.launch import REPORT_CACHE_HITS, Server
 from k3_plugin.model.config import K3Config
 from k3_plugin.serving.selection import choose_kernels
 from k3_plugin.system.machine import available_bytes
@@ -182,8 +182,8 @@ class Suite:
             "K3_CACHE_RAM": "0" if cache else "",
         }
         flags = ["--enable-deterministic-inference"] * (deterministic and host.name == "sglang")
-        with launch(host, self.model, variables, flags) as server:
-            yield Engine(server, config.vocab_size)
+        with Server(host, self.model, variables, [*flags, REPORT_CACHE_HITS[host.name]]) as server:
+            yield Engine(server.wait_until_ready(), config.vocab_size)
 
     def _divergences(self, config: K3Config) -> Report:
         """From the weights as released with fp32 activations."""
