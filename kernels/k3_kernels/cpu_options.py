@@ -1,4 +1,4 @@
-"""What the CPU kernels can do on request: give reproducible bits, and read int8 weights."""
+"""The two options of the CPU kernels: the deterministic mode, and int8 weights."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,7 +15,7 @@ _INVARIANT_LINEAR = partial(cpu_linear.linear, invariant=True)
 
 
 def deterministic(kernels: KernelSet) -> KernelSet:
-    """Kernels that give a token the same bits in any batch, however it is cut and threaded.
+    """Returns kernels that give a token the same bits in any batch and on any number of threads.
 
     Only the products need to change for that. Instruction sets still differ from each other.
     """
@@ -38,7 +38,10 @@ def is_deterministic(kernels: KernelSet) -> bool:
 
 
 def int8_product(kernels: KernelSet, weight: Tensor) -> Callable[[Tensor], Tensor]:
-    """Quantises `weight` now, and keeps no hold on it. Deterministic if `kernels` are."""
+    """Rounds `weight` to int8, and returns a function that multiplies by the result.
+
+    It keeps no reference to `weight`, and is deterministic if `kernels` are.
+    """
     if kernels.name != "cpu":
         return partial(int8.linear_int8, weight=int8.quantize(weight))
     rounded = cpu_linear.quantize(weight)

@@ -47,17 +47,20 @@ def describe(device: torch.device) -> str:
 
 
 def supported_isas() -> list[str]:
-    """The instruction sets that this CPU can run, fastest first."""
+    """Lists the instruction sets that this CPU can run, fastest first."""
     return list(_instruction_sets())
 
 
 def invariant_isa() -> str:
-    """The instruction set whose bits the deterministic mode gives. It uses no bf16 arithmetic."""
+    """Names the instruction set of the deterministic mode, which avoids bf16 instructions."""
     return _chosen_name().removesuffix("bf16")
 
 
 def prefers_onednn() -> bool:
-    """Whether torch has bf16 instructions that we leave unused. Forcing a set rules it out."""
+    """Says whether large bf16 products should go to torch's oneDNN.
+
+    They do if the CPU has bf16 instructions that we do not use, unless `K3_CPU_ISA` names a set.
+    """
     unused = _setting() == "auto" and _has_bf16_products() and _chosen_name() != "avx512bf16"
     return unused and bool(torch.backends.mkldnn.enabled)
 
@@ -69,7 +72,10 @@ def require(
     dtypes: Sequence[torch.dtype],
     dense: int = 1,
 ) -> None:
-    """Refuse what a kernel would misread. None is any size; the last `dense` axes have no gaps."""
+    """Raises ValueError unless a tensor has the device, dtype, shape and strides a kernel needs.
+
+    None in `shape` stands for any size. The last `dense` axes must be contiguous.
+    """
     if not tensor.is_cpu:
         raise ValueError(f"{name} is on {tensor.device}, but must be on the CPU")
     if tensor.dtype not in dtypes:
@@ -92,7 +98,7 @@ def require(
 
 
 def require_sequences(sequences: Sequences) -> int:
-    """Check the shapes, and return the count of sequences. The library checks the values."""
+    """Checks the shapes, and returns the number of sequences. The library checks the values."""
     require("lengths", sequences.lengths, [None], [torch.int32], dense=0)
     rows = len(sequences.lengths)
     require("query_start", sequences.query_start, [rows + 1], [torch.int32], dense=0)
@@ -100,7 +106,7 @@ def require_sequences(sequences: Sequences) -> int:
 
 
 def launch(op: str, *arguments: Tensor | int | float | None) -> None:
-    """Run an op on the fields of its struct in kernels.h. A `double` must be given as a float."""
+    """Runs a C++ op. The arguments follow its struct in kernels.h, with a float for a `double`."""
     packed = b"".join(map(_pack, arguments))
     if status := _entry(op)(_chosen(), torch.get_num_threads(), packed, len(packed)):
         raise _ERRORS[status](f"{op}: {_library().k3_last_error().decode()}")

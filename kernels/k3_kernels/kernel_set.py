@@ -32,7 +32,7 @@ class Linear(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class KernelSet:
-    """Each op is specified in its package's docstring and by its `reference.py`."""
+    """One function for each op, as specified by the op's package docstring and `reference.py`."""
 
     name: KernelName
     description: str

@@ -13,7 +13,7 @@ _LIBRARY = torch.library.Library("k3", "FRAGMENT")
 def library_op(
     name: str, *, mutates: tuple[str, ...]
 ) -> Callable[[Callable[Params, None]], Callable[Params, None]]:
-    """Make `torch.ops.k3.<name>` from a function that writes its results into its arguments."""
+    """Registers a function that writes into its arguments as the op `torch.ops.k3.<name>`."""
 
     def register(launch: Callable[Params, None]) -> Callable[Params, None]:
         # `torch.library.custom_op` would add tens of microseconds to each call of a decode step.

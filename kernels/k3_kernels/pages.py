@@ -19,7 +19,7 @@ _SAMPLES = 8
 
 
 def mapped_file(tensor: Tensor) -> Path | None:
-    """The file of which `tensor` is a read-only, shared mapping."""
+    """Returns the file that `tensor` is mapped from, if the mapping is read-only and shared."""
     try:
         lines = os.fsdecode(Path("/proc/self/maps").read_bytes()).split("\n")
     except OSError:
@@ -34,7 +34,10 @@ def mapped_file(tensor: Tensor) -> Path | None:
 
 
 def reveals_cache(file: Path) -> bool:
-    """To anyone but a file's owner and writers, `mincore` says that every page is in memory."""
+    """Says whether `is_cached` can be trusted for this file.
+
+    Unless the user owns a file or may write it, `mincore` reports every page as in memory.
+    """
     try:
         return os.access(file, os.W_OK) or os.geteuid() == file.stat().st_uid
     except OSError:
@@ -42,7 +45,7 @@ def reveals_cache(file: Path) -> bool:
 
 
 def is_cached(span: range) -> bool:
-    """Whether all of it is in the page cache. See `reveals_cache`."""
+    """Says whether all of these addresses are in the page cache. See `reveals_cache`."""
     first, count = _pages(span)
     flags = ctypes.create_string_buffer(count)
     failed = _libc().mincore(first * mmap.PAGESIZE, count * mmap.PAGESIZE, flags)
@@ -50,7 +53,10 @@ def is_cached(span: range) -> bool:
 
 
 def seems_attached(span: range) -> bool:
-    """Whether this process's page tables hold it. That needs no rights, but is slow, so samples."""
+    """Says whether these addresses are in this process's page table.
+
+    That needs no rights to the file. It is slow, so only a few pages are sampled.
+    """
     first, count = _pages(span)
     samples = (first + count * (2 * n + 1) // (2 * _SAMPLES) for n in range(_SAMPLES))
     try:
@@ -73,19 +79,19 @@ def read_in(span: range) -> None:
 
 
 def evict_first(span: range) -> None:
-    """When memory runs short these pages go before others, unless they are used again by then."""
+    """Asks Linux to evict these pages before others, unless they are used again."""
     _advise(span, _MADV_COLD)
 
 
 def release(tensor: Tensor) -> None:
-    """Give back the memory of a mapped tensor. It stays valid, and others are left alone."""
+    """Frees the memory of a tensor, if it is mapped from a file. The tensor stays valid."""
     if mapped_file(tensor):
         evict_first(span := _span(tensor))
         _advise(span, mmap.MADV_DONTNEED)
 
 
 def prefer_huge_pages(tensor: Tensor) -> None:
-    """Call this before a new tensor is written, or a mapped one is read from disk."""
+    """Asks Linux to back a tensor with huge pages. Call it before the first read or write."""
     if sys.platform == "linux":
         _advise(_span(tensor), mmap.MADV_HUGEPAGE)
 

@@ -1,4 +1,4 @@
-"""Where each sequence's new tokens lie in a flat batch."""
+"""Describes where each sequence's new tokens lie in a flat batch."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ class Sequences:
         )
 
     def spans(self) -> Iterator[Span]:
-        """The real sequences. This waits for the device, so no GPU kernel uses it."""
+        """Yields the real sequences. This waits for the device, so no GPU kernel uses it."""
         starts = self.query_start.tolist()
         for row, length in enumerate(self.lengths.tolist()):
             start, end = starts[row], starts[row + 1]

@@ -1,4 +1,4 @@
-"""How kernels find their data: strided tensors, and the tiles of a ragged batch.
+"""Describes strided tensors to a kernel, and finds the tiles of a ragged batch.
 
 Kernels widen an index to int64 before they multiply it by a stride.
 """
@@ -11,30 +11,31 @@ from torch import Tensor
 
 
 class Rows(NamedTuple):
-    """A tensor [rows, dense], as one kernel argument."""
+    """A 2-D tensor and its row stride, as one kernel argument. Each row is contiguous."""
 
     base: tl.tensor
     stride: int
 
 
 class Stack(NamedTuple):
-    """A tensor [outer, rows, dense], as one kernel argument."""
+    """A 3-D tensor and its first two strides, as one kernel argument. Each row is contiguous."""
 
     base: tl.tensor
     outer_stride: int
     stride: int
 
 
-def rows(x: Tensor) -> Rows:
-    return Rows(x, x.stride(0))
+def rows(x: Tensor | None) -> Rows | None:
+    return None if x is None else Rows(x, x.stride(0))
 
 
 def stack(x: Tensor) -> Stack:
     return Stack(x, x.stride(0), x.stride(1))
 
 
+@triton.constexpr_function
 def dot_size(size: int) -> int:
-    """The smallest side of a `tl.dot` operand that holds `size` elements."""
+    """Returns the smallest side of a `tl.dot` operand that holds `size` elements."""
     return max(16, triton.next_power_of_2(size))
 
 
@@ -42,11 +43,11 @@ def dot_size(size: int) -> int:
 def find_tile(
     starts: tl.tensor, count: tl.tensor, tile: tl.tensor, SIZE: tl.constexpr, SPARE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Which of `count` sequences a tile belongs to, and its place among that sequence's tiles.
+    """Returns which of `count` sequences a tile belongs to, and its index within that sequence.
 
     Sequence b's tiles are numbered from `starts[b] // SIZE + SPARE * b`, which leaves room for
     `SPARE` partial ones. So the host can size a grid from totals alone, and no table is built.
-    The caller drops a tile that lies past its sequence's end; its place is never negative if
+    The caller drops a tile that lies past its sequence's end; its index is never negative if
     `starts[0]` is 0.
     """
     row = 0

@@ -15,7 +15,7 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 
 @triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Round to the nearest value of `dtype`, ties to even."""
+    """Rounds to the nearest value of `dtype`, ties to even."""
     if INTERPRETED and dtype == tl.bfloat16:
         bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
         bits = tl.where((bits & 0x7FFFFFFF) > 0x7F800000, 0x7FC00000, bits)
@@ -30,7 +30,7 @@ def store(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, addend: tl.tensor = None) -> tl.tensor:
-    """a @ b + addend, summed in fp32."""
+    """Returns a @ b + addend, summed in fp32."""
     if INTERPRETED:
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, addend, input_precision="ieee")
@@ -38,6 +38,6 @@ def dot(a: tl.tensor, b: tl.tensor, addend: tl.tensor = None) -> tl.tensor:
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    """Within a few ulps. `tl.sigmoid` takes twice the instructions, to keep subnormals."""
+    """Returns sigmoid(x) to a few ulps. `tl.sigmoid` keeps subnormals, at twice the cost."""
     root = tl.rsqrt(1 + tl.exp2(x * -LOG2_E))
     return root * root

@@ -1,4 +1,4 @@
-"""Whether the Triton kernels can run, and the facts about the GPU that size their tiles."""
+"""Checks that the Triton kernels can run, and finds the GPU's limits, which size their tiles."""
 
 import logging
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Gpu:
 
     @property
     def is_roomy(self) -> bool:
-        """Whether the largest tiles fit, as from Hopper on in the data-centre line."""
+        """Whether the largest tiles fit in shared memory, as they do on an H100."""
         return self.shared_memory >= 200 * 1024
 
     @property
@@ -33,7 +33,7 @@ class Gpu:
         return {} if self.is_amd else {"maxnreg": 255}
 
     def warps(self, elements: int, per_thread: int) -> int:
-        """Warps that leave each thread about `per_thread` of a power-of-two count of elements."""
+        """Returns how many warps give each thread about `per_thread` of 2**n `elements`."""
         return min(max(elements // (per_thread * self.warp_size), 1), 512 // self.warp_size)
 
 

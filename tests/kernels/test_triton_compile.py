@@ -23,7 +23,7 @@ ON_TENSOR_CORES = {
     "prepare_chunks",
     "scan_chunks",
     "_project_heads",
-    "_attend_share",
+    "_attend_split",
     "_expand_window",
     "attend_window",
     "multiply_tiles",

@@ -134,11 +134,11 @@ def test_mla_carries_its_softmax_across_windows(kernels, device, dtype, monkeypa
 
 def test_mla_folds_a_few_new_tokens(kernels, device, launches):
     check_step(kernels, device, torch.float32, SMALL, [mla.FOLDED_UP_TO, 2], [3, 0], 5)
-    assert "_attend_share" in launches
+    assert "_attend_split" in launches
     assert "attend_window" not in launches
 
 
-def test_mla_merges_more_shares_than_one_block(kernels, device, monkeypatch):
+def test_mla_merges_more_splits_than_one_block(kernels, device, monkeypatch):
     large = replace(triton_runtime.INTERPRETER, processors=132)
     monkeypatch.setattr(triton_runtime, "INTERPRETER", large)
     check_step(kernels, device, torch.bfloat16, SMALL, [1], [33 * 256], 640)

@@ -119,9 +119,10 @@ def compile_launches(target, run):
     """Every distinct kernel that `run` would launch."""
     kernels, real_run = {}, triton.JITFunction.run
 
-    def compile_only(self, *args, grid, warmup, **options):
+    def compile_only(self, *positional, grid, warmup, **arguments):
+        assert not positional, f"{self.__name__} must be launched with keyword arguments"
         assert max(grid[1:], default=0) < 2**16, "CUDA limits a grid's later axes"
-        kernel = real_run(self, *args, grid=grid, warmup=True, **options)
+        kernel = real_run(self, grid=grid, warmup=True, **arguments)
         kernels[kernel.hash] = kernel
 
     triton.runtime.driver.set_active(absent_driver(target))

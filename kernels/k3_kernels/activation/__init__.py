@@ -1,4 +1,6 @@
-"""cap(gate) ⊙ sigmoid(gate) ⊙ cap(up), on [T, D] inputs, where cap(x) = c · tanh(x / c).
+"""Applies the gated activation of a feed-forward layer to `gate` and `up`, both [T, D].
+
+    return cap(gate) ⊙ sigmoid(gate) ⊙ cap(up)         where cap(x) = c · tanh(x / c)
 
 With both caps this is SiTU; with neither, SwiGLU.
 """

@@ -14,7 +14,7 @@ def activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
 
 
 def caps(activation: Activation) -> tuple[float, float]:
-    """As the library takes them, with 0 for none."""
+    """Returns the two caps for the C++ library, which reads 0 as no cap."""
     return activation.gate_cap or 0.0, activation.up_cap or 0.0
 
 

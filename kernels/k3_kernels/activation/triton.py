@@ -7,7 +7,7 @@ from k3_kernels.library import library_op
 from k3_kernels.triton_layout import Rows, rows
 from k3_kernels.triton_numerics import sigmoid, store
 
-_BLOCK = 1024
+_BLOCK = tl.constexpr(1024)
 
 
 def activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
@@ -21,8 +21,9 @@ def _launch(
     out: Tensor, gate: Tensor, up: Tensor, gate_cap: float | None, up_cap: float | None
 ) -> None:
     tokens, width = gate.shape
-    grid = (tokens, triton.cdiv(width, _BLOCK))
-    _activate[grid](out, rows(gate), rows(up), gate_cap, up_cap, width, _BLOCK)
+    _activate[(tokens, triton.cdiv(width, _BLOCK.value))](
+        out=out, gate=rows(gate), up=rows(up), GATE_CAP=gate_cap, UP_CAP=up_cap, WIDTH=width
+    )
 
 
 @triton.jit
@@ -33,10 +34,9 @@ def _activate(
     GATE_CAP: tl.constexpr,
     UP_CAP: tl.constexpr,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    columns = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
     inside = columns < WIDTH
     a = tl.load(gate.base + token * gate.stride + columns, inside, 0.0).to(tl.float32)
     b = tl.load(up.base + token * up.stride + columns, inside, 0.0).to(tl.float32)
@@ -52,7 +52,7 @@ def gated(
 
 @triton.jit
 def _cap(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    """LIMIT · tanh(x / LIMIT). The exponential form cancels near 0, so a series serves there."""
+    """Returns LIMIT · tanh(x / LIMIT), by a series near 0, where the exponential form cancels."""
     if LIMIT is not None:
         y = x * (1 / LIMIT)
         square = y * y

@@ -1,4 +1,4 @@
-"""Attention Residuals: each sub-layer reads a softmax mix of earlier sums.
+"""Computes AttnRes, which gives each sub-layer a softmax mix of earlier residual sums.
 
 A token carries a running sum p and a bank B. At site s, with the last sub-layer's output `delta`:
 
@@ -32,12 +32,12 @@ class Sites:
 
     @cached_property
     def banked(self) -> tuple[int, ...]:
-        """The bank's length on reaching each site, and last, after all of them."""
+        """The number of bank entries before each site, followed by the number after the last."""
         return tuple(accumulate(map(int, self.appends), initial=self.banked_before))
 
 
 class ResidualStream(Protocol):
-    """One forward pass, built as `Stream(sites, running_sum, bank)`.
+    """The residual stream of one forward pass, built as `Stream(sites, running_sum, bank)`.
 
     It updates `running_sum` [T, D] and `bank` [T, sites.banked[-1], D] in place. Call `mix` once
     for each site, in order: a kernel may prepare later sites while it reads the bank for this one.

@@ -61,7 +61,7 @@ class Stream:
         return out
 
     def _count_ahead(self, site: int) -> int:
-        """How many of the next sites see the same bank, and are worth summarizing now."""
+        """Counts the next sites that see the same bank and are worth summarizing now."""
         banked = self.sites.banked[site]
         if banked < _MIN_BANKED:
             return 0

@@ -12,7 +12,10 @@ from torch import Tensor
 
 from k3_kernels.attn_res import Sites
 from k3_kernels.attn_res.triton_one_pass import mix_in_one_pass
+from k3_kernels.attn_res.triton_site import Site
 from k3_kernels.attn_res.triton_two_phase import mix_from_blend, score_entries
+from k3_kernels.library import library_op
+from k3_kernels.triton_layout import rows, stack
 from k3_kernels.triton_runtime import report_fallback
 
 # A smaller running sum takes one pass at every site: 585 tokens of K3 in bf16.
@@ -41,25 +44,15 @@ class Stream:
     def mix(self, site: int, delta: Tensor | None) -> Tensor:
         sites = self.sites
         out = self.running_sum.new_empty(self.running_sum.shape)
-        query, norm_weight = sites.queries[site], sites.norm_weights[site]
-        banked, appends, eps = sites.banked[site], sites.appends[site], sites.eps
-        arguments = (
-            out,
-            self.running_sum,
-            self.bank,
-            delta,
-            query,
-            norm_weight,
-            banked,
-            appends,
-            eps,
-        )
+        tensors = out, self.running_sum, self.bank, delta
+        weights = sites.queries[site], sites.norm_weights[site]
+        settings = sites.eps, sites.banked[site], sites.appends[site]
         if (group := self.groups.get(site)) is None:
-            mix_in_one_pass(*arguments)
+            _launch(*tensors, *weights, *settings)
         else:
             self._score_new_entries(site)
-            scores = self.scores[:, site:]
-            mix_from_blend(*arguments, self.blends, scores, group.index(site), len(group))
+            blending = self.blends, self.scores[:, site:], group.index(site), len(group)
+            _launch(*tensors, *weights, *settings, *blending)
         return out
 
     def _score_new_entries(self, site: int) -> None:
@@ -69,6 +62,29 @@ class Stream:
             scores = self.scores[:, site:, new]
             score_entries(scores, self.bank[:, new], sites.queries[site:], sites.eps)
             self._scored = new.stop
+
+
+@library_op("triton_attn_res", mutates=("out", "running_sum", "bank", "blends"))
+def _launch(
+    out: Tensor,
+    running_sum: Tensor,
+    bank: Tensor,
+    delta: Tensor | None,
+    query: Tensor,
+    norm_weight: Tensor,
+    eps: float,
+    banked: int,
+    appends: bool,
+    blends: Tensor | None = None,
+    scores: Tensor | None = None,
+    member: int = 0,
+    members: int = 1,
+) -> None:
+    site = Site(out, rows(running_sum), stack(bank), rows(delta), query, norm_weight, eps)
+    if blends is None or scores is None:
+        mix_in_one_pass(site, banked, appends)
+    else:
+        mix_from_blend(site, banked, appends, blends, scores, member, members)
 
 
 def _group_limit(sites: Sites, running_sum: Tensor) -> int:
@@ -83,7 +99,7 @@ def _group_limit(sites: Sites, running_sum: Tensor) -> int:
 
 
 def _plan_groups(sites: Sites, limit: int) -> dict[int, range]:
-    """Cut each run of sites that see the same bank into near-equal groups of at most `limit`."""
+    """Cuts each run of sites that see the same bank into near-equal groups of at most `limit`."""
     groups: dict[int, range] = {}
     if limit < 2:
         return groups

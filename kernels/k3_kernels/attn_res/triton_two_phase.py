@@ -1,7 +1,7 @@
-"""One read of the bank serves a group of sites.
+"""Serves a group of sites from one read of the bank.
 
 A query is a weight and a bank entry never changes, so one matrix product scores an entry for every
-later site. With the scores known, the bank's share of a site is a weighted sum that needs no
+later site. With the scores known, the bank's part in a site is a weighted sum that needs no
 reduction along the row:
 
 1. The group's first site streams the bank once, and writes each member's softmax mix of the bank
@@ -13,8 +13,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton import next_power_of_2
 
-from k3_kernels.attn_res.triton_site import advance_sum, score, store_normed
+from k3_kernels.attn_res.triton_site import Site, advance_sum, score, store_normed
 from k3_kernels.library import library_op
 from k3_kernels.triton_layout import Rows, Stack, rows, stack
 from k3_kernels.triton_numerics import dot, narrow, store
@@ -23,21 +24,21 @@ from k3_kernels.triton_runtime import current_gpu
 
 @library_op("triton_attn_res_score", mutates=("scores",))
 def score_entries(scores: Tensor, entries: Tensor, queries: Tensor, eps: float) -> None:
-    """Fill scores [T, S, n] from entries [T, n, D] and queries [S, D]."""
+    """Fills scores [T, S, n] from entries [T, n, D] and queries [S, D]."""
     tokens, count, width = entries.shape
     block = 64 if entries.dtype == torch.bfloat16 else 32
     tiles = triton.cdiv(tokens, block) * triton.cdiv(len(queries), block)
     _score_entries[(tiles, count)](
-        scores,
-        scores.stride(0),
-        scores.stride(1),
-        stack(entries),
-        rows(queries),
-        tokens,
-        len(queries),
-        eps,
-        width,
-        block,
+        scores=scores,
+        token_stride=scores.stride(0),
+        site_stride=scores.stride(1),
+        entries=stack(entries),
+        queries=rows(queries),
+        tokens=tokens,
+        sites=len(queries),
+        eps=eps,
+        WIDTH=width,
+        BLOCK=block,
         num_stages=3 if current_gpu().is_roomy else 2,
     )
 
@@ -70,11 +71,11 @@ def _score_entries(
         inside = columns < WIDTH
         values = tl.load(entry_rows + columns[None, :], (token < tokens) & inside[None, :], 0.0)
         query = tl.load(query_rows + columns[:, None], (site < sites) & inside[:, None], 0.0)
-        leading = narrow(query, values.dtype)
-        products = dot(values, leading, products)
+        rounded = narrow(query, values.dtype)
+        products = dot(values, rounded, products)
         if values.dtype != tl.float32:
             # The softmax magnifies a score's error, so the bits that bf16 drops count too.
-            products = dot(values, narrow(query - leading.to(tl.float32), values.dtype), products)
+            products = dot(values, narrow(query - rounded.to(tl.float32), values.dtype), products)
         squares += values.to(tl.float32) * values.to(tl.float32)
 
     products *= tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / WIDTH + eps)
@@ -82,47 +83,36 @@ def _score_entries(
     tl.store(places, products, (token < tokens) & (site < sites))
 
 
-@library_op("triton_attn_res_merge", mutates=("out", "running_sum", "bank", "blends"))
 def mix_from_blend(
-    out: Tensor,
-    running_sum: Tensor,
-    bank: Tensor,
-    delta: Tensor | None,
-    query: Tensor,
-    norm_weight: Tensor,
+    site: Site,
     banked: int,
     appends: bool,
-    eps: float,
     blends: Tensor,
     scores: Tensor,
     member: int,
     members: int,
 ) -> None:
-    """`scores` starts at this site. Member m > 0 of the group has `blends[:, m - 1]`."""
+    """Runs one of the `members` sites of a group.
+
+    `scores` starts at this site. Member m > 0 of the group has its blend in `blends[:, m - 1]`.
+    """
     gpu = current_gpu()
-    tokens, width = running_sum.shape
-    block = triton.next_power_of_2(width)
+    tokens, width = site.out.shape
+    block = next_power_of_2(width)
     warps = gpu.warps(block, per_thread=32)
-    entries = max(8, triton.next_power_of_2(banked))
+    entries = max(8, next_power_of_2(banked))
     _mix_from_blend[(tokens,)](
-        out,
-        rows(running_sum),
-        stack(bank),
-        stack(blends),
-        scores,
-        scores.stride(0),
-        scores.stride(1),
-        None if delta is None else rows(delta),
-        query,
-        norm_weight,
-        member,
-        members,
-        banked,
-        int(appends),
-        eps,
-        LEADS=member == 0,
+        site=site,
+        blends=stack(blends),
+        scores=scores,
+        token_stride=scores.stride(0),
+        site_stride=scores.stride(1),
+        member=member,
+        members=members,
+        banked=banked,
+        appends=int(appends),
+        IS_FIRST=member == 0,
         WIDTH=width,
-        BLOCK=block,
         ENTRIES=entries,
         STRIP=min(block, max(64 * warps * gpu.warp_size // entries, 1)),
         num_warps=warps,
@@ -131,35 +121,28 @@ def mix_from_blend(
 
 @triton.jit(do_not_specialize=["scores", "member", "members", "banked", "appends"])
 def _mix_from_blend(
-    out: tl.tensor,
-    running_sum: Rows,
-    bank: Stack,
+    site: Site,
     blends: Stack,
     scores: tl.tensor,
     token_stride: tl.int64,
     site_stride: tl.int64,
-    delta: Rows,
-    query: tl.tensor,
-    norm_weight: tl.tensor,
     member: tl.int32,
     members: tl.int32,
     banked: tl.int32,
     appends: tl.int32,
-    eps: tl.float32,
-    LEADS: tl.constexpr,
+    IS_FIRST: tl.constexpr,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
     ENTRIES: tl.constexpr,
     STRIP: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    out += token * WIDTH
+    out, bank = site.out + token * WIDTH, site.bank
     scores += token * token_stride
     token_blends = blends.base + token * blends.outer_stride
     entries = tl.arange(0, ENTRIES)[:, None]
 
-    if LEADS:
-        # The leader parks its own blend in its output row, and has it back from the cache.
+    if IS_FIRST:
+        # The first site keeps its own blend in its output row, which is still in cache below.
         blend_row = out
         token_bank = bank.base + token * bank.outer_stride + entries.to(tl.int64) * bank.stride
         for first in range(0, WIDTH, STRIP):
@@ -168,8 +151,8 @@ def _mix_from_blend(
             sources = tl.load(token_bank + strip, present, 0.0, eviction_policy="evict_first")
             sources = sources.to(tl.float32)
             for other in range(members):
-                shares, _ = _softmax(scores + other * site_stride, entries, banked)
-                blended = tl.sum(shares * sources, 0, keep_dims=True)
+                weights, _ = _softmax(scores + other * site_stride, entries, banked)
+                blended = tl.sum(weights * sources, 0, keep_dims=True)
                 if other == 0:
                     store(out + strip, blended, strip < WIDTH)
                 else:
@@ -179,21 +162,21 @@ def _mix_from_blend(
     else:
         blend_row = token_blends + (member - 1) * blends.stride
 
-    columns = tl.arange(0, BLOCK)[None, :]
+    columns = tl.arange(0, next_power_of_2(WIDTH))[None, :]
     inside = columns < WIDTH
     blend = tl.load(blend_row + columns, inside, 0.0, eviction_policy="evict_first")
     _, bank_score = _softmax(scores, entries, banked)
-    total = advance_sum(running_sum, delta, bank, token, banked, appends, columns, inside)
-    lead = score(total, tl.load(query + columns, inside, 0.0), eps, WIDTH) - bank_score
-    mixed = tl.sigmoid(lead) * total + tl.sigmoid(-lead) * blend.to(tl.float32)
-    store_normed(out, mixed, norm_weight, eps, columns, WIDTH)
+    total = advance_sum(site, token, banked, appends, columns, inside)
+    margin = score(total, tl.load(site.query + columns, inside, 0.0), site.eps, WIDTH) - bank_score
+    mixed = tl.sigmoid(margin) * total + tl.sigmoid(-margin) * blend.to(tl.float32)
+    store_normed(site, token, mixed, columns, WIDTH)
 
 
 @triton.jit
 def _softmax(
     site_scores: tl.tensor, entries: tl.tensor, banked: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each entry's share of a site's blend, and the one score that stands for them all."""
+    """Returns each entry's weight in a site's blend, and the log-sum-exp of their scores."""
     scores = tl.load(site_scores + entries, entries < banked, -float("inf"))
     peak = tl.max(scores, 0, keep_dims=True)
     weights = tl.exp(scores - peak)

@@ -1,4 +1,6 @@
-"""Σ_j weights[t, j] · down_e(activate(gate_e(x_t), up_e(x_t))) with e = ids[t, j], summed in fp32.
+"""Runs each token through its routed experts, and sums their weighted outputs in fp32.
+
+    return Σ_j weights[t, j] · down_e(activate(gate_e(x_t), up_e(x_t)))        where e = ids[t, j]
 
 `pack_experts` runs once, on tensors mapped from the checkpoint, and returns whatever the same
 set's `run_experts` wants. MXFP4 experts stay packed. An id outside the packed experts is skipped:
@@ -22,7 +24,7 @@ class Matrix(NamedTuple):
 
 
 class Expert(NamedTuple):
-    """All matrices of all of a layer's experts have one format."""
+    """One expert's three matrices. All matrices of a layer's experts have the same format."""
 
     gate: Matrix
     up: Matrix
@@ -34,4 +36,4 @@ class Paged(Protocol):
     """Packed experts that may have to come from disk."""
 
     def read_ahead(self, ids: Tensor) -> None:
-        """Start on the experts that the next `run_experts`, given this same tensor, will need."""
+        """Starts reading the chosen experts from disk. Pass `run_experts` the same tensor next."""

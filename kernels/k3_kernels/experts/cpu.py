@@ -16,7 +16,7 @@ from k3_kernels.pages import mapped_file
 
 @dataclass(frozen=True, slots=True)
 class PackedExperts:
-    """Where each matrix lies. No weight is read or copied to make this."""
+    """The address of each expert's matrices. Building it reads and copies no weight."""
 
     addresses: Tensor  # int64 [E, 3, 4]: address and row stride of the values, then of the scales
     dtype: torch.dtype
@@ -62,7 +62,7 @@ def run_experts(
     *,
     invariant: bool = False,
 ) -> Tensor:
-    """If `invariant`, a token has the same bits however many others share its experts."""
+    """Runs the experts. With `invariant`, a token's bits do not depend on its batch."""
     require("x", x, [None, experts.width], FLOATS)
     require("ids", ids, [x.shape[0], None], [torch.int32], dense=0)
     require("weights", weights, ids.shape, [torch.float32], dense=0)
@@ -76,7 +76,7 @@ def run_experts(
 
 
 def _extents(addresses: Tensor, sample: Expert) -> Tensor:
-    """int64 [E, parts, 2]: where each part of each expert starts and ends."""
+    """Returns the start and end address of each tensor of each expert, as int64 [E, parts, 2]."""
     extents = []
     for role, matrix in enumerate(sample):
         for column, part in zip((0, 2), matrix, strict=True):

@@ -1,4 +1,4 @@
-"""MXFP4: four-bit floats, two to a byte, with one power-of-two scale for 32 columns."""
+"""Decodes MXFP4: four-bit floats, two to a byte, with one power-of-two scale for 32 columns."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 def decode(packed: Tensor, scales: Tensor) -> Tensor:
-    """fp32 [N, K] from uint8 [N, K / 2] and uint8 [N, K / 32]. The low nibble comes first."""
+    """Decodes values [N, K / 2] and scales [N, K / 32] to fp32 [N, K], low nibble first."""
     magnitudes = torch.tensor(_MAGNITUDES, dtype=torch.float32, device=packed.device)
     codes = torch.stack([packed & 0xF, packed >> 4], dim=-1).flatten(1)
     values = torch.cat([magnitudes, -magnitudes])[codes.int()]

@@ -37,7 +37,7 @@ class _Reading(NamedTuple):
 
 class Pager:
     def __init__(self, extents: Tensor, file: Path) -> None:
-        """`extents` is int64 [E, parts, 2]: the addresses at which each part starts and ends."""
+        """Takes the start and end address of each expert's tensors, as int64 [E, parts, 2]."""
         self.experts_read = 0
         self._count = len(extents)
         self._spans = cache(lambda expert: _merged(extents[expert].tolist()))
@@ -49,7 +49,7 @@ class Pager:
         self._begun = ids, self._read(self._chosen(ids))
 
     def windows(self, ids: Tensor) -> Iterator[Window]:
-        """Covers every expert once, in order. Run each window before asking for the next."""
+        """Yields windows that cover all experts in order. Run each before asking for the next."""
         begun, self._begun = self._begun, None
         reading = begun[1] if begun and begun[0] is ids else self._read(self._chosen(ids))
         start = 0

@@ -1,4 +1,4 @@
-"""Grouped experts: sort the choices, run gate and up with the activation, run down, and sum."""
+"""Runs the experts: sorts the choices, multiplies by gate and up, then by down, and sums."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,11 +18,11 @@ from k3_kernels.triton_layout import rows
 from k3_kernels.triton_numerics import store
 from k3_kernels.triton_runtime import current_gpu
 
-_SUM_BLOCK = 1024
+_SUM_BLOCK = tl.constexpr(1024)
 
 
 class PackedExperts(NamedTuple):
-    """Dense experts as [E, rows, columns], and MXFP4 ones as E stacks of panels."""
+    """A layer's experts on the GPU: [E, rows, columns], or in MXFP4, E stacks of panels."""
 
     gate_up: Matrix  # an expert's gate rows, then its up rows
     down: Matrix
@@ -100,11 +100,11 @@ def _launch(
     ) -> Tensor:
         product = x.new_empty(ids.numel(), outputs)
         multiply_tiles[(len(tiles.experts) * triton.cdiv(outputs, blocks.outputs),)](
-            product,
-            rows(source),
-            *matrix,
-            tiles,
-            choice_weights,
+            **matrix._asdict(),
+            out=product,
+            x=rows(source),
+            tiles=tiles,
+            choice_weights=choice_weights,
             CHOICES_PER_ROW=ids.numel() // len(source),
             GATE_CAP=gate_cap,
             UP_CAP=up_cap,
@@ -120,8 +120,8 @@ def _launch(
 
     hidden = multiply(x, Matrix(gate_up, gate_up_scales), inner, None)
     terms = multiply(hidden, Matrix(down, down_scales), width, weights)
-    _sum_choices[(tokens, triton.cdiv(width, _SUM_BLOCK))](
-        out, terms, ids, experts, top_k, width, _SUM_BLOCK
+    _sum_choices[(tokens, triton.cdiv(width, _SUM_BLOCK.value))](
+        out=out, terms=terms, ids=ids, EXPERTS=experts, TOP_K=top_k, WIDTH=width
     )
 
 
@@ -133,11 +133,10 @@ def _sum_choices(
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros([BLOCK], tl.float32)
+    columns = tl.program_id(1) * _SUM_BLOCK + tl.arange(0, _SUM_BLOCK)
+    total = tl.zeros([_SUM_BLOCK], tl.float32)
     for rank in tl.static_range(TOP_K):
         choice = token * TOP_K + rank
         expert = tl.load(ids + choice)

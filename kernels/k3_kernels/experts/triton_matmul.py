@@ -1,4 +1,4 @@
-"""One tile of choices times one block of its expert's rows.
+"""Multiplies a tile of the tokens that chose one expert by a block of that expert's rows.
 
 The weights are the product's left operand. Tensor cores take that one from registers, where MXFP4
 is decoded, and want 64 rows of it, while a decode step has only a few tokens for each expert.
@@ -31,7 +31,7 @@ def multiply_tiles(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Write `out` [choices, N], from row `choice // CHOICES_PER_ROW` of x.
+    """Writes `out` [choices, N], from row `choice // CHOICES_PER_ROW` of x.
 
     With `choice_weights`, this is the weighted down projection. With None, an expert has 2N rows,
     gate then up, and the result is their activation.

@@ -1,4 +1,4 @@
-"""MXFP4 in the order that the kernel decodes fastest. Every bit is kept; only its place changes.
+"""Reorders MXFP4 weights, with no loss, so that a kernel can decode them quickly.
 
 A *panel* is 128 columns of a matrix: four groups of 32, each with one scale. A row of a panel is
 32 half-words, and nibble g of half-word c holds column c of group g. So one mask takes two
@@ -21,7 +21,7 @@ _WORDS = tl.constexpr(16)
 
 
 def to_panels(packed: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """int32 codes [panels, N, 16] and scales [panels, N, 1]. Zeros fill the last panel."""
+    """Returns int32 codes [panels, N, 16] and scales [panels, N, 1]. Zeros pad the last panel."""
     rows, missing = len(packed), -scales.shape[1] % 4
     packed = F.pad(packed, (0, missing * mxfp4.GROUP_SIZE // 2))
     codes = torch.stack([packed & 0xF, packed >> 4], dim=-1).view(rows, -1, 4, mxfp4.GROUP_SIZE)
@@ -33,7 +33,7 @@ def to_panels(packed: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
 
 @triton.jit
 def load_panel(codes: tl.tensor, scales: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """`rows` [n, 1] counts through all panels."""
+    """Loads the codes and scales of `rows` [n, 1], whose numbers run on from panel to panel."""
     return tl.load(codes + rows * _WORDS + tl.arange(0, _WORDS)[None, :]), tl.load(scales + rows)
 
 
@@ -41,8 +41,9 @@ def load_panel(codes: tl.tensor, scales: tl.tensor, rows: tl.tensor) -> tuple[tl
 def decode_group(
     words: tl.tensor, scales: tl.tensor, INDEX: tl.constexpr, dtype: tl.constexpr
 ) -> tl.tensor:
-    """One group [n, 32] of a panel's rows. Exact, but that scale 0 reads as 0 and 255 as infinity.
+    """Decodes one group [n, 32] of a panel's rows.
 
+    The result is exact, except that scale 0 reads as 0 and scale 255 as infinity.
     With its sign at bit 15 and its other bits at 8 to 6, a code is the bf16 of its value times
     2**-126, subnormal included. One multiplication copies it to both places.
     """

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton import next_power_of_2
 
-_EXPERTS_PER_COUNTER = 8
+_EXPERTS_PER_COUNTER = tl.constexpr(8)
 
 
 class Tiles(NamedTuple):
@@ -20,31 +21,22 @@ class Tiles(NamedTuple):
 
 
 def sort_choices(ids: Tensor, experts: int, tile_size: int) -> Tiles:
-    """`ids` is dense. Ids outside `range(experts)` are left out."""
+    """Sorts a contiguous `ids` into tiles, and leaves out the ids outside `range(experts)`."""
     total = ids.numel()
     most = min(total, total // tile_size + experts)
     tiles = Tiles(ids.new_empty(most, tile_size), ids.new_empty(most), ids.new_empty(1))
-    counts = ids.new_empty(experts)
-    _count_choices[(triton.cdiv(experts, _EXPERTS_PER_COUNTER),)](
-        counts, ids, total, experts, _EXPERTS_PER_COUNTER, BLOCK=512
-    )
-    _place_choices[(experts,)](
-        tiles, counts, ids, total, experts, triton.next_power_of_2(experts), tile_size, BLOCK=1024
-    )
+    shared = {"counts": ids.new_empty(experts), "ids": ids, "total": total, "EXPERTS": experts}
+    _count_choices[(triton.cdiv(experts, _EXPERTS_PER_COUNTER.value),)](**shared, BLOCK=512)
+    _place_choices[(experts,)](**shared, tiles=tiles, TILE=tile_size, BLOCK=1024)
     return tiles
 
 
 @triton.jit(do_not_specialize=["total"])
 def _count_choices(
-    counts: tl.tensor,
-    ids: tl.tensor,
-    total: tl.int32,
-    EXPERTS: tl.constexpr,
-    BLOCK_E: tl.constexpr,
-    BLOCK: tl.constexpr,
+    counts: tl.tensor, ids: tl.tensor, total: tl.int32, EXPERTS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    experts = tl.program_id(0) * BLOCK_E + tl.arange(0, BLOCK_E)
-    hits = tl.zeros([BLOCK_E, BLOCK], tl.int32)
+    experts = tl.program_id(0) * _EXPERTS_PER_COUNTER + tl.arange(0, _EXPERTS_PER_COUNTER)
+    hits = tl.zeros([_EXPERTS_PER_COUNTER, BLOCK], tl.int32)
     for first in range(0, total, BLOCK):
         choices = first + tl.arange(0, BLOCK)[None, :]
         hits += (tl.load(ids + choices, choices < total, -1) == experts[:, None]).to(tl.int32)
@@ -58,12 +50,11 @@ def _place_choices(
     ids: tl.tensor,
     total: tl.int32,
     EXPERTS: tl.constexpr,
-    BLOCK_E: tl.constexpr,
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     expert = tl.program_id(0)
-    others = tl.arange(0, BLOCK_E)
+    others = tl.arange(0, next_power_of_2(EXPERTS))
     first_tile = tl.sum(tl.cdiv(tl.load(counts + others, others < expert, 0), TILE))
     count = tl.load(counts + expert)
     end_tile = first_tile + tl.cdiv(count, TILE)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 
 class Selection(NamedTuple):
-    """Token t picks `slots[t, : counts[t]]`, in order of position. Later entries are 0."""
+    """The picked rows: `slots[t, : counts[t]]` for token t, in order of position, then zeros."""
 
     slots: Tensor  # int32 [T, at most top_k], into `Slots.rows`
     counts: Tensor  # int32 [T]; 0 for padding
@@ -32,7 +32,7 @@ class Slots(NamedTuple):
 
     @classmethod
     def of(cls, pages: Tensor) -> "Slots":
-        """A host may leave any gap between pages, so some slots are not the start of a row."""
+        """Views `pages` as slots. Some are not rows, since a host may leave gaps between pages."""
         count, size, width = pages.shape
         unit = math.gcd(pages.stride(0), pages.stride(1))
         page_step, row_step = pages.stride(0) // unit, pages.stride(1) // unit

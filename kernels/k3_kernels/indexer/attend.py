@@ -1,4 +1,4 @@
-"""MLA over selected rows, by any kernel set's `mla`: each token is a sequence of its own."""
+"""Runs any kernel set's `mla` over selected rows, by treating each token as a sequence."""
 
 from collections.abc import Callable
 
@@ -21,7 +21,7 @@ def attend_selected(
     pages: Tensor,
     selection: Selection,
 ) -> Tensor:
-    """As `mla`, but `pages` already holds the new tokens' latents."""
+    """Attends to the selected rows only. `pages` must already hold the new tokens' latents."""
     rows, parts = Slots.of(pages).rows, []
     for start in range(0, max(len(query), 1), _MOST_TOKENS):
         part = slice(start, start + _MOST_TOKENS)

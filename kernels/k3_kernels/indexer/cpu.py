@@ -59,7 +59,10 @@ def _scores(query: Tensor, weights: Tensor, keys: Tensor, places: Tensor) -> Ten
 
 
 def _sum_heads(terms: Tensor) -> Tensor:
-    """torch's `sum` takes its last columns in another order, so equal keys would not tie."""
+    """Sums over the heads, in the same order for every key.
+
+    torch's `sum` adds its last columns in another order, so equal keys would not tie.
+    """
     while (heads := terms.shape[1]) > 1:
         half = heads // 2
         terms[:, :half].add_(terms[:, heads - half :])
@@ -68,7 +71,10 @@ def _sum_heads(terms: Tensor) -> Tensor:
 
 
 def _best(scores: Tensor, top_k: int) -> Tensor:
-    """The rows are a sequence's last tokens. Ranks are unique, so `topk` has no tie to break."""
+    """Picks the best positions for each row of scores, which are a sequence's last tokens.
+
+    Each score becomes a unique rank first, so that `topk` has no tie to break.
+    """
     tokens, length = scores.shape
     bits = scores.nan_to_num_(torch.inf, torch.inf, -torch.inf).view(torch.int32)
     size = bits & 0x7FFFFFFF

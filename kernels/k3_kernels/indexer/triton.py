@@ -61,7 +61,7 @@ def _launch(
 
 
 def _only(batch: Batch, tokens: slice) -> Batch:
-    """The batch as it would be had the step brought only these tokens."""
+    """Cuts a batch down to the given tokens, as if the step had no others."""
     starts = (batch.query_start - tokens.start).clamp(0, tokens.stop - tokens.start)
     later = (batch.query_start[1:] - tokens.stop).clamp(min=0)
     return Batch(batch.page_table, starts, batch.lengths - later)

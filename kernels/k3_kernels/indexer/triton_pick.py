@@ -1,6 +1,7 @@
-"""An exact top-k: finds the k-th rank a byte at a time, then lists the slots that reach it.
+"""Picks the exact top k: finds the k-th rank a byte at a time, then lists the slots that reach it.
 
-One program serves a token, and reads only as many ranks as that token sees.
+A *rank* is a score as an integer that sorts the same way. One program serves a token, and reads
+only as many ranks as that token sees.
 """
 
 import triton
@@ -8,26 +9,25 @@ import triton.language as tl
 from torch import Tensor
 
 from k3_kernels.indexer import Selection, Slots
-from k3_kernels.mla.triton_pages import BATCH, Batch, find_token
+from k3_kernels.mla.triton_pages import PER_STEP, Batch, find_token
 from k3_kernels.triton_layout import Rows, rows
 
-_BLOCK = 2048
+_BLOCK = tl.constexpr(2048)
 
 
 def pick(
     out: Selection, ranks: Tensor, slots: Slots, page_size: int, batch: Batch, top_k: int
 ) -> None:
     _pick[(len(out.counts),)](
-        out.slots,
-        out.slots.stride(0),
-        out.counts,
-        rows(ranks),
-        *batch.arguments(),
-        slots.page_step,
-        slots.row_step,
+        **batch.arguments(),
+        picked=out.slots,
+        picked_stride=out.slots.stride(0),
+        counts=out.counts,
+        ranks=rows(ranks),
+        page_step=slots.page_step,
+        row_step=slots.row_step,
         TOP_K=top_k,
         PAGE=page_size,
-        BLOCK=_BLOCK,
         num_warps=8,
     )
 
@@ -37,7 +37,7 @@ def _unsigned(ranks: tl.tensor, positions: tl.tensor, real: tl.tensor) -> tl.ten
     return tl.load(ranks + positions, real, -(2**31)).to(tl.int64) + 2**31
 
 
-@triton.jit(do_not_specialize=["picked", "picked_stride", "counts", *BATCH])
+@triton.jit(do_not_specialize=["picked", "picked_stride", "counts", *PER_STEP])
 def _pick(
     picked: tl.tensor,
     picked_stride: tl.int64,
@@ -52,7 +52,6 @@ def _pick(
     row_step: tl.int32,
     TOP_K: tl.constexpr,
     PAGE: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
     row, seen = find_token(query_start, lengths, sequences, token)
@@ -69,8 +68,8 @@ def _pick(
         for byte in range(4):
             shift = 24 - 8 * byte
             found = tl.zeros([256], tl.int32)
-            for start in range(0, seen, BLOCK):
-                positions = start + tl.arange(0, BLOCK)
+            for start in range(0, seen, _BLOCK):
+                positions = start + tl.arange(0, _BLOCK)
                 leading = _unsigned(own, positions, positions < seen) >> shift
                 matches = (positions < seen) & (leading >> 8 == threshold)
                 found += tl.histogram((leading & 255).to(tl.int32), 256, mask=matches)
@@ -80,8 +79,8 @@ def _pick(
             threshold = threshold * 256 + digit
 
     listed = 0
-    for start in range(0, seen, BLOCK):
-        positions = start + tl.arange(0, BLOCK)
+    for start in range(0, seen, _BLOCK):
+        positions = start + tl.arange(0, _BLOCK)
         rank = _unsigned(own, positions, (positions < seen) & (seen > TOP_K))
         tied = ((positions < seen) & (rank == threshold)).to(tl.int32)
         taken = (rank > threshold) | ((tied > 0) & (tl.cumsum(tied, 0) > spare))

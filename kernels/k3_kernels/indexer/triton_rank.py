@@ -1,15 +1,15 @@
-"""Index scores, written as integers that sort as the scores do."""
+"""Scores the cached keys, and writes each score as its *rank*: an integer that sorts as it does."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from k3_kernels.mla.triton_pages import BATCH, Batch, locate
+from k3_kernels.mla.triton_pages import PER_STEP, Batch, locate
 from k3_kernels.triton_layout import Rows, Stack, dot_size, find_tile, rows, stack
 from k3_kernels.triton_numerics import INTERPRETED, dot
 from k3_kernels.triton_runtime import current_gpu
 
-_BLOCK_KEYS = 64
+_BLOCK_KEYS = tl.constexpr(64)
 # In a prefill, the heads of several tokens make up this many columns and share a read of the keys.
 _PREFILL_COLUMNS = 128
 _INFINITY_BITS = tl.constexpr(0x7F800000)
@@ -31,12 +31,12 @@ def rank_keys(
     spare = int(block_q > 1)
     tiles = tokens // block_q + spare * len(batch.lengths)
     wanted = triton.cdiv(8 * current_gpu().processors, tiles)
-    _rank_keys[(tiles, min(wanted, triton.cdiv(ranks.shape[1], 4 * _BLOCK_KEYS)))](
-        rows(ranks),
-        stack(query),
-        rows(weights),
-        stack(keys),
-        *batch.arguments(),
+    _rank_keys[(tiles, min(wanted, triton.cdiv(ranks.shape[1], 4 * _BLOCK_KEYS.value)))](
+        **batch.arguments(),
+        ranks=rows(ranks),
+        query=stack(query),
+        weights=rows(weights),
+        keys=stack(keys),
         TOP_K=top_k,
         PAGE=keys.shape[1],
         J=heads,
@@ -44,8 +44,6 @@ def rank_keys(
         SPARE=spare,
         BLOCK_Q=block_q,
         BLOCK_J=block_j,
-        BLOCK_D=dot_size(size),
-        BLOCK_S=_BLOCK_KEYS,
         num_warps=8 if is_wide else 4,
         num_stages=2,
     )
@@ -53,7 +51,7 @@ def rank_keys(
 
 @triton.jit
 def _products(keys: tl.tensor, q: tl.tensor) -> tl.tensor:
-    """Equal keys must tie. A GPU sums every row in one order, but NumPy's BLAS does not."""
+    """Returns keys @ q, where equal keys tie. A GPU sums all rows in one order; NumPy does not."""
     if INTERPRETED:
         keys, q = keys.to(tl.float32).to(tl.float64), q.to(tl.float32).to(tl.float64)
         products = tl.dot(keys, q, out_dtype=tl.float64).to(tl.float32)
@@ -62,7 +60,7 @@ def _products(keys: tl.tensor, q: tl.tensor) -> tl.tensor:
     return products
 
 
-@triton.jit(do_not_specialize=BATCH)
+@triton.jit(do_not_specialize=PER_STEP)
 def _rank_keys(
     ranks: Rows,
     query: Stack,
@@ -80,8 +78,6 @@ def _rank_keys(
     SPARE: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_J: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    BLOCK_S: tl.constexpr,
 ) -> None:
     row, tile = find_tile(query_start, sequences, tl.program_id(0), BLOCK_Q, SPARE)
     first, end = tl.load(query_start + row) + tile * BLOCK_Q, tl.load(query_start + row + 1)
@@ -89,7 +85,7 @@ def _rank_keys(
     if (first >= end) | (seen <= TOP_K):
         return
 
-    columns, dims = tl.arange(0, BLOCK_Q * BLOCK_J)[None, :], tl.arange(0, BLOCK_D)
+    columns, dims = tl.arange(0, BLOCK_Q * BLOCK_J)[None, :], tl.arange(0, dot_size(D))
     token, head = (first + columns // BLOCK_J).to(tl.int64), (columns % BLOCK_J).to(tl.int64)
     used = (token < end) & (head < J)
     heads = query.base + token * query.outer_stride + head * query.stride
@@ -98,13 +94,13 @@ def _rank_keys(
     tokens = (first + tl.arange(0, BLOCK_Q)[None, :]).to(tl.int64)
 
     table_row = page_table + row.to(tl.int64) * table_stride
-    for start in range(tl.program_id(1) * BLOCK_S, seen, tl.num_programs(1) * BLOCK_S):
-        positions = start + tl.arange(0, BLOCK_S)[:, None]
+    for start in range(tl.program_id(1) * _BLOCK_KEYS, seen, tl.num_programs(1) * _BLOCK_KEYS):
+        positions = start + tl.arange(0, _BLOCK_KEYS)[:, None]
         real = positions < seen
         cached = locate(keys, table_row, positions, real, PAGE)
         products = _products(tl.load(cached + dims[None, :], real & (dims[None, :] < D), 0.0), q)
         terms = tl.where(products < 0, 0.0, products) * w  # `maximum` would drop a NaN
-        scores = tl.sum(tl.reshape(terms, [BLOCK_S, BLOCK_Q, BLOCK_J]), 2)
+        scores = tl.sum(tl.reshape(terms, [_BLOCK_KEYS, BLOCK_Q, BLOCK_J]), 2)
         size = tl.minimum(scores.to(tl.int32, bitcast=True) & 0x7FFFFFFF, _INFINITY_BITS)
         pointers = ranks.base + tokens * ranks.stride + positions
         tl.store(pointers, tl.where(scores < 0, -size, size), real & (tokens < end))

@@ -1,4 +1,4 @@
-"""Kimi Delta Attention, from the raw projections to the gated norm. Returns [T, H·V].
+"""Computes Kimi Delta Attention, from the raw projections to the gated norm. Returns [T, H·V].
 
 With H heads of key size K and value size V, for each token and head:
 
@@ -31,7 +31,7 @@ class KdaInputs(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class KdaWeights:
-    """All tensors are dense fp32."""
+    """One layer's KDA parameters. All tensors are contiguous fp32."""
 
     conv: Tensor  # [W, C], oldest tap first; C = all q, all k, all v
     a_log: Tensor  # [H]

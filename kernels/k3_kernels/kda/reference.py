@@ -33,7 +33,7 @@ def kda(inputs: KdaInputs, weights: KdaWeights, cache: KdaCache, sequences: Sequ
 
 
 def log_decay(decay: Tensor, weights: KdaWeights) -> Tensor:
-    """g [T, H, K] from the decay projection [T, H·K]."""
+    """Computes g [T, H, K], the log of the decay, from the decay projection [T, H·K]."""
     z = (decay.float() + weights.dt_bias).unflatten(1, (len(weights.a_log), -1))
     rate = weights.a_log.exp()[:, None]
     if weights.lower_bound is None:
@@ -44,7 +44,7 @@ def log_decay(decay: Tensor, weights: KdaWeights) -> Tensor:
 def _advance(
     inputs: KdaInputs, tokens: slice, weights: KdaWeights, history: Tensor, state: Tensor
 ) -> Tensor:
-    """Run some tokens of one sequence, updating its history and state in place."""
+    """Runs some tokens of one sequence, updating its history and state in place."""
     heads, value_size, key_size = state.shape
     x = KdaInputs(*(part[tokens] for part in inputs))
     count = len(x.q)

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from k3_kernels.kda import KdaCache, KdaInputs, KdaWeights
 from k3_kernels.kda.triton_decode import decode
+from k3_kernels.kda.triton_head import Batch
 from k3_kernels.kda.triton_prefill import prefill
 from k3_kernels.library import library_op
 from k3_kernels.sequences import Sequences
@@ -51,4 +52,5 @@ def _launch(
         if first < end:
             snapshots = (x if x is None else x[first:] for x in (snapshot_after, snapshot_slots))
             cache = KdaCache(history, state, slots[first:], *snapshots)
-            run(out, KdaInputs(*inputs), weights, cache, query_start[first:], lengths[first:end])
+            starts = query_start[first:]
+            run(out, Batch(KdaInputs(*inputs), weights, cache, starts, lengths[first:end]))

@@ -1,4 +1,4 @@
-"""The first launch of a KDA prefill: all that a chunk can know without the state.
+"""Computes all of a chunk that does not depend on the state: a KDA prefill's first launch.
 
 Write D(i, j) for the product of exp(g) over the chunk's tokens after j, up to and including i.
 From the state S at the chunk's start, token i writes u_i k_iᵀ and reads o_i:
@@ -22,15 +22,18 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from k3_kernels.kda import KdaInputs
 from k3_kernels.kda.triton_head import (
+    PER_STEP,
     History,
+    Weights,
     history_at,
     load_sequence,
     load_snapshot,
     log2_decay,
     unit,
 )
-from k3_kernels.triton_layout import Rows, find_tile
+from k3_kernels.triton_layout import Rows, dot_size, find_tile
 from k3_kernels.triton_numerics import dot, sigmoid
 
 # A snapshot cuts a sequence into two segments, and each may end with a partial chunk.
@@ -40,7 +43,7 @@ _NOTHING_RETAINED = tl.constexpr(-200.0)
 
 
 class Chunks(NamedTuple):
-    """What the scan needs. Rows are padded with zeros to the kernels' blocks."""
+    """The results that the scan reads. Rows are padded with zeros to the kernels' blocks."""
 
     q: tl.tensor  # [H, T, K]: q_i D(i, start), not yet divided by sqrt(K)
     k: tl.tensor  # [H, T, K]: k_j D(end, j)
@@ -51,27 +54,11 @@ class Chunks(NamedTuple):
     retained: tl.tensor  # fp32 [chunks, H, K]: D(end, start)
 
 
-@triton.jit(
-    do_not_specialize=[
-        "query_start",
-        "lengths",
-        "slots",
-        "snapshot_after",
-        "snapshot_slots",
-        "sequences",
-        "tokens",
-    ]
-)
+@triton.jit(do_not_specialize=[*PER_STEP, "sequences", "tokens"])
 def prepare_chunks(
     chunks: Chunks,
-    q: Rows,
-    k: Rows,
-    v: Rows,
-    decay: Rows,
-    beta: Rows,
-    conv: tl.tensor,
-    a_log: tl.tensor,
-    dt_bias: tl.tensor,
+    inputs: KdaInputs,
+    weights: Weights,
     history: History,
     query_start: tl.tensor,
     lengths: tl.tensor,
@@ -85,8 +72,6 @@ def prepare_chunks(
     K: tl.constexpr,
     V: tl.constexpr,
     TAPS: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    BLOCK_V: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
     chunk, head = tl.program_id(0) // H, tl.program_id(0) % H
@@ -100,6 +85,10 @@ def prepare_chunks(
     if (place < 0) | (first >= end):
         return
 
+    q, k, v, decay, beta, _gate = inputs
+    conv, a_log, dt_bias, _norm = weights
+    BLOCK_K: tl.constexpr = dot_size(K)
+    BLOCK_V: tl.constexpr = dot_size(V)
     steps = tl.arange(0, CHUNK)[:, None]
     real = first + steps < end
     token = start + first + steps
@@ -109,10 +98,10 @@ def prepare_chunks(
     operand: tl.constexpr = chunks.k.dtype.element_ty
     places = head.to(tl.int64) * tokens + token
 
-    value = _convolve(v, history, conv, span, head, 2 * H * K, V, CHANNELS, TAPS, BLOCK_V, CHUNK)
+    value = _convolve(v, history, conv, span, head, 2 * H * K, V, CHANNELS, TAPS, CHUNK)
     tl.store(chunks.v + places * BLOCK_V + values, value, real)
-    query = unit(_convolve(q, history, conv, span, head, 0, K, CHANNELS, TAPS, BLOCK_K, CHUNK))
-    key = unit(_convolve(k, history, conv, span, head, H * K, K, CHANNELS, TAPS, BLOCK_K, CHUNK))
+    query = unit(_convolve(q, history, conv, span, head, 0, K, CHANNELS, TAPS, CHUNK))
+    key = unit(_convolve(k, history, conv, span, head, H * K, K, CHANNELS, TAPS, CHUNK))
     query, key = query.to(operand), key.to(operand)
     strength = tl.load(beta.base + token * beta.stride + head, real, 0.0)
     strength = sigmoid(strength.to(tl.float32))
@@ -140,7 +129,7 @@ def prepare_chunks(
 
 @triton.jit
 def _decay_over(chosen: tl.tensor, g: tl.tensor) -> tl.tensor:
-    """Row i is the decay over the tokens j that have `chosen[i, j]`."""
+    """Returns, as row i, the decay over the tokens j that have `chosen[i, j]`."""
     return tl.exp2(dot(tl.where(chosen, 1.0, 0.0).to(g.dtype), g)).to(g.dtype)
 
 
@@ -148,7 +137,7 @@ def _decay_over(chosen: tl.tensor, g: tl.tensor) -> tl.tensor:
 def _merge_blocks(
     query: tl.tensor, key: tl.tensor, g: tl.tensor, strength: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The chunk's attention, and the inverse of its triangular system."""
+    """Returns the chunk's attention, and the inverse of its triangular system."""
     CHUNK: tl.constexpr = query.shape[0]
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     attention = tl.where(i == j, dot(query, tl.trans(key)), 0.0)
@@ -185,10 +174,10 @@ def _convolve(
     SIZE: tl.constexpr,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
-    BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tl.tensor:
-    """silu(conv(x)) for one head of a chunk, and zeros past the chunk's end."""
+    """Returns silu(conv(x)) for one head of a chunk, and zeros past the chunk's end."""
+    BLOCK: tl.constexpr = dot_size(SIZE)
     start, first, end, slot, has_past = span
     positions = first + tl.arange(0, CHUNK)[:, None]
     columns = head * SIZE + tl.arange(0, BLOCK)[None, :]

@@ -1,4 +1,4 @@
-"""One token of KDA in one launch.
+"""Runs one new token of each sequence through KDA, in one launch.
 
 A program owns one head of one slot: its state and its channels of the history. It reads and
 writes each once, and no other program touches them.
@@ -7,10 +7,14 @@ writes each once, and no other program touches them.
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton import next_power_of_2
 
-from k3_kernels.kda import KdaCache, KdaInputs, KdaWeights
+from k3_kernels.kda import KdaInputs
 from k3_kernels.kda.triton_head import (
+    PER_STEP,
+    Batch,
     History,
+    Weights,
     load_sequence,
     load_snapshot,
     load_window,
@@ -23,58 +27,24 @@ from k3_kernels.triton_numerics import sigmoid, store
 from k3_kernels.triton_runtime import current_gpu
 
 
-def decode(
-    out: Tensor,
-    inputs: KdaInputs,
-    weights: KdaWeights,
-    cache: KdaCache,
-    query_start: Tensor,
-    lengths: Tensor,
-) -> None:
-    _, heads, value_size, key_size = cache.state.shape
-    block_k, block_v = triton.next_power_of_2(key_size), triton.next_power_of_2(value_size)
-    _decode[(len(lengths), heads)](
-        out,
-        *map(rows, inputs),
-        weights.conv,
-        weights.a_log,
-        weights.dt_bias,
-        weights.norm_weight,
-        History(cache.history, *cache.history.stride()),
-        rows(cache.state),
-        query_start,
-        lengths,
-        cache.slots,
-        cache.snapshot_after,
-        cache.snapshot_slots,
-        weights.eps,
-        LOWER_BOUND=weights.lower_bound,
-        H=heads,
-        K=key_size,
-        V=value_size,
-        TAPS=len(weights.conv),
-        BLOCK_K=block_k,
-        BLOCK_V=block_v,
-        BLOCK_TAPS=triton.next_power_of_2(len(weights.conv)),
-        num_warps=current_gpu().warps(block_k * block_v, per_thread=64),
+def decode(out: Tensor, batch: Batch) -> None:
+    _, heads, value_size, key_size = batch.cache.state.shape
+    cells = next_power_of_2(key_size) * next_power_of_2(value_size)
+    _decode[(len(batch.lengths), heads)](
+        **batch.arguments(),
+        out=out,
+        states=rows(batch.cache.state),
+        eps=batch.weights.eps,
+        LOWER_BOUND=batch.weights.lower_bound,
+        num_warps=current_gpu().warps(cells, per_thread=64),
     )
 
 
-@triton.jit(
-    do_not_specialize=["query_start", "lengths", "slots", "snapshot_after", "snapshot_slots"]
-)
+@triton.jit(do_not_specialize=PER_STEP)
 def _decode(
     out: tl.tensor,
-    q: Rows,
-    k: Rows,
-    v: Rows,
-    decay: Rows,
-    beta: Rows,
-    gate: Rows,
-    conv: tl.tensor,
-    a_log: tl.tensor,
-    dt_bias: tl.tensor,
-    norm_weight: tl.tensor,
+    inputs: KdaInputs,
+    weights: Weights,
     history: History,
     states: Rows,
     query_start: tl.tensor,
@@ -88,9 +58,6 @@ def _decode(
     K: tl.constexpr,
     V: tl.constexpr,
     TAPS: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    BLOCK_V: tl.constexpr,
-    BLOCK_TAPS: tl.constexpr,
 ) -> None:
     row, head = tl.program_id(0), tl.program_id(1)
     token, count, slot, has_past = load_sequence(query_start, lengths, slots, row)
@@ -98,22 +65,20 @@ def _decode(
         return
     after, snapshot = load_snapshot(snapshot_after, snapshot_slots, row)
 
+    BLOCK_K: tl.constexpr = next_power_of_2(K)
+    BLOCK_V: tl.constexpr = next_power_of_2(V)
     keys, values = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_V)[None, :]
     is_key, is_value = keys < K, values < V
     keys, values = head * K + keys, head * V + values
     cells = head * V * K + tl.arange(0, BLOCK_V)[:, None] * K + tl.arange(0, BLOCK_K)[None, :]
     is_cell = (tl.arange(0, BLOCK_V)[:, None] < V) & is_key
 
+    q, k, v, decay, beta, gate = inputs
+    conv, a_log, dt_bias, norm_weight = weights
     k_channels, v_channels = H * K + keys, 2 * H * K + values
-    q_window = load_window(
-        q, history, token, slot, has_past, 1, keys, keys, is_key, TAPS, BLOCK_TAPS
-    )
-    k_window = load_window(
-        k, history, token, slot, has_past, 1, keys, k_channels, is_key, TAPS, BLOCK_TAPS
-    )
-    v_window = load_window(
-        v, history, token, slot, has_past, 1, values, v_channels, is_value, TAPS, BLOCK_TAPS
-    )
+    q_window = load_window(q, history, token, slot, has_past, 1, keys, keys, is_key, TAPS)
+    k_window = load_window(k, history, token, slot, has_past, 1, keys, k_channels, is_key, TAPS)
+    v_window = load_window(v, history, token, slot, has_past, 1, values, v_channels, is_value, TAPS)
     z = tl.load(decay.base + token * decay.stride + keys, is_key, 0.0).to(tl.float32)
     z += tl.load(dt_bias + keys, is_key, 0.0)
     strength = sigmoid(tl.load(beta.base + token * beta.stride + head).to(tl.float32))
@@ -121,7 +86,7 @@ def _decode(
     scale = tl.load(norm_weight + values - head * V, is_value, 0.0) * sigmoid(opening)
 
     CHANNELS: tl.constexpr = H * (2 * K + V)
-    taps = tl.arange(0, BLOCK_TAPS)[:, None]
+    taps = tl.arange(0, next_power_of_2(TAPS))[:, None]
     q_weights = tl.load(conv + taps * CHANNELS + keys, (taps < TAPS) & is_key, 0.0)
     k_weights = tl.load(conv + taps * CHANNELS + k_channels, (taps < TAPS) & is_key, 0.0)
     v_weights = tl.load(conv + taps * CHANNELS + v_channels, (taps < TAPS) & is_value, 0.0)

@@ -1,15 +1,19 @@
 """The parts of KDA that decode and prefill share, for one head of one sequence."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton import next_power_of_2
 
-from k3_kernels import kda
-from k3_kernels.triton_layout import Rows
+from k3_kernels.kda import QK_NORM_EPS, KdaCache, KdaInputs, KdaWeights
+from k3_kernels.triton_layout import Rows, rows
 from k3_kernels.triton_numerics import LOG2_E, sigmoid
 
-_QK_NORM_EPS = tl.constexpr(kda.QK_NORM_EPS)
+_QK_NORM_EPS = tl.constexpr(QK_NORM_EPS)
+# Kernel parameters whose alignment changes from step to step, and must not cause a recompile.
+PER_STEP = ["query_start", "lengths", "slots", "snapshot_after", "snapshot_slots"]
 
 
 class History(NamedTuple):
@@ -19,11 +23,47 @@ class History(NamedTuple):
     channel_stride: int
 
 
+class Weights(NamedTuple):
+    conv: tl.tensor
+    a_log: tl.tensor
+    dt_bias: tl.tensor
+    norm: tl.tensor
+
+
+class Batch(NamedTuple):
+    """Some consecutive sequences of a step, with the layer's inputs, weights and cache."""
+
+    inputs: KdaInputs
+    weights: KdaWeights
+    cache: KdaCache
+    query_start: Tensor
+    lengths: Tensor
+
+    def arguments(self) -> dict[str, Any]:
+        """Returns the arguments that every KDA kernel takes. There, each input is a `Rows`."""
+        inputs, weights, cache, query_start, lengths = self
+        _, heads, value_size, key_size = cache.state.shape
+        return {
+            "inputs": KdaInputs._make(map(rows, inputs)),
+            "weights": Weights(weights.conv, weights.a_log, weights.dt_bias, weights.norm_weight),
+            "history": History(cache.history, *cache.history.stride()),
+            "query_start": query_start,
+            "lengths": lengths,
+            "slots": cache.slots,
+            "snapshot_after": cache.snapshot_after,
+            "snapshot_slots": cache.snapshot_slots,
+            "H": heads,
+            "K": key_size,
+            "V": value_size,
+            "TAPS": len(weights.conv),
+        }
+
+
 @triton.jit
 def load_sequence(
     query_start: tl.tensor, lengths: tl.tensor, slots: tl.tensor, row: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Its first token, count of new tokens (0 for padding), slot, and whether it has a past."""
+    """Returns the first token, the count of new ones (0 if padding), the slot and `has_past`."""
     start, length, slot = tl.load(query_start + row), tl.load(lengths + row), tl.load(slots + row)
     count = tl.load(query_start + row + 1) - start
     real = (length > 0) & (slot >= 0)
@@ -34,7 +74,7 @@ def load_sequence(
 def load_snapshot(
     snapshot_after: tl.tensor, snapshot_slots: tl.tensor, row: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """After how many new tokens a snapshot is due (0 for none), and its slot."""
+    """Returns after how many new tokens a snapshot is due (0 for none), and its slot."""
     if snapshot_after is None:
         after, slot = row * 0, row * 0
     else:
@@ -64,10 +104,9 @@ def load_window(
     channels: tl.tensor,
     inside: tl.tensor,
     TAPS: tl.constexpr,
-    BLOCK_TAPS: tl.constexpr,
 ) -> tl.tensor:
-    """The `TAPS` raw inputs that end with the `count`-th new token, oldest first."""
-    taps = tl.arange(0, BLOCK_TAPS)[:, None]
+    """Returns the `TAPS` raw inputs that end with the `count`-th new token, oldest first."""
+    taps = tl.arange(0, next_power_of_2(TAPS))[:, None]
     positions = count - TAPS + taps
     wanted = (taps < TAPS) & inside
     new = tl.load(x.base + (start + positions) * x.stride + columns, wanted & (positions >= 0), 0.0)
@@ -85,7 +124,7 @@ def store_history(
     inside: tl.tensor,
     TAPS: tl.constexpr,
 ) -> None:
-    """Keep all but the oldest of a window. Threads read each other's rows, so barrier first."""
+    """Stores all but a window's oldest row. Put a barrier first: threads read others' rows."""
     taps = tl.arange(0, window.shape[0])[:, None]
     kept = (taps > 0) & (taps < TAPS) & inside
     tl.store(history_at(history, slot, taps - 1, channels), window, kept)
@@ -98,7 +137,7 @@ def unit(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def log2_decay(z: tl.tensor, a_log: tl.tensor, LOWER_BOUND: tl.constexpr) -> tl.tensor:
-    """g in base 2, which is the base that the hardware raises."""
+    """Returns g, the log of the decay, in base 2, since the hardware computes `exp2`."""
     if LOWER_BOUND is None:
         softplus = tl.maximum(z * LOG2_E, 0.0) + tl.log2(1 + tl.exp2(tl.abs(z) * -LOG2_E))
         g = -tl.exp(a_log) * softplus

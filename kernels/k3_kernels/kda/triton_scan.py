@@ -1,4 +1,4 @@
-"""The second launch of a KDA prefill: one program carries one head's state along one sequence.
+"""Carries each head's state along its sequence, chunk by chunk: a KDA prefill's second launch.
 
 The state [V, K] stays in registers and is always a product's left operand. So each warp keeps its
 own value rows throughout, and only the output norm crosses warps.
@@ -7,36 +7,27 @@ own value rows throughout, and only the output norm crosses warps.
 import triton
 import triton.language as tl
 
+from k3_kernels.kda import KdaInputs
 from k3_kernels.kda.triton_chunks import SPARE_CHUNKS, Chunks
 from k3_kernels.kda.triton_head import (
+    PER_STEP,
     History,
+    Weights,
     load_sequence,
     load_snapshot,
     load_window,
     store_history,
 )
-from k3_kernels.triton_layout import Rows
+from k3_kernels.triton_layout import Rows, dot_size
 from k3_kernels.triton_numerics import dot, sigmoid, store
 
 
-@triton.jit(
-    do_not_specialize=[
-        "query_start",
-        "lengths",
-        "slots",
-        "snapshot_after",
-        "snapshot_slots",
-        "tokens",
-    ]
-)
+@triton.jit(do_not_specialize=[*PER_STEP, "tokens"])
 def scan_chunks(
     out: tl.tensor,
     chunks: Chunks,
-    q: Rows,
-    k: Rows,
-    v: Rows,
-    gate: Rows,
-    norm_weight: tl.tensor,
+    inputs: KdaInputs,
+    weights: Weights,
     history: History,
     states: Rows,
     query_start: tl.tensor,
@@ -50,9 +41,6 @@ def scan_chunks(
     K: tl.constexpr,
     V: tl.constexpr,
     TAPS: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    BLOCK_V: tl.constexpr,
-    BLOCK_TAPS: tl.constexpr,
     CHUNK: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
@@ -63,12 +51,15 @@ def scan_chunks(
     cut, snapshot = load_snapshot(snapshot_after, snapshot_slots, row)
     cut = tl.minimum(cut, count)
 
+    q, k, v, _decay, _beta, gate = inputs
+    BLOCK_K: tl.constexpr = dot_size(K)
+    BLOCK_V: tl.constexpr = dot_size(V)
     steps = tl.arange(0, CHUNK)
     keys, values = tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_V)
     cells = (head * V + values[:, None]) * K + keys[None, :]
     is_cell = (values[:, None] < V) & (keys[None, :] < K)
     state = tl.load(states.base + slot * states.stride + cells, is_cell & has_past, 0.0)
-    scale = tl.load(norm_weight + values[None, :], values[None, :] < V, 0.0)
+    scale = tl.load(weights.norm + values[None, :], values[None, :] < V, 0.0)
     operand: tl.constexpr = chunks.k.dtype.element_ty
 
     # Segment 0 ends at the snapshot, and segment 1 with the sequence.
@@ -84,9 +75,9 @@ def scan_chunks(
             whole = ((first_chunk + index) * H + head) * BLOCK_K + keys
 
             # Each tile is loaded where it is used: before Hopper, operands pass through registers.
-            inputs = tl.load(chunks.v + places * BLOCK_V + values[None, :], real, 0.0)
+            chunk_v = tl.load(chunks.v + places * BLOCK_V + values[None, :], real, 0.0)
             solver = tl.load(chunks.solver + chunk_cells, real, 0.0)
-            writes = dot(tl.trans(inputs), tl.trans(solver))
+            writes = dot(tl.trans(chunk_v), tl.trans(solver))
             before = state.to(operand)
             erases = tl.load(chunks.erases + key_cells, real, 0.0)
             updates = dot(before, tl.trans(erases), writes).to(operand)
@@ -104,9 +95,9 @@ def scan_chunks(
 
         target = tl.where(segment == 0, snapshot, slot)
         span = (start, end, slot, has_past)
-        _save_history(q, history, span, target, head, 0, K, TAPS, BLOCK_K, BLOCK_TAPS)
-        _save_history(k, history, span, target, head, H * K, K, TAPS, BLOCK_K, BLOCK_TAPS)
-        _save_history(v, history, span, target, head, 2 * H * K, V, TAPS, BLOCK_V, BLOCK_TAPS)
+        _save_history(q, history, span, target, head, 0, K, TAPS)
+        _save_history(k, history, span, target, head, H * K, K, TAPS)
+        _save_history(v, history, span, target, head, 2 * H * K, V, TAPS)
         tl.store(states.base + target * states.stride + cells, state, is_cell)
 
 
@@ -120,16 +111,12 @@ def _save_history(
     FIRST_CHANNEL: tl.constexpr,
     SIZE: tl.constexpr,
     TAPS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BLOCK_TAPS: tl.constexpr,
 ) -> None:
     start, end, slot, has_past = span
-    columns = head * SIZE + tl.arange(0, BLOCK)[None, :]
-    inside = tl.arange(0, BLOCK)[None, :] < SIZE
+    columns = head * SIZE + tl.arange(0, dot_size(SIZE))[None, :]
+    inside = tl.arange(0, dot_size(SIZE))[None, :] < SIZE
     channels = FIRST_CHANNEL + columns
-    window = load_window(
-        x, history, start, slot, has_past, end, columns, channels, inside, TAPS, BLOCK_TAPS
-    )
+    window = load_window(x, history, start, slot, has_past, end, columns, channels, inside, TAPS)
     # After fewer tokens than taps, old rows move within the slot.
     tl.debug_barrier()
     store_history(history, target, window, channels, inside, TAPS)

@@ -1,4 +1,4 @@
-"""x [T, K] times a weight [N, K], transposed.
+"""Multiplies x [T, K] by the transpose of a weight [N, K].
 
 The weight is bf16 or fp32 whatever x is, so that it can stay mapped from the checkpoint. Its rows
 may have any stride, as when a rank holds some of its columns.

@@ -14,7 +14,7 @@ _ONEDNN_MIN_TOKENS = 21
 def linear(
     x: Tensor, weight: Tensor, out_dtype: torch.dtype | None = None, *, invariant: bool = False
 ) -> Tensor:
-    """If `invariant`, a token has the same bits however many others there are."""
+    """Returns x @ weight.T. With `invariant`, a token's bits do not depend on its batch."""
     require("x", x, [None, None], FLOATS)
     require("weight", weight, [None, x.shape[1]], FLOATS)
     out = _empty_product(x, weight, out_dtype)
@@ -25,7 +25,7 @@ def linear(
 
 
 def quantize(weight: Tensor) -> Int8Weight:
-    """Needs no memory beyond the result's."""
+    """Rounds a weight to int8 as `int8.quantize` does, but with no temporary tensors."""
     require("weight", weight, [None, None], FLOATS)
     rows, columns = weight.shape
     groups = -(-columns // GROUP_SIZE)

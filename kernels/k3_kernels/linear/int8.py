@@ -1,4 +1,4 @@
-"""A weight rounded to int8, with a bf16 scale for each 32 columns of a row: 8.5 bits a value.
+"""Rounds a weight to int8, with a bf16 scale for each 32 columns of a row: 8.5 bits a value.
 
     peak  = the group's value of the largest magnitude; of opposites, the negative one
     scale = peak / -128                                  rounded to bf16

@@ -1,4 +1,4 @@
-"""Dense products go to torch: the vendor's library is the one to beat, on every GPU."""
+"""Leaves dense products to torch, which calls the GPU vendor's tuned library."""
 
 import torch
 import torch.nn.functional as F

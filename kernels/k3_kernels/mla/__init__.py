@@ -1,4 +1,4 @@
-"""Gated multi-head latent attention with no rotation, over a paged cache. Returns [T, H·V].
+"""Runs gated multi-head latent attention, with no RoPE, over a paged cache. Returns [T, H·V].
 
 query   [T, H, N + R]    per head [q_n | q_r]
 latent  [T, L + R]       [c | r] of the new tokens, which the op adds to the cache
@@ -16,8 +16,9 @@ from torch import Tensor
 
 @dataclass(frozen=True, slots=True)
 class MlaCache:
-    """Token t of sequence b is `pages[page_table[b, t // P], t % P]`, for any page size P ≥ 1.
+    """One layer's pages, and the page table of this step.
 
+    Token t of sequence b is `pages[page_table[b, t // P], t % P]`, for any page size P ≥ 1.
     Table entries past a sequence's length are undefined. Sequences may share pages, and one may
     read what another writes in the same step, so all writes come before any read.
     """

@@ -1,4 +1,4 @@
-"""MLA for many new tokens: expand each cached row to a key and a value for each head, then attend.
+"""Runs MLA for many new tokens, by expanding each cached row to a key and a value for each head.
 
 At K3's sizes a query and key then cost 320 multiplications a head, against 1,088 folded. The
 contexts are laid end to end, and expanded one window at a time to bound the memory. A query whose
@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from k3_kernels.mla.triton_flash import attend_window
-from k3_kernels.mla.triton_pages import BATCH, Batch, locate
+from k3_kernels.mla.triton_pages import PER_STEP, Batch, locate
 from k3_kernels.triton_layout import Stack, dot_size, find_tile, rows, stack
 from k3_kernels.triton_numerics import dot, narrow, store
 from k3_kernels.triton_runtime import current_gpu
@@ -66,49 +66,37 @@ def attend_expanded(
     carried_tokens = tokens if window_tiles < all_tiles else 1
     carried = query.new_empty(carried_tokens, heads, value_size, dtype=torch.float32)
     carried_log_mass = query.new_empty(carried_tokens, heads, dtype=torch.float32)
+    buffers = {"expanded": expanded, "rope_keys": rope_keys, "context_start": context_start}
+    shared = {**buffers, "window": window, "H": heads, "R": rope}
 
     for first_tile in range(0, all_tiles, window_tiles):
         _expand_window[(window_tiles * heads * triton.cdiv(expanded_size, tiles.context),)](
-            expanded,
-            rope_keys,
-            stack(kv_b),
-            stack(pages),
-            *batch.arguments(),
-            context_start,
-            first_tile,
-            window,
+            **shared,
+            first_tile=first_tile,
+            **batch.arguments(),
+            kv_b=stack(kv_b),
+            pages=stack(pages),
             PAGE=pages.shape[1],
-            H=heads,
             E=expanded_size,
             L=rank,
-            R=rope,
             BLOCK=tiles.context,
             BLOCK_L=tiles.keys,
-            BLOCK_R=dot_size(rope),
             num_warps=8,
             num_stages=tiles.stages,
         )
         attend_window[(tokens // tiles.queries + sequences, heads)](
-            out,
-            carried,
-            carried_log_mass,
-            stack(query),
-            None if gate is None else rows(gate),
-            expanded,
-            rope_keys,
-            batch.query_start,
-            context_start,
-            sequences,
-            first_tile,
-            window,
+            **shared,
+            first_tile=first_tile,
+            out=out,
+            carried=carried,
+            carried_log_mass=carried_log_mass,
+            query=stack(query),
+            gate=rows(gate),
+            query_start=batch.query_start,
+            sequences=sequences,
             SCALE=query_size**-0.5 * math.log2(math.e),
-            H=heads,
             N=query_size - rope,
-            R=rope,
             V=value_size,
-            BLOCK_N=dot_size(query_size - rope),
-            BLOCK_R=dot_size(rope),
-            BLOCK_V=dot_size(value_size),
             CONTEXT_TILE=tiles.context,
             QUERIES=tiles.queries,
             KEYS=tiles.keys,
@@ -117,7 +105,7 @@ def attend_expanded(
         )
 
 
-@triton.jit(do_not_specialize=[*BATCH, "first_tile", "window"])
+@triton.jit(do_not_specialize=[*PER_STEP, "first_tile", "window"])
 def _expand_window(
     expanded: tl.tensor,
     rope_keys: tl.tensor,
@@ -138,9 +126,8 @@ def _expand_window(
     R: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCK_L: tl.constexpr,
-    BLOCK_R: tl.constexpr,
 ) -> None:
-    """A tile's rows past its sequence's end become zeros, so that attention may load them."""
+    """Expands one tile. Rows past its sequence's end are zeros, so attention may load them."""
     PARTS: tl.constexpr = (E + BLOCK - 1) // BLOCK
     tile, column = tl.program_id(0) // (H * PARTS), tl.program_id(0) % (H * PARTS)
     row, place = find_tile(context_start, sequences, first_tile + tile, BLOCK, 1)
@@ -165,6 +152,6 @@ def _expand_window(
     places = tile.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
     store(expanded + (head * window + places) * E + outputs, total, outputs < E)
     if column == 0:
-        ropes = tl.arange(0, BLOCK_R)[None, :]
+        ropes = tl.arange(0, dot_size(R))[None, :]
         r = tl.load(cached + L + ropes, real & (ropes < R), 0.0)
         tl.store(rope_keys + places * R + ropes, r, ropes < R)

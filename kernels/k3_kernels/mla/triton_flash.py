@@ -1,9 +1,9 @@
-"""Causal attention of one tile of queries and one head over one window of expanded context."""
+"""Attends one head of a tile of queries, causally, to one window of expanded context."""
 
 import triton
 import triton.language as tl
 
-from k3_kernels.triton_layout import Rows, Stack, find_tile
+from k3_kernels.triton_layout import Rows, Stack, dot_size, find_tile
 from k3_kernels.triton_numerics import dot, narrow, sigmoid, store
 
 
@@ -26,9 +26,6 @@ def attend_window(
     N: tl.constexpr,
     R: tl.constexpr,
     V: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_R: tl.constexpr,
-    BLOCK_V: tl.constexpr,
     CONTEXT_TILE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
@@ -53,7 +50,8 @@ def attend_window(
     steps = tl.arange(0, QUERIES)
     token = first_token.to(tl.int64) + steps
     real = token < end_token
-    nopes, ropes, values = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_R), tl.arange(0, BLOCK_V)
+    nopes, ropes = tl.arange(0, dot_size(N)), tl.arange(0, dot_size(R))
+    values = tl.arange(0, dot_size(V))
     query_rows = query.base + token[:, None] * query.outer_stride + head * query.stride
     q_n = tl.load(query_rows + nopes[None, :], real[:, None] & (nopes[None, :] < N), 0.0)
     q_r = tl.load(query_rows + N + ropes[None, :], real[:, None] & (ropes[None, :] < R), 0.0)

@@ -1,8 +1,9 @@
-"""MLA for few new tokens: all heads attend to the cached latents themselves.
+"""Runs MLA for few new tokens, with all heads attending to the cached latents themselves.
 
-`kv_b` is folded into the query and the output, so a cached row is read once for a block of heads.
-A token's context is split over several programs. The grid depends on the batch's shape only, and
-each program finds its share from the true length, so a captured graph serves any length.
+`kv_b` is folded into the query and the output (weight absorption), so a cached row is read once for
+a block of heads. A token's context is cut into *splits*, one for each program, whose results are
+then merged. The grid depends on the batch's shape only, and each program finds its split from the
+true length, so a captured graph serves any length.
 """
 
 import math
@@ -12,16 +13,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from k3_kernels.mla.triton_pages import BATCH, Batch, find_token, locate
+from k3_kernels.mla.triton_pages import PER_STEP, Batch, find_token, locate
 from k3_kernels.mla.triton_project import project_heads
 from k3_kernels.triton_layout import Stack, dot_size, stack
 from k3_kernels.triton_numerics import dot, narrow, store
 from k3_kernels.triton_runtime import current_gpu
 
-# A shorter share would write nearly as many bytes of partial results as it reads.
-_SHORTEST_SHARE = tl.constexpr(256)
+# A shorter split would write nearly as many bytes of partial results as it reads.
+_SHORTEST_SPLIT = tl.constexpr(256)
 # Even a batch that fills the GPU is split a little, as one context may be far longer than the rest.
 _SPLITS_WHEN_FULL = 4
+# The columns that one program merges, and the splits that it reads at a time.
+_MERGE_COLUMNS, _MERGE_SPLITS = tl.constexpr(128), tl.constexpr(32)
 
 
 def attend_folded(
@@ -40,57 +43,49 @@ def attend_folded(
     resident = gpu.processors * (1 if gpu.is_roomy else 2)
     programs = tokens * head_blocks
     splits = max(resident // programs, _SPLITS_WHEN_FULL if programs <= 4 * resident else 1)
-    splits = min(splits, triton.cdiv(longest, _SHORTEST_SHARE.value))
+    splits = min(splits, triton.cdiv(longest, _SHORTEST_SPLIT.value))
 
     folded = query.new_empty(tokens, heads, rank)
     partials = query.new_empty(tokens, heads, splits, rank, dtype=torch.float32)
     log_masses = query.new_empty(tokens, heads, splits, dtype=torch.float32)
     project_heads(folded, query[..., :nope], kv_b[:, :nope])
-    _attend_share[(programs, splits)](
-        partials,
-        log_masses,
-        folded,
-        stack(query[..., nope:]),
-        stack(pages),
-        *batch.arguments(),
+    shared = {"partials": partials, "log_masses": log_masses, "H": heads, "L": rank}
+    _attend_split[(programs, splits)](
+        **shared,
+        **batch.arguments(),
+        folded=folded,
+        rope_query=stack(query[..., nope:]),
+        pages=stack(pages),
         SCALE=query_size**-0.5 * math.log2(math.e),
         PAGE=page_size,
-        H=heads,
-        L=rank,
         R=width - rank,
         BLOCK_H=block_h,
         STRIP=min(dot_size(rank), 64),
-        BLOCK_R=dot_size(width - rank),
         BLOCK_T=block_t,
         num_warps=4,
         # One stage looks up the pages, so it takes three to keep a tile in flight.
         num_stages=2 if gpu.is_amd else 3,
     )
     attended = folded  # whose queries are no longer needed
-    _merge_shares[(tokens, heads, triton.cdiv(rank, 128))](
-        attended,
-        partials,
-        log_masses,
-        batch.query_start,
-        batch.lengths,
-        len(batch.lengths),
-        splits,
-        H=heads,
-        L=rank,
-        BLOCK_L=128,
-        BLOCK_S=32,
+    _merge_splits[(tokens, heads, triton.cdiv(rank, _MERGE_COLUMNS.value))](
+        **shared,
+        attended=attended,
+        query_start=batch.query_start,
+        lengths=batch.lengths,
+        sequences=len(batch.lengths),
+        splits=splits,
         BLOCK_T=block_t,
     )
     project_heads(out, attended, kv_b[:, nope:].mT, gate)
 
 
 @triton.jit
-def _share_size(seen: tl.tensor, splits: tl.tensor, BLOCK_T: tl.constexpr) -> tl.tensor:
-    return tl.maximum(tl.cdiv(seen, splits * BLOCK_T) * BLOCK_T, _SHORTEST_SHARE)
+def _split_size(seen: tl.tensor, splits: tl.tensor, BLOCK_T: tl.constexpr) -> tl.tensor:
+    return tl.maximum(tl.cdiv(seen, splits * BLOCK_T) * BLOCK_T, _SHORTEST_SPLIT)
 
 
-@triton.jit(do_not_specialize=BATCH)
-def _attend_share(
+@triton.jit(do_not_specialize=PER_STEP)
+def _attend_split(
     partials: tl.tensor,
     log_masses: tl.tensor,
     folded: tl.tensor,
@@ -108,21 +103,23 @@ def _attend_share(
     R: tl.constexpr,
     BLOCK_H: tl.constexpr,
     STRIP: tl.constexpr,
-    BLOCK_R: tl.constexpr,
     BLOCK_T: tl.constexpr,
 ) -> None:
-    """Heads are the columns of every product: tensor cores want 64 rows, and a rank has 12."""
+    """Attends a block of one token's heads to one split of its context.
+
+    Heads are the columns of every product: tensor cores want 64 rows, and at TP=8 there are 12.
+    """
     HEAD_BLOCKS: tl.constexpr = (H + BLOCK_H - 1) // BLOCK_H
     token, split, splits = tl.program_id(0) // HEAD_BLOCKS, tl.program_id(1), tl.num_programs(1)
     row, seen = find_token(query_start, lengths, sequences, token)
-    share = _share_size(seen, splits, BLOCK_T)
-    end = tl.minimum((split + 1) * share, seen)
-    if split * share >= end:
+    size = _split_size(seen, splits, BLOCK_T)
+    end = tl.minimum((split + 1) * size, seen)
+    if split * size >= end:
         return
 
     token = token.to(tl.int64)
     heads = tl.program_id(0) % HEAD_BLOCKS * BLOCK_H + tl.arange(0, BLOCK_H)[None, :]
-    ranks, ropes = tl.arange(0, STRIP), tl.arange(0, BLOCK_R)
+    ranks, ropes = tl.arange(0, STRIP), tl.arange(0, dot_size(R))
     # The latent is held as a tuple of strips. In one wide tile, each thread would have a few
     # columns of most rows, and so look up most rows' pages.
     STRIPS: tl.constexpr = (L + STRIP - 1) // STRIP
@@ -138,7 +135,7 @@ def _attend_share(
 
     peak = tl.full([1, BLOCK_H], -float("inf"), tl.float32)
     masses = tl.zeros([BLOCK_T, BLOCK_H], tl.float32)
-    for first in range(split * share, end, BLOCK_T):
+    for first in range(split * size, end, BLOCK_T):
         positions = first + tl.arange(0, BLOCK_T)[:, None]
         real = positions < end
         cached = locate(pages, page_table + row * table_stride, positions, real, PAGE)
@@ -169,7 +166,7 @@ def _attend_share(
 
 
 @triton.jit(do_not_specialize=["query_start", "lengths", "sequences", "splits"])
-def _merge_shares(
+def _merge_splits(
     attended: tl.tensor,
     partials: tl.tensor,
     log_masses: tl.tensor,
@@ -179,25 +176,23 @@ def _merge_shares(
     splits: tl.int32,
     H: tl.constexpr,
     L: tl.constexpr,
-    BLOCK_L: tl.constexpr,
-    BLOCK_S: tl.constexpr,
     BLOCK_T: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
     _row, seen = find_token(query_start, lengths, sequences, token)
     if seen <= 0:
         return
-    used = tl.cdiv(seen, _share_size(seen, splits, BLOCK_T))
+    used = tl.cdiv(seen, _split_size(seen, splits, BLOCK_T))
     place = token.to(tl.int64) * H + tl.program_id(1)
-    ranks = tl.program_id(2) * BLOCK_L + tl.arange(0, BLOCK_L)
+    ranks = tl.program_id(2) * _MERGE_COLUMNS + tl.arange(0, _MERGE_COLUMNS)
 
     peak, mass = -float("inf"), 0.0
-    total = tl.zeros([BLOCK_L], tl.float32)
-    for first in range(0, used, BLOCK_S):
-        split = first + tl.arange(0, BLOCK_S)
-        shares, real = place * splits + split, split < used
-        scores = tl.load(log_masses + shares, real, -float("inf"))
-        pointers = partials + shares[:, None] * L + ranks[None, :]
+    total = tl.zeros([_MERGE_COLUMNS], tl.float32)
+    for first in range(0, used, _MERGE_SPLITS):
+        split = first + tl.arange(0, _MERGE_SPLITS)
+        places, real = place * splits + split, split < used
+        scores = tl.load(log_masses + places, real, -float("inf"))
+        pointers = partials + places[:, None] * L + ranks[None, :]
         values = tl.load(pointers, real[:, None] & (ranks[None, :] < L), 0.0)
         new_peak = tl.maximum(peak, tl.max(scores))
         kept, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak)

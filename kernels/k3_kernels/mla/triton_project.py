@@ -1,4 +1,4 @@
-"""A small matrix product for each head, with the output gate fused."""
+"""Multiplies each head by its own small matrix, and applies the output gate."""
 
 import triton
 import triton.language as tl
@@ -7,22 +7,26 @@ from torch import Tensor
 from k3_kernels.triton_layout import Rows, Stack, rows, stack
 from k3_kernels.triton_numerics import dot, narrow, sigmoid, store
 
+_BLOCK_T, _BLOCK_N = tl.constexpr(16), tl.constexpr(64)
+
 
 def project_heads(out: Tensor, x: Tensor, weight: Tensor, gate: Tensor | None = None) -> None:
-    """out [T, H, N] = x [T, H, K] @ weight [H, K, N] ⊙ sigmoid(gate [T, H·N]). `out` is dense."""
+    """Fills a dense out [T, H, N] with x [T, H, K] @ weight [H, K, N] ⊙ sigmoid(gate [T, H·N])."""
     tokens, heads, outputs = out.shape
-    block_t, block_n, block_k = 16, 64, 128 // x.element_size()
-    _project_heads[(triton.cdiv(tokens, block_t), triton.cdiv(outputs, block_n), heads)](
-        out,
-        stack(x),
-        weight,
-        None if gate is None else rows(gate),
-        tokens,
-        *weight.stride(),
-        *weight.shape,
-        block_t,
-        block_k,
-        block_n,
+    grid = triton.cdiv(tokens, _BLOCK_T.value), triton.cdiv(outputs, _BLOCK_N.value), heads
+    _project_heads[grid](
+        out=out,
+        x=stack(x),
+        weight=weight,
+        gate=rows(gate),
+        tokens=tokens,
+        HEAD_STRIDE=weight.stride(0),
+        K_STRIDE=weight.stride(1),
+        N_STRIDE=weight.stride(2),
+        H=heads,
+        K=weight.shape[1],
+        N=outputs,
+        BLOCK_K=128 // x.element_size(),
     )
 
 
@@ -39,17 +43,15 @@ def _project_heads(
     H: tl.constexpr,
     K: tl.constexpr,
     N: tl.constexpr,
-    BLOCK_T: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    BLOCK_N: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
-    outputs = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    token = tl.program_id(0).to(tl.int64) * _BLOCK_T + tl.arange(0, _BLOCK_T)[:, None]
+    outputs = tl.program_id(1) * _BLOCK_N + tl.arange(0, _BLOCK_N)[None, :]
     head = tl.program_id(2).to(tl.int64)
     x_rows = x.base + token * x.outer_stride + head * x.stride
     weight += head * HEAD_STRIDE + outputs * N_STRIDE
 
-    total = tl.zeros([BLOCK_T, BLOCK_N], tl.float32)
+    total = tl.zeros([_BLOCK_T, _BLOCK_N], tl.float32)
     for first in range(0, K, BLOCK_K):
         inputs = first + tl.arange(0, BLOCK_K)
         a = tl.load(x_rows + inputs[None, :], (token < tokens) & (inputs[None, :] < K), 0.0)

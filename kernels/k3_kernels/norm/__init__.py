@@ -1,1 +1,1 @@
-"""x / sqrt(mean(x²) + eps) ⊙ weight, over the rows of x [T, D]. The weight is fp32."""
+"""Applies RMS norm to the rows of x [T, D]: x / sqrt(mean(x²) + eps) ⊙ an fp32 weight."""

@@ -1,9 +1,10 @@
-"""One warp routes one token, so each of the top-k rounds is a few shuffles and no barrier."""
+"""Routes each token on one warp, so that a round of top-k is a few shuffles and no barrier."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton import next_power_of_2
 
 from k3_kernels.library import library_op
 from k3_kernels.routing import Routing
@@ -33,19 +34,16 @@ def _launch(
 ) -> None:
     (tokens, experts), top_k = logits.shape, ids.shape[1]
     _route[(tokens,)](
-        ids,
-        weights,
-        rows(logits),
-        bias,
-        scale,
+        ids=ids,
+        weights=weights,
+        logits=rows(logits),
+        bias=bias,
+        scale=scale,
         RENORMALIZE=renormalize,
         EXPERTS=experts,
         TOP_K=top_k,
         GROUPS=groups,
         TOP_GROUPS=top_groups,
-        BLOCK_E=triton.next_power_of_2(experts),
-        BLOCK_K=triton.next_power_of_2(top_k),
-        BLOCK_G=triton.next_power_of_2(groups),
         num_warps=1,
     )
 
@@ -62,22 +60,19 @@ def _route(
     TOP_K: tl.constexpr,
     GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
-    BLOCK_E: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    BLOCK_G: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     row = logits.base + token * logits.stride
-    experts = tl.arange(0, BLOCK_E)
+    experts = tl.arange(0, next_power_of_2(EXPERTS))
     real = experts < EXPERTS
     biased = tl.sigmoid(tl.load(row + experts, real, 0.0)) + tl.load(bias + experts, real, 0.0)
     # -inf marks what cannot be picked. NaN ranks just above it, so the ids stay distinct.
     biased = tl.where(real, tl.where(biased > -1e30, biased, -1e30), -float("inf"))
     if GROUPS > 1:
-        biased = _keep_best_groups(biased, experts // (EXPERTS // GROUPS), TOP_GROUPS, BLOCK_G)
+        biased = _keep_best_groups(biased, experts // (EXPERTS // GROUPS), GROUPS, TOP_GROUPS)
 
-    ranks = tl.arange(0, BLOCK_K)
-    chosen = tl.zeros([BLOCK_K], tl.int32)
+    ranks = tl.arange(0, next_power_of_2(TOP_K))
+    chosen = tl.zeros(ranks.shape, tl.int32)
     for rank in range(TOP_K):
         best = tl.argmax(biased, 0)
         chosen = tl.where(ranks == rank, best, chosen)
@@ -92,9 +87,9 @@ def _route(
 
 @triton.jit
 def _keep_best_groups(
-    biased: tl.tensor, group_of: tl.tensor, TOP_GROUPS: tl.constexpr, BLOCK_G: tl.constexpr
+    biased: tl.tensor, group_of: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr
 ) -> tl.tensor:
-    groups = tl.arange(0, BLOCK_G)
+    groups = tl.arange(0, next_power_of_2(GROUPS))
     members = tl.where(group_of[None, :] == groups[:, None], biased[None, :], -float("inf"))
     best, place = tl.max(members, 1, return_indices=True)
     others = tl.arange(0, biased.shape[0])[None, :] != place[:, None]
