@@ -4,26 +4,32 @@ VENVS := .venvs
 UV := $(VENVS)/tools/bin/uv
 INSTALL := $(UV) pip install --quiet --python
 BIN := $(VENVS)/vllm/bin
-BUILD_INPUTS := pyproject.toml $(shell find kernels/csrc -type f)
+WHEEL := $(VENVS)/wheel
+# Downloads run while the C++ compiles.
+SET_UP := $(MAKE) --no-print-directory --jobs 4
 
-# With no bytecode, every start of a host would compile it again.
+# Python compiles a module at its first import. Without bytecode, every host start would repeat that.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-sglang test test-all lint vllm sglang servers
+.PHONY: demo demo-sglang test test-all lint vllm sglang dev servers
 
-demo: vllm
+demo:
+	@+$(SET_UP) vllm
 	$(BIN)/python -m demo
 
-demo-sglang: sglang
+demo-sglang:
+	@+$(SET_UP) sglang
 	$(VENVS)/sglang/bin/python -m demo --host sglang
 
-test: $(VENVS)/vllm/.dev sglang servers
+test:
+	@+$(SET_UP) dev sglang servers
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadscope $(ARGS)
 
 test-all: export K3_TEST_EXHAUSTIVE := 1
 test-all: test
 
-lint: $(VENVS)/vllm/.dev
+lint:
+	@+$(SET_UP) dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -31,6 +37,7 @@ lint: $(VENVS)/vllm/.dev
 
 vllm: $(VENVS)/vllm/.plugin
 sglang: $(VENVS)/sglang/.plugin
+dev: $(VENVS)/vllm/.dev
 
 # Valkey and an S3 server, for the remote tier's tests. Without them those tests are skipped.
 servers:
@@ -53,8 +60,16 @@ $(VENVS)/sglang/.host: requirements/sglang-cpu.txt | $(UV)
 	$(INSTALL) $(@D) --no-deps sglang==1.0.1
 	touch $@
 
-$(VENVS)/%/.plugin: $(VENVS)/%/.host $(BUILD_INPUTS)
-	$(INSTALL) $(@D) --reinstall-package k3-plugin --editable .
+# The C++ library is compiled once, for both environments. With no compiler, the wheel has none.
+$(WHEEL)/.unpacked: pyproject.toml $(shell find kernels/csrc -type f) | $(UV)
+	rm -rf $(@D)
+	$(UV) build --quiet --wheel --python $(VENVS)/tools/bin/python --out-dir $(@D)
+	$(PYTHON) -m zipfile --extract $(@D)/*.whl $(@D)
+	touch $@
+
+$(VENVS)/%/.plugin: $(VENVS)/%/.host $(WHEEL)/.unpacked
+	$(INSTALL) $(@D) --reinstall-package k3-plugin --editable . \
+		-C cmake.define.K3_LIBRARY="$$(find "$(abspath $(WHEEL))" -name libk3_cpu.so)"
 	touch $@
 
 $(VENVS)/vllm/.dev: $(VENVS)/vllm/.plugin

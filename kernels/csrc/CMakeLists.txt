@@ -1,6 +1,12 @@
 cmake_minimum_required(VERSION 3.18)
 project(k3_kernels LANGUAGES NONE)
 
+set(K3_LIBRARY "" CACHE FILEPATH "A library built from these sources, to install without compiling")
+if(K3_LIBRARY)
+  install(PROGRAMS "${K3_LIBRARY}" DESTINATION k3_kernels RENAME libk3_cpu.so)
+  return()
+endif()
+
 include(CheckLanguage)
 check_language(CXX)
 if(CMAKE_CXX_COMPILER)
