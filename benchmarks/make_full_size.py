@@ -12,7 +12,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.make_slice import Tensors, encode_header, stored_dtype
-from k3_plugin.checkpoint.folder import INDEX, read_index, read_json
+from k3_plugin.checkpoint.folder import INDEX, read_json
+from k3_plugin.checkpoint.index import read_index
 from k3_plugin.checkpoint.layout import tensor_slices
 from k3_plugin.checkpoint.naming import match_names
 from k3_plugin.model.config import K3Config

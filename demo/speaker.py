@@ -15,7 +15,8 @@ from k3_plugin.chat.patches import SETTINGS_FILE, ImageSettings, patchify
 from k3_plugin.chat.segments import END_OF_MESSAGE, image_prompt
 from k3_plugin.chat.vocabulary import Vocabulary
 from k3_plugin.chat.xtml import render
-from k3_plugin.checkpoint.folder import open_shards, read_json
+from k3_plugin.checkpoint.folder import read_json
+from k3_plugin.checkpoint.index import open_shards
 from k3_plugin.model.vision import VisionTower
 from k3_plugin.model.vision_config import VisionConfig
 from k3_plugin.serving.standalone import Caches, open_model

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from k3_plugin import K3Error
+from k3_plugin.serving.choices import choose, choose_kernels
 from k3_plugin.serving.memory import cache_budget
-from k3_plugin.serving.selection import choose_kernels, choose_model
 from k3_plugin.serving.settings import Settings
 from k3_plugin.system import machine
 from k3_plugin.system.fork_safety import make_fork_safe
@@ -31,8 +31,9 @@ def test_a_bad_value_names_its_variable(monkeypatch, variable):
     ("mode", "device", "ours"),
     [("auto", "cpu", True), ("auto", "cuda", False), ("on", "cuda", True), ("off", "cpu", False)],
 )
-def test_whose_model_serves(mode, device, ours):
-    assert choose_model(mode, device).ours is ours
+def test_whose_model_serves(monkeypatch, mode, device, ours):
+    monkeypatch.setenv("K3_PLUGIN", mode)
+    assert choose(device).ours is ours
 
 
 def test_forced_kernels_that_cannot_run_are_an_error():

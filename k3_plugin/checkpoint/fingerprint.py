@@ -12,7 +12,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from k3_plugin.checkpoint.folder import open_shards
+from k3_plugin.checkpoint.index import open_shards
 from k3_plugin.checkpoint.shard import Entry, Shard
 from k3_plugin.system.private_files import make_private_folder, write_private_file
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from k3_plugin.checkpoint.folder import open_shards
+from k3_plugin.checkpoint.index import open_shards
 from k3_plugin.checkpoint.layout import TensorSlice, tensor_slices
 from k3_plugin.checkpoint.naming import match_names
 from k3_plugin.checkpoint.shard import Shard

@@ -30,12 +30,12 @@ def run(args: argparse.Namespace) -> int:
     from k3_plugin.cache.identify import cache_config, identify
     from k3_plugin.cache.store import Store
     from k3_plugin.checkpoint.folder import locate, read_json
-    from k3_plugin.serving.numerics import Numerics
+    from k3_plugin.serving.choices import choose
 
     with existing_cache(args) as (settings, _):
         checkpoint = locate(args.model)
         config = cache_config(read_json(checkpoint / "config.json"))
-        numerics = Numerics.from_environment().key_facts()
+        numerics = choose("cpu").numerics.key_facts()
         identity = identify(checkpoint, config, settings.folder, args.dtype, numerics=numerics)
         store = Store(settings, identity, Metrics(logger), look_only=True)
         explanation = explain(store, tokens, args.salt)

@@ -1,10 +1,13 @@
 """Builds one rank's model from a checkpoint."""
 
+from logging import Logger
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from k3_kernels.kernel_set import KernelSet
+from k3_plugin.checkpoint.index import forget_index
 from k3_plugin.checkpoint.layout import tensor_slices
 from k3_plugin.checkpoint.reader import Checkpoint
 from k3_plugin.errors import K3Error
@@ -12,13 +15,48 @@ from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import Collectives, Placement, check_degrees
 from k3_plugin.model.source import Source
 from k3_plugin.model.stack import K3Model
-from k3_plugin.serving.numerics import Numerics
+from k3_plugin.serving.numerics import Numerics, check_dtype
+from k3_plugin.serving.plan import Plan
+from k3_plugin.serving.vision import ImageEncoder, Vision, load_image_encoder
 
 
-def check_dtype(dtype: torch.dtype) -> None:
-    if dtype not in (torch.bfloat16, torch.float32):
-        name = str(dtype).removeprefix("torch.")
-        raise K3Error(f"The model cannot run in {name}. Pass --dtype bfloat16 or --dtype float32.")
+class LoadedRank(NamedTuple):
+    model: K3Model
+    encode_image: ImageEncoder | None
+
+
+def load_rank(
+    plan: Plan,
+    placement: Placement,
+    device: torch.device,
+    collectives: Collectives,
+    logger: Logger,
+    images: bool = False,
+) -> LoadedRank:
+    """Loads what one rank holds under a plan. The first stage also loads the vision tower."""
+    stored, (kernels, fallback) = plan.model, plan.selection
+    model = load_model(
+        stored.folder,
+        stored.config,
+        kernels,
+        device,
+        plan.host.dtype,
+        placement,
+        collectives,
+        plan.numerics,
+    )
+    encode_image = None
+    if images and model.is_first:
+        tower = Vision.read(stored.folder, stored.raw_config).config
+        encode_image = load_image_encoder(stored.folder, tower, model)
+    forget_index()
+    if fallback or (model.is_first and placement.tensor.rank == 0):
+        plan.announce(logger)
+    return LoadedRank(model, encode_image)
+
+
+def reload_refused() -> K3Error:
+    return K3Error("k3-plugin cannot replace its weights while it runs. Restart the engine.")
 
 
 def load_model(

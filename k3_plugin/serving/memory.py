@@ -7,16 +7,17 @@ from k3_plugin.model.parallel import Placement
 
 
 def weight_bytes(config: K3Config, placement: Placement) -> int:
-    """One rank's weights, taking all that are not packed as bf16."""
+    """Counts one rank's weights. Any that are not packed count as bf16."""
     return sum(
         part.held * (1 if part.packed else 2) for part in tensor_slices(config, placement).values()
     )
 
 
 def cache_budget(available: int, weights: int, fraction: float | None = None) -> int:
-    """Mapped weights live in the page cache, which the system reports as available.
+    """Gives the cache half of what the weights leave free, or an eighth of `available` if more.
 
-    A host that sizes its cache from that figure alone would push the weights out to disk.
+    The system reports the memory under mapped weights as available, so a host that sized its
+    cache from that figure alone would push the weights out to disk.
     `fraction` is the share of available memory that the user gives to weights and cache together.
     """
     if fraction is None:

@@ -1,8 +1,9 @@
-"""The two options that change the numbers, and so also the cache's keys."""
+"""The options that change the model's numbers, and so also the cache's keys."""
 
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from k3_kernels.cpu_options import deterministic
@@ -11,18 +12,19 @@ from k3_kernels.kernel_set import KernelSet, KernelsUnavailableError
 from k3_plugin.checkpoint.layout import TensorSlice
 from k3_plugin.errors import K3Error
 from k3_plugin.model.parallel import Collectives
-from k3_plugin.serving.settings import Settings
 from k3_plugin.system.machine import available_bytes
+
+
+def check_dtype(dtype: torch.dtype) -> None:
+    if dtype not in (torch.bfloat16, torch.float32):
+        name = str(dtype).removeprefix("torch.")
+        raise K3Error(f"The model cannot run in {name}. Pass --dtype bfloat16 or --dtype float32.")
 
 
 @dataclass(frozen=True)
 class Numerics:
     int8: bool = False
     deterministic: bool = False  # each host has its own switch for this
-
-    @classmethod
-    def from_environment(cls, deterministic: bool = False) -> "Numerics":
-        return cls(Settings.from_environment().projections == "int8", deterministic)
 
     def check_device(self, device_type: str) -> None:
         if device_type != "cpu" and (self.int8 or self.deterministic):
@@ -34,7 +36,7 @@ class Numerics:
             raise K3Error(f"K3_PROJECTIONS=int8 is for k3-plugin's model, but {host}'s own serves.")
 
     def check_memory(self, parts: dict[str, TensorSlice]) -> None:
-        """Rounded weights are private memory, which the system cannot page back to the shards."""
+        """Refuses int8 if it does not fit. Unlike mapped weights, it cannot be paged out."""
         if not self.int8:
             return
         needed = sum(
@@ -55,7 +57,7 @@ class Numerics:
             raise K3Error(str(error)) from None
 
     def collectives(self, host: Collectives, ranks: int) -> Collectives:
-        """A ring adds in an order that depends on a value's place in the batch."""
+        """Adds in rank order in the deterministic mode. The host's order depends on the batch."""
         if not self.deterministic or ranks < 3:
             return host
 
@@ -66,7 +68,7 @@ class Numerics:
         return Collectives(add_in_rank_order, host.gather_columns)
 
     def key_facts(self, device_type: str = "cpu", *layout: int) -> dict[str, Any]:
-        """Empty by default. Equal bits need the same instructions and the same parallel layout."""
+        """Lists what the cache's keys must add. Equal bits need the same CPU and rank layout."""
         facts: dict[str, Any] = {"projections": "int8"} if self.int8 else {}
         if self.deterministic and device_type == "cpu":
             facts["deterministic"] = [invariant_isa(), *layout]

@@ -27,7 +27,7 @@ class Settings:
 
 
 def plugin_mode() -> str:
-    """Unchecked, so that `K3_PLUGIN=off` works whatever the other variables hold."""
+    """Returns `K3_PLUGIN` unchecked, so that `off` works whatever the other variables hold."""
     return _text("K3_PLUGIN").lower()
 
 

@@ -15,9 +15,9 @@ from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.stack import K3Model
 from k3_plugin.model.step import kda_slot_shapes
+from k3_plugin.serving.choices import choose_kernels
 from k3_plugin.serving.loading import load_model
 from k3_plugin.serving.numerics import Numerics
-from k3_plugin.serving.selection import choose_kernels
 from k3_plugin.serving.settings import KernelChoice
 
 

@@ -1,4 +1,4 @@
-"""Finds whether a checkpoint can see, and loads its tower."""
+"""Finds whether a checkpoint takes images, and loads its vision tower."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from k3_plugin.chat.patches import SETTINGS_FILE, ImageSettings, normalize
-from k3_plugin.checkpoint.folder import INDEX, open_shards, read_index, read_json
+from k3_plugin.checkpoint.folder import INDEX, read_json
+from k3_plugin.checkpoint.index import open_shards, read_index
 from k3_plugin.checkpoint.naming import VISION_PREFIXES
 from k3_plugin.checkpoint.reader import check_tensor
 from k3_plugin.checkpoint.shard import Shard
@@ -37,8 +38,8 @@ class Vision:
         return cls(config, settings)
 
 
-def why_blind(folder: Path, raw_config: Mapping[str, Any]) -> str | None:
-    """Text does not need the tower, so a fault here only turns images off."""
+def vision_problem(folder: Path, raw_config: Mapping[str, Any]) -> str | None:
+    """Says why a checkpoint cannot take images, or None if it can. It still serves text."""
     try:
         config = Vision.read(folder, raw_config).config
         index = read_index(folder) if (folder / INDEX).exists() else {}
@@ -52,7 +53,7 @@ def why_blind(folder: Path, raw_config: Mapping[str, Any]) -> str | None:
 
 
 def load_image_encoder(folder: Path, config: VisionConfig, model: K3Model) -> ImageEncoder:
-    """Maps a `Picture`'s patches and grid to its rows of the prompt.
+    """Returns the function that turns a `Picture`'s patches and grid into rows of the prompt.
 
     On a CPU the weights are mapped, so they take no memory until the first image.
     """

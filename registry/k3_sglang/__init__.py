@@ -3,7 +3,7 @@
 import logging
 from importlib.metadata import distributions
 
-from k3_plugin.hosts.versions import may_extend
+from k3_plugin.hosts.versions import attaching, may_extend
 
 TESTED_VERSIONS = "~=1.0.1"
 
@@ -13,29 +13,22 @@ logger.setLevel(logging.INFO)
 
 
 def register() -> None:
-    if not _may_extend():
-        return
-    try:
-        from k3_sglang.registration import install_hooks
+    if _may_extend():
+        with attaching("SGLang", logger):
+            from k3_sglang.registration import install_hooks
 
-        install_hooks()
-    except Exception as error:
-        # SGLang would log an `Exception` and carry on, with its own model in place of ours.
-        raise SystemExit(
-            f"k3-plugin could not extend SGLang: {error!r}. Set K3_PLUGIN=off to start without it."
-        ) from error
+            install_hooks()
 
 
 def offer_platform() -> str | None:
-    """A plugin's platform would beat SGLang's own, so ours is offered only if there is no other."""
-    if not _may_extend():
-        return None
+    """Offers our CPU platform only if there is no other, as a plugin's beats SGLang's own."""
+    if _may_extend():
+        with attaching("SGLang", logger):
+            from k3_sglang.compat.hooks import another_platform_works
 
-    from k3_sglang.compat.hooks import another_platform_works
-
-    return (
-        None if another_platform_works(offer_platform) else "k3_sglang.cpu.platform.K3CpuPlatform"
-    )
+            if not another_platform_works(offer_platform):
+                return "k3_sglang.cpu.platform.K3CpuPlatform"
+    return None
 
 
 def _may_extend() -> bool:

@@ -22,7 +22,7 @@ from k3_plugin.chat.image_slots import frame_images
 from k3_plugin.chat.pictures import MAX_IMAGES, prepare_pictures
 from k3_plugin.errors import RequestError
 from k3_plugin.serving.vision import Vision
-from k3_sglang.model_config import stored_config
+from k3_sglang.model_config import stored_model
 
 
 class ImageProcessor(BaseMultimodalProcessor):
@@ -32,7 +32,8 @@ class ImageProcessor(BaseMultimodalProcessor):
     def __init__(self, hf_config: Any, server_args: Any, tokenizer: Any, *args: Any, **kwargs: Any):
         super().__init__(hf_config, server_args, tokenizer, *args, **kwargs)
         arguments = resolving_view(server_args)
-        self.vision = Vision.read(*stored_config(arguments))
+        model = stored_model(arguments)
+        self.vision = Vision.read(model.folder, model.raw_config)
         self.vocabulary = getattr(tokenizer, "vocabulary", None)
         self.context = model_config_of(server_args).context_len
         self.max_images = (arguments.limit_mm_data_per_request or {}).get("image", MAX_IMAGES)

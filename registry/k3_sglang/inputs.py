@@ -1,7 +1,6 @@
 """Gives each of SGLang's processes our tokenizer, image processor and mended parser."""
 
 import json
-from importlib import import_module
 from typing import Any
 
 from k3_plugin.chat.instructions import check_depth
@@ -9,8 +8,6 @@ from k3_plugin.chat.vocabulary import holds_vocabulary
 from k3_plugin.checkpoint.folder import locate
 from k3_plugin.errors import RequestError
 from k3_sglang.compat import inputs as compat
-
-_MANAGERS = {"tokenizer": "tokenizer_manager", "scheduler": "scheduler"}
 
 
 def prepare_inputs(args: Any, role: str) -> None:
@@ -28,9 +25,9 @@ def prepare_inputs(args: Any, role: str) -> None:
 
     compat.supply_tokenizer(load_tokenizer)
     compat.supply_processor(has_tokenizer=not args.skip_tokenizer_init)
-    if role in _MANAGERS:
-        manager = import_module(f"sglang.srt.managers.{_MANAGERS[role]}")
-        compat.supply_image_processor(manager, build_image_processor)
+    if role in ("tokenizer", "scheduler"):
+        compat.skip_other_image_processors()
+        compat.supply_image_processor(build_image_processor)
     if role == "tokenizer":
         from k3_sglang.compat.parsers import mend_parser
 

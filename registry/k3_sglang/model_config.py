@@ -2,45 +2,38 @@
 
 import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from k3_plugin.checkpoint.folder import locate, peek_config, read_json
-from k3_plugin.hosts.byte_order_mark import tolerate_in_configs
-from k3_plugin.model.config import K3Config
+from k3_plugin.checkpoint.folder import read_json
+from k3_plugin.hosts.configs import peek_config
 from k3_plugin.model.fields import Fields
 from k3_plugin.model.transformers_dialect import in_released_spelling
+from k3_plugin.serving.plan import StoredModel
 
 # SGLang's copy of the overrides may hold some of ours, so it carries the user's under this name.
 _USERS_OVERRIDES = "k3_plugin_user_overrides"
 
 
-def peek_architecture(args: Any) -> str | None:
-    """None if the config cannot be read, which is left for SGLang to report."""
-    tolerate_in_configs()
-    stored = peek_config(args.model_path, args.revision)
-    return next(iter(_overridden(stored, _overrides(args)).get("architectures") or ()), None)
+def names_a_model(args: Any) -> bool:
+    return args.model_path.lower() not in ("none", "dummy")
 
 
-def stored_config(args: Any) -> tuple[Path, dict[str, Any]]:
-    folder = locate(args.model_path, args.revision, args.download_dir)
-    return folder, _overridden(read_json(folder / "config.json"), _overrides(args))
+def stored_model(args: Any) -> StoredModel:
+    """Describes any model. It has no architecture if its config cannot be read."""
+    stored = peek_config(args.model_path, args.revision) if names_a_model(args) else {}
+    raw = _overridden(stored, _overrides(args))
+    return StoredModel(args.model_path, raw, args.revision, args.download_dir)
 
 
-def find_checkpoint(args: Any) -> tuple[Path, K3Config]:
-    folder, stored = stored_config(args)
-    return folder, K3Config.from_dict(stored)
-
-
-def overrides_for_host(args: Any, folder: Path) -> str:
-    """The user's `--json-model-override-args`, and what SGLang needs to size our caches."""
+def overrides_for_host(args: Any, model: StoredModel) -> str:
+    """Adds what SGLang needs to size our caches to the user's `--json-model-override-args`."""
     # SGLang would look for MXFP4 kernels of its own, and refuse fp32.
     ours: dict[str, Any] = {"quantization_config": None}
-    stored = Fields(read_json(folder / "config.json"))
+    stored = Fields(read_json(model.folder / "config.json"))
     if "linear_attn_config" not in stored and "text_config" not in stored:
         ours["linear_attn_config"] = in_released_spelling(stored).get("linear_attn_config")
     users = _overrides(args)
-    mla = K3Config.from_dict(_overridden(stored.values, users)).mla
+    mla = model.config.mla
     if not mla.indexer:
         return json.dumps(ours | users)
 

@@ -12,43 +12,62 @@ from sglang.srt.arg_groups.model_override_base import model_config_of, resolving
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
 from k3_plugin.errors import K3Error
-from k3_plugin.hosts.byte_order_mark import tolerate_in_configs
-from k3_plugin.serving.selection import ARCHITECTURES, K3_ARCHITECTURES, choose_model
-from k3_plugin.serving.settings import Settings
+from k3_plugin.hosts.configs import accept_byte_order_marks
+from k3_plugin.serving.support import ARCHITECTURES, K3_ARCHITECTURES, gpu_needed
 from k3_sglang import logger
 from k3_sglang.compat import hooks
-from k3_sglang.model_config import peek_architecture
-from k3_sglang.offload.config import enable_storage, our_options
-from k3_sglang.server_args import BACKEND, adapt_server_args, names_a_model
+from k3_sglang.cpu import on_our_platform
+from k3_sglang.model_config import names_a_model, stored_model
+from k3_sglang.offload.config import enable_storage
+from k3_sglang.plan import read_plan, storage_options
+from k3_sglang.server_args import BACKEND, adapt_server_args
 
 
 def install_hooks() -> None:
+    accept_byte_order_marks()
+    hooks.after_publish(_prepare_process)
     choices.add_attention_backend_choices([BACKEND])
     choices.add_deterministic_attention_backend_choices([BACKEND])
     choices.add_radix_supported_deterministic_attention_backend_choices([BACKEND])
     # This is the first step, so SGLang has not yet read the model's config.
     register_resolution_hook("validate_removed_options")(_resolve)
-    hooks.after_publish(_prepare_process)
 
 
 def _resolve(server_args: Any, host_step: Callable[[Any], None]) -> None:
     host_step(server_args)
-    enable_storage(server_args)
-    adapt_server_args(server_args, Settings.from_environment())
+    args = resolving_view(server_args)
+    if (architecture := stored_model(args).architecture) not in ARCHITECTURES:
+        _check_other_model(args, architecture)
+        return
+    plan = read_plan(args)
+    plan.check(logger)
+    if plan.cache:
+        enable_storage(server_args, plan)
+    if plan.ours:
+        adapt_server_args(server_args, plan)
+
+
+def _check_other_model(args: Any, architecture: str | None) -> None:
+    if storage_options(args):
+        raise K3Error(f"The k3 storage backend knows only {', '.join(ARCHITECTURES)}.")
+    if args.attention_backend == BACKEND:
+        raise K3Error(f"--attention-backend {BACKEND} is only for {', '.join(ARCHITECTURES)}.")
+    if architecture and args.device is None and on_our_platform():
+        raise gpu_needed("SGLang", architecture)
 
 
 def _prepare_process(server_args: Any, role: str) -> None:
-    if role == "scheduler" and our_options(resolving_view(server_args)):
+    args = resolving_view(server_args)
+    if role == "scheduler" and storage_options(args):
         from k3_sglang.offload.scheduler import prepare_for_storage
 
         prepare_for_storage(server_args)
-    if resolving_view(server_args).attention_backend != BACKEND:
-        if role == "tokenizer" and names_a_model(server_args):
+    if args.attention_backend != BACKEND:
+        if role == "tokenizer" and names_a_model(args):
             _account_for_host_model(server_args)
         return
 
-    tolerate_in_configs()
-    if peek_architecture(args := resolving_view(server_args)) in K3_ARCHITECTURES:
+    if stored_model(args).architecture in K3_ARCHITECTURES:
         from k3_sglang.inputs import prepare_inputs
 
         prepare_inputs(args, role)
@@ -61,16 +80,14 @@ def _prepare_process(server_args: Any, role: str) -> None:
 
 
 def _account_for_host_model(server_args: Any) -> None:
-    """SGLang's own K3 serves only by choice, and never unannounced."""
-    args = resolving_view(server_args)
-    architecture = model_config_of(server_args).hf_config.architectures[0]
-    if architecture not in ARCHITECTURES:
+    """Logs that SGLang's own K3 serves, or refuses if ours should have."""
+    if model_config_of(server_args).hf_config.architectures[0] not in ARCHITECTURES:
         return
-    choice = choose_model(Settings.from_environment().plugin, args.device)
-    if choice.ours:
+    plan = read_plan(resolving_view(server_args))
+    if plan.ours:
         raise K3Error(
-            f"k3-plugin should serve {args.model_path}, but did not see it in time. Give a folder "
+            f"k3-plugin should serve {plan.model.name}, but did not see it in time. Give a folder "
             "or a Hugging Face name, and call sglang.srt.plugins.load_plugins() before "
             "launch_server(). K3_PLUGIN=off selects SGLang's own model."
         )
-    logger.info("%s: SGLang's own model and kernels serve: %s", architecture, choice.reason)
+    plan.announce(logger)

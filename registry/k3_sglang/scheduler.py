@@ -7,7 +7,7 @@ from sglang.srt.environ import envs
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
 from k3_sglang.backends import KdaBackend, MlaBackend
-from k3_sglang.compat import hooks, snapshots
+from k3_sglang.compat import determinism, hooks, snapshots
 from k3_sglang.cpu.scheduler import fit_to_cpu
 from k3_sglang.server_args import BACKEND
 
@@ -22,6 +22,5 @@ def prepare_scheduler(server_args: Any) -> None:
     if args.device == "cpu":
         fit_to_cpu(server_args)
     if args.enable_deterministic_inference:
-        from k3_sglang.compat.determinism import run_without_triton
-
-        run_without_triton()
+        determinism.keep_torch_ops()
+        determinism.sample_without_triton()

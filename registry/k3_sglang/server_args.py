@@ -1,39 +1,19 @@
 """Checks and completes SGLang's arguments for our model, before any other process starts."""
 
 import math
-from pathlib import Path
 from typing import Any
 
-import torch
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.environ import envs
 
 from k3_plugin.checkpoint.folder import lacks_tokenizer
-from k3_plugin.checkpoint.reader import Checkpoint
-from k3_plugin.errors import K3Error
-from k3_plugin.model.parallel import check_degrees
-from k3_plugin.serving.loading import check_dtype
-from k3_plugin.serving.numerics import Numerics
-from k3_plugin.serving.selection import (
-    ARCHITECTURES,
-    K3_ARCHITECTURES,
-    choose_kernels,
-    choose_model,
-    gpu_needed,
-    refuse_for_our_model,
-)
-from k3_plugin.serving.settings import Settings
-from k3_plugin.serving.vision import why_blind
+from k3_plugin.serving.plan import Plan, StoredModel
+from k3_plugin.serving.support import K3_ARCHITECTURES, refuse_for_our_model
+from k3_plugin.serving.vision import vision_problem
 from k3_plugin.system.machine import CPU_STEP_SECONDS
 from k3_sglang import logger
-from k3_sglang.cpu import on_our_platform
-from k3_sglang.model_config import (
-    find_checkpoint,
-    overrides_for_host,
-    peek_architecture,
-    stored_config,
-)
+from k3_sglang.model_config import overrides_for_host
 
 BACKEND = "k3_plugin"
 PARSER = "kimi_k3"
@@ -44,63 +24,21 @@ PAGE_SIZE = 64
 CPU_RUNNING_REQUESTS = 256
 
 _HOSTS_STEP_SECONDS = 300
-_DTYPE_ALIASES = {"auto": "bfloat16", "float": "float32", "half": "float16"}
 
 
-def names_a_model(server_args: Any) -> bool:
-    return resolving_view(server_args).model_path.lower() not in ("none", "dummy")
-
-
-def read_numerics(args: Any) -> Numerics:
-    return Numerics.from_environment(deterministic=args.enable_deterministic_inference)
-
-
-def device_type(args: Any) -> str:
-    from sglang.srt.utils import get_device
-
-    return (args.device or get_device()).partition(":")[0]
-
-
-def adapt_server_args(server_args: Any, settings: Settings) -> None:
-    args = resolving_view(server_args)
-    architecture = peek_architecture(args) if names_a_model(server_args) else None
-    if architecture not in ARCHITECTURES:
-        if args.attention_backend == BACKEND:
-            raise K3Error(f"--attention-backend {BACKEND} is only for {', '.join(ARCHITECTURES)}.")
-        if architecture and args.device is None and on_our_platform():
-            raise gpu_needed("SGLang", architecture)
-        return
-    device = device_type(args)
-    numerics = read_numerics(args)
-    if not choose_model(settings.plugin, device).ours:
-        numerics.refuse_for_host_model("SGLang")
-        return
-    numerics.check_device(device)
-
-    dtype = str(args.dtype).removeprefix("torch.").lower()
-    dtype = _DTYPE_ALIASES.get(dtype, dtype)
-    check_dtype(vars(torch).get(dtype, dtype))
+def adapt_server_args(server_args: Any, plan: Plan) -> None:
+    args, dtype = resolving_view(server_args), str(plan.host.dtype).removeprefix("torch.")
     _refuse_unsupported(args, dtype)
-    folder, config = find_checkpoint(args)
-    check_degrees(config, args.tp_size, args.ep_size, args.pp_size)
-    # The schedulers check these too, but only an error raised here reaches the caller of `Engine`.
-    Checkpoint(folder, config)
-    if device == "cpu":
-        numerics.kernels(choose_kernels(settings.kernels, torch.device(device)).kernels)
-
-    declare_resolution(
-        server_args,
-        "k3-plugin",
-        attention_backend=BACKEND,
-        dtype=dtype,
-        **_defaults(args, architecture, folder),
-        **_cpu_defaults(args) if device == "cpu" else {},
-    )
+    defaults = _defaults(args, plan.model)
+    if plan.device_type == "cpu":
+        defaults |= _cpu_defaults(args)
+    plan.model.check_weights()
+    declare_resolution(server_args, "k3-plugin", attention_backend=BACKEND, dtype=dtype, **defaults)
 
 
-def _defaults(args: Any, architecture: str, folder: Path) -> dict[str, Any]:
+def _defaults(args: Any, model: StoredModel) -> dict[str, Any]:
     defaults: dict[str, Any] = {
-        "json_model_override_args": overrides_for_host(args, folder),
+        "json_model_override_args": overrides_for_host(args, model),
         "disable_prefill_cuda_graph": True,
     }
     if args.page_size is None and args.mamba_radix_cache_strategy != "no_buffer":
@@ -111,15 +49,15 @@ def _defaults(args: Any, architecture: str, folder: Path) -> dict[str, Any]:
     if not (chats or args.skip_tokenizer_init):
         logger.info("%s has no tokenizer, so prompts must be token ids", tokenizer)
         defaults["skip_tokenizer_init"] = True
-    if architecture in K3_ARCHITECTURES:
-        defaults |= _k3_defaults(args, chats)
+    if model.architecture in K3_ARCHITECTURES:
+        defaults |= _k3_defaults(args, model, chats)
     return defaults
 
 
-def _k3_defaults(args: Any, chats: bool) -> dict[str, Any]:
+def _k3_defaults(args: Any, model: StoredModel, chats: bool) -> dict[str, Any]:
     parsers = ("reasoning_parser", "tool_call_parser") if chats else ()
     defaults: dict[str, Any] = {name: PARSER for name in parsers if getattr(args, name) is None}
-    if not args.language_model_only and (reason := why_blind(*stored_config(args))):
+    if not args.language_model_only and (reason := vision_problem(model.folder, model.raw_config)):
         logger.info("Images are not served. %s", reason)
         defaults["language_model_only"] = True
     return defaults

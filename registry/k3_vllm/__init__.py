@@ -2,8 +2,7 @@
 
 import logging
 
-from k3_plugin.hosts.versions import may_extend
-from k3_plugin.serving.settings import Settings
+from k3_plugin.hosts.versions import attaching, may_extend
 
 TESTED_VERSIONS = "~=0.35.0"
 
@@ -13,18 +12,18 @@ logger = logging.getLogger("vllm.k3_plugin")
 
 def register() -> None:
     if may_extend("vllm", TESTED_VERSIONS, logger):
-        settings = Settings.from_environment()
+        with attaching("vLLM", logger):
+            from k3_vllm.registration import register_models
 
-        from k3_vllm.registration import register_models
-
-        register_models(settings)
+            register_models()
 
 
 def offer_platform() -> str | None:
-    """A plugin's platform would beat vLLM's own, so ours is offered only if there is no other."""
-    if not may_extend("vllm", TESTED_VERSIONS, logger):
-        return None
+    """Offers our CPU platform only if there is no other, as a plugin's beats vLLM's own."""
+    if may_extend("vllm", TESTED_VERSIONS, logger):
+        with attaching("vLLM", logger):
+            from k3_vllm.compat import another_platform_works
 
-    from k3_vllm.compat import another_platform_works
-
-    return None if another_platform_works(offer_platform) else "k3_vllm.cpu.platform.K3CpuPlatform"
+            if not another_platform_works(offer_platform):
+                return "k3_vllm.cpu.platform.K3CpuPlatform"
+    return None

@@ -6,9 +6,12 @@ vLLM is imported inside each function, as one of them runs before vLLM knows its
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from k3_plugin.hosts.reach import patches, uses
 
+
+@uses("vllm.platforms:builtin_platform_plugins", "vllm.plugins:load_plugins_by_group")
 def another_platform_works(ours: Callable[[], str | None]) -> bool:
-    """vLLM does not tell a platform plugin what else it found, so run its detectors again."""
+    """Runs vLLM's detectors again, as it does not tell a platform plugin what else it found."""
     from vllm.platforms import builtin_platform_plugins
     from vllm.plugins import PLATFORM_PLUGINS_GROUP, load_plugins_by_group
 
@@ -23,12 +26,17 @@ def another_platform_works(ours: Callable[[], str | None]) -> bool:
     return any(works(detect) for detect in detectors if detect is not ours)
 
 
+@uses(
+    "vllm.model_executor.models.config:MODELS_CONFIG_MAP",
+    "vllm.model_executor.models.config:VerifyAndUpdateConfig.verify_and_update_config",
+    "vllm.model_executor.models.config:VerifyAndUpdateConfig.verify_and_update_model_config",
+)
 def hook_config(
     architecture: str,
     after_engine_hook: Callable[[Any], None],
     replace_model_hook: Callable[[Any], None] | None = None,
 ) -> None:
-    """This is the only hook that runs on every platform, and for one architecture alone."""
+    """Hooks one architecture's configuration. No other hook runs on every platform."""
     from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 
     host = MODELS_CONFIG_MAP.get(architecture, VerifyAndUpdateConfig)
@@ -48,51 +56,51 @@ def hook_config(
     MODELS_CONFIG_MAP[architecture] = Hooks
 
 
-def before_engine_args(adjust: Callable[[Any], None]) -> None:
-    """The tool parser is a flag of the server, which no config hook is shown."""
-    from vllm.engine.arg_utils import EngineArgs
-
-    build = EngineArgs.from_cli_args.__func__
+@patches("vllm.engine.arg_utils:EngineArgs.from_cli_args")
+def before_engine_args(build: Any, adjust: Callable[[Any], None]) -> Any:
+    """Shows `adjust` the server's flags, such as the tool parser, which no config hook sees."""
 
     def adjust_and_build(cls: type, args: Any) -> Any:
         adjust(args)
-        return build(cls, args)
+        return build.__func__(cls, args)
 
-    EngineArgs.from_cli_args = classmethod(adjust_and_build)
+    return classmethod(adjust_and_build)
 
 
-def before_weight_reload(notify: Callable[[], None]) -> None:
-    """A connector is not told that the weights behind its keys are being replaced."""
-    from vllm.v1.worker.gpu_worker import Worker
-
-    reload = Worker.reload_weights
+@patches("vllm.v1.worker.gpu_worker:Worker.reload_weights")
+def before_weight_reload(reload: Any, notify: Callable[[], None]) -> Any:
+    """Calls `notify` before the weights are replaced. vLLM does not tell a connector of that."""
 
     def notify_and_reload(*args: Any, **kwargs: Any) -> Any:
         notify()
         return reload(*args, **kwargs)
 
-    Worker.reload_weights = notify_and_reload
+    return notify_and_reload
 
 
+@uses("vllm.config.model_arch:ModelArchitectureConfig.quantization_config")
 def hide_quantization(model_config: Any) -> None:
-    """vLLM would look for MXFP4 kernels of its own, and refuse a device that has none."""
+    """Stops vLLM from looking for MXFP4 kernels of its own, and refusing a device that has none."""
     model_config.quantization = None
     model_config.model_arch_config.quantization_config = None
 
 
+@uses("vllm.transformers_utils.repo_utils:get_hf_file_to_dict")
 def stored_config(model_config: Any) -> dict[str, Any]:
-    """config.json as it is stored, before vLLM's config classes have dropped or filled fields."""
+    """Reads config.json as stored, before vLLM's config classes have dropped or filled fields."""
     from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
     name = model_config.hf_config_path or model_config.model
     return get_hf_file_to_dict("config.json", name, model_config.revision) or {}
 
 
+@uses("vllm.config.model_arch:ModelArchitectureConfig.head_size")
 def set_row_width(model_config: Any, width: int) -> None:
-    """vLLM sizes a block from this, and not from the layers' own specs."""
+    """Sets the width that vLLM sizes a block from. It does not ask the layers' own specs."""
     model_config.model_arch_config.head_size = width
 
 
+@uses("vllm.config.model:ModelConfig.original_max_model_len")
 def fit_context_to_memory(model_config: Any) -> None:
     """Acts as `--max-model-len auto` where none was given: a million tokens need 27 GiB."""
     if model_config.original_max_model_len is None:
@@ -100,7 +108,7 @@ def fit_context_to_memory(model_config: Any) -> None:
 
 
 def supply_runner_ops(ops: Mapping[str, Callable[..., Any]]) -> None:
-    """The official wheel has no CPU build of `vllm._C`, which its CPU worker and runner call."""
+    """Stands in for `vllm._C`, which vLLM's CPU runner calls and the official wheel lacks."""
     import torch
 
     for name, op in ops.items():
@@ -108,35 +116,32 @@ def supply_runner_ops(ops: Mapping[str, Callable[..., Any]]) -> None:
             setattr(torch.ops._C, name, op)
 
 
-def sample_without_triton() -> None:
-    """With `CUDA_VISIBLE_DEVICES=""` vLLM expects a GPU to appear, and top-k calls Triton."""
-    from vllm.v1.sample.ops import topk_topp_sampler
-
-    topk_topp_sampler.HAS_TRITON = False
-
-
-def keep_torch_ops() -> None:
-    """`VLLM_BATCH_INVARIANT` would put Triton kernels in the place of torch's softmax and mean."""
-    from vllm.model_executor.determinism import batch_invariant
-
-    batch_invariant.init_batch_invariance = lambda: None
+@patches("vllm.v1.sample.ops.topk_topp_sampler:HAS_TRITON")
+def sample_without_triton(_: Any) -> bool:
+    """Keeps top-k off Triton. With `CUDA_VISIBLE_DEVICES=""` vLLM expects a GPU to appear."""
+    return False
 
 
-def keep_threads() -> None:
-    """vLLM drops to one thread after loading, which suits only a process that drives a GPU."""
-    from vllm.v1.worker import gpu_worker
+@patches("vllm.model_executor.determinism.batch_invariant:init_batch_invariance")
+def keep_torch_ops(_: Any) -> Any:
+    """Stops `VLLM_BATCH_INVARIANT` from replacing torch's softmax and mean with Triton kernels."""
+    return lambda: None
 
-    gpu_worker.set_torch_threads_for_runtime = lambda: None
+
+@patches("vllm.v1.worker.gpu_worker:set_torch_threads_for_runtime")
+def keep_threads(_: Any) -> Any:
+    """Stops vLLM from dropping to one thread after loading, which suits only a GPU's process."""
+    return lambda: None
 
 
-def commit_memory_on_use(model_runner: Any) -> None:
-    """vLLM writes zeros over its cache and its token table, which is 1 GiB at K3's context."""
-    from vllm.v1.worker import utils
-
+@patches("vllm.v1.worker.utils:_allocate_kv_cache_buffer")
+@uses("vllm.v1.worker.cpu.states:CPURequestState.all_token_ids")
+def commit_memory_on_use(_: Any, model_runner: Any) -> Any:
+    """Stops vLLM from writing zeros over its cache, and over a token table of 1 GiB for K3."""
     from k3_plugin.system.memory import untouched_zeros
 
-    utils._allocate_kv_cache_buffer = lambda size, device=None: untouched_zeros(size)
     table = model_runner.req_states.all_token_ids
     model_runner.req_states.all_token_ids = (
         untouched_zeros(table.nbytes).view(table.dtype).view(table.shape)
     )
+    return lambda size, device=None: untouched_zeros(size)

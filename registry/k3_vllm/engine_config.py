@@ -12,25 +12,16 @@ from vllm.platforms import current_platform
 from k3_plugin.chat.pictures import MAX_PIXELS
 from k3_plugin.chat.vocabulary import holds_vocabulary
 from k3_plugin.checkpoint.folder import INDEX, lacks_tokenizer, locate
-from k3_plugin.checkpoint.reader import Checkpoint
 from k3_plugin.errors import K3Error
-from k3_plugin.model.config import K3Config
-from k3_plugin.model.parallel import check_degrees
-from k3_plugin.serving.loading import check_dtype
-from k3_plugin.serving.numerics import Numerics
-from k3_plugin.serving.selection import refuse_for_our_model
-from k3_plugin.serving.vision import Vision, why_blind
+from k3_plugin.serving.plan import Plan
+from k3_plugin.serving.support import refuse_for_our_model
+from k3_plugin.serving.vision import Vision, vision_problem
 from k3_vllm import compat, logger
 from k3_vllm.index_keys import make_room_for_index_keys
 
 # A cache block holds thousands of tokens at K3's widths. Hits land on multiples of this instead.
 PREFIX_MATCH_UNIT = 16
 TOKENIZER_MODE = "k3_plugin"
-
-
-def read_config(model_config: ModelConfig) -> K3Config:
-    """From vLLM's copy, so that `--hf-overrides` applies."""
-    return K3Config.from_dict(model_config.hf_config.to_dict())
 
 
 def read_vision(model_config: ModelConfig) -> Vision:
@@ -42,25 +33,14 @@ def _model_folder(model_config: ModelConfig, weights: bool = False) -> Path:
     return locate(name, revision, token=model_config.hf_token, weights=weights)
 
 
-def read_numerics() -> Numerics:
-    return Numerics.from_environment(deterministic=envs.VLLM_BATCH_INVARIANT)
-
-
-def expert_groups(vllm_config: VllmConfig) -> int:
-    parallel = vllm_config.parallel_config
-    return parallel.tensor_parallel_size if parallel.enable_expert_parallel else 1
-
-
 def adapt_model_config(model_config: ModelConfig) -> None:
-    read_config(model_config)
-    check_dtype(model_config.dtype)
+    make_room_for_index_keys(model_config)
     if model_config.quantization not in (None, "mxfp4", "compressed-tensors"):
         raise K3Error(
             f"--quantization {model_config.quantization} is not supported: k3-plugin runs the "
             "weights as they are stored. Drop the flag."
         )
     compat.hide_quantization(model_config)
-    make_room_for_index_keys(model_config)
     if not model_config.skip_tokenizer_init and lacks_tokenizer(model_config.tokenizer):
         logger.info("%s has no tokenizer, so prompts must be token ids", model_config.tokenizer)
         model_config.skip_tokenizer_init = True
@@ -77,29 +57,22 @@ def _offer_images(model_config: ModelConfig) -> None:
     if not (folder / INDEX).exists():  # then only the weights say whether there is a tower
         with suppress(K3Error):
             folder = _model_folder(model_config, weights=True)
-    if reason := why_blind(folder, model_config.hf_config.to_dict()):
+    if reason := vision_problem(folder, model_config.hf_config.to_dict()):
         logger.info("Images are not served. %s", reason)
         model_config.multimodal_config.language_model_only = True
-    # vLLM checks this before it decodes a file.
-    os.environ.setdefault("VLLM_MAX_IMAGE_PIXELS", str(MAX_PIXELS))
+    # vLLM checks this before it decodes a file. Its Rust frontend will not start if it is set.
+    if not envs.VLLM_USE_RUST_FRONTEND:
+        os.environ.setdefault("VLLM_MAX_IMAGE_PIXELS", str(MAX_PIXELS))
 
 
-def adapt_engine_config(vllm_config: VllmConfig) -> None:
-    model_config, parallel = vllm_config.model_config, vllm_config.parallel_config
-    config = read_config(model_config)
+def adapt_engine_config(vllm_config: VllmConfig, plan: Plan) -> None:
     _refuse_unsupported(vllm_config)
-    read_numerics().check_device(current_platform.device_type)
-    check_degrees(
-        config,
-        parallel.tensor_parallel_size,
-        expert_groups(vllm_config),
-        parallel.pipeline_parallel_size,
-    )
-    # Workers check it too, but only an error raised here reaches the caller of `LLM(...)`.
-    if Path(model_config.model).is_dir():
-        Checkpoint(Path(model_config.model), config)
+    if Path(plan.model.name).is_dir():  # a hub model is downloaded by the workers
+        plan.model.check_weights()
     _prefer_fine_hits(vllm_config)
     _capture_only_decodes(vllm_config)
+    if plan.device_type == "cpu":
+        _schedule_for_cpu(vllm_config)
 
 
 def _refuse_unsupported(vllm_config: VllmConfig) -> None:
@@ -120,6 +93,7 @@ def _refuse_unsupported(vllm_config: VllmConfig) -> None:
         "--mm-encoder-only": bool(images and images.mm_encoder_only),
         "--enable-lora": vllm_config.lora_config is not None,
         "--use-replayssm": cache.use_replayssm,
+        "--enable-sleep-mode": model.enable_sleep_mode,
         "--enable-eplb": parallel.enable_eplb,
         "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
@@ -139,8 +113,27 @@ def _prefer_fine_hits(vllm_config: VllmConfig) -> None:
         cache.enable_mamba_shared_prefix_checkpoint = True
 
 
+def _schedule_for_cpu(vllm_config: VllmConfig) -> None:
+    scheduler = vllm_config.scheduler_config
+    if scheduler.async_scheduling is None:  # the cores that would schedule ahead are busy
+        scheduler.async_scheduling = False
+    stages = vllm_config.parallel_config.pipeline_parallel_size
+    if stages > 1 and current_platform.uses_standalone_cpu_model_runner():
+        # This runner hands a sampled token to the first stage `stages` steps later. Only
+        # AsyncScheduler waits that long before the request's next decode.
+        from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+
+        default = f"{AsyncScheduler.__module__}.{AsyncScheduler.__name__}"
+        scheduler.scheduler_cls = scheduler.scheduler_cls or default
+        if not issubclass(scheduler.get_scheduler_cls(), AsyncScheduler):
+            raise K3Error(
+                "With --pipeline-parallel-size on a CPU, --scheduler-cls must extend vLLM's "
+                "AsyncScheduler. Any other would give wrong tokens."
+            )
+
+
 def _capture_only_decodes(vllm_config: VllmConfig) -> None:
-    """The kernels are already fused, so there is nothing to compile, and no piecewise graph."""
+    """Turns off compilation and piecewise graphs, as the kernels are already fused."""
     compilation = vllm_config.compilation_config
     asked = compilation.cudagraph_mode
     compilation.mode = CompilationMode.NONE

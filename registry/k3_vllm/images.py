@@ -27,6 +27,7 @@ from vllm.multimodal.processing import (
 from k3_plugin.chat.image_slots import frame_images
 from k3_plugin.chat.pictures import MAX_IMAGES, MAX_PIXELS, Picture, prepare_pictures
 from k3_plugin.errors import RequestError
+from k3_plugin.hosts.reach import inherits
 from k3_plugin.model.vision_config import MERGE
 from k3_plugin.serving.vision import Vision
 from k3_vllm.engine_config import read_vision
@@ -49,6 +50,7 @@ class ImageInfo(BaseProcessingInfo):
         return PictureParser(self)
 
 
+@inherits("_parse_image_data")
 class PictureParser(MultiModalDataParser):
     def __init__(self, info: ImageInfo) -> None:
         super().__init__()
@@ -94,6 +96,9 @@ class DummyImages(BaseDummyInputsBuilder[ImageInfo]):
         return {"image": picture * mm_counts.get("image", 0)}
 
 
+@inherits(
+    "_get_mm_hashes", "_apply_hf_processor_main", "_get_mm_fields_config", "_get_prompt_updates"
+)
 class ImageProcessor(BaseMultiModalProcessor[ImageInfo]):
     requires_tokenizer = False
 

@@ -20,15 +20,10 @@ from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.sequence import IntermediateTensors
 
 from k3_plugin.chat.segments import MEDIA_PAD
-from k3_plugin.checkpoint.folder import locate
-from k3_plugin.errors import K3Error
 from k3_plugin.model.parallel import Collectives, GroupRank, Placement
 from k3_plugin.model.stack import K3Model
 from k3_plugin.model.step import Residual
-from k3_plugin.serving.loading import load_model
-from k3_plugin.serving.selection import choose_kernels, choose_model
-from k3_plugin.serving.settings import Settings
-from k3_plugin.serving.vision import load_image_encoder
+from k3_plugin.serving.loading import load_rank, reload_refused
 from k3_vllm import logger
 from k3_vllm.cache_layers import (
     Shapes,
@@ -37,51 +32,39 @@ from k3_vllm.cache_layers import (
     kda_state_dtypes,
     kda_state_shapes,
 )
-from k3_vllm.engine_config import expert_groups, read_config, read_numerics, read_vision
 from k3_vllm.images import DummyImages, ImageInfo, ImageProcessor
+from k3_vllm.plan import read_plan, stored_model
 
 
 class KimiLinearForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP):
     core: K3Model
+    encode_image: Any
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
-        self.vllm_config = vllm_config
-        self.k3_config = config = read_config(vllm_config.model_config)
+        self.model_config, self.plan = vllm_config.model_config, read_plan(vllm_config)
+        self.k3_config = config = self.plan.model.config
         self.device = torch.get_default_device()
         stage, tensor = get_pp_group(), get_tp_group()
         self.placement = Placement(
             layers=range(*get_pp_indices(config.num_layers, stage.rank_in_group, stage.world_size)),
             tensor=GroupRank(tensor.rank_in_group, tensor.world_size),
-            expert_groups=expert_groups(vllm_config),
+            expert_groups=self.plan.host.expert_groups,
         )
         self.cache_layers = declare_cache_layers(vllm_config, config, self.placement.layers)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Maps the checkpoint itself. vLLM's stream, which would read it all, is never started."""
         if hasattr(self, "core"):
-            raise K3Error("k3-plugin cannot replace its weights while it runs. Restart the engine.")
-        model_config, settings = self.vllm_config.model_config, Settings.from_environment()
-        selection = choose_kernels(settings.kernels, self.device)
-        self.folder = locate(
-            model_config.model,
-            model_config.revision,
-            self.vllm_config.load_config.download_dir,
-            model_config.hf_token,
-        )
-        tensor, numerics = get_tp_group(), read_numerics()
-        self.core = load_model(
-            self.folder,
-            self.k3_config,
-            selection.kernels,
-            self.device,
-            model_config.dtype,
+            raise reload_refused()
+        tensor = get_tp_group()
+        self.core, self.encode_image = load_rank(
+            self.plan,
             self.placement,
+            self.device,
             Collectives(tensor.all_reduce, tensor.all_gather),
-            numerics,
-        )
-        selection.announce(
-            logger, type(self).__name__, choose_model(settings.plugin, self.device.type), numerics
+            logger,
+            images=self.model_config.supports_multimodal_inputs,
         )
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
@@ -124,7 +107,7 @@ class KimiLinearForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP):
 
     @classmethod
     def get_mamba_state_shape_from_config(cls, vllm_config: VllmConfig) -> Shapes:
-        return kda_state_shapes(vllm_config, read_config(vllm_config.model_config))
+        return kda_state_shapes(vllm_config, stored_model(vllm_config.model_config).config)
 
     @classmethod
     def get_mamba_state_dtype_from_config(cls, vllm_config: VllmConfig) -> tuple[torch.dtype, ...]:
@@ -140,13 +123,6 @@ class KimiK3ForConditionalGeneration(KimiLinearForCausalLM, SupportsMultiModal):
     @classmethod
     def get_placeholder_str(cls, modality: str, i: int) -> str:
         return MEDIA_PAD
-
-    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        super().load_weights(weights)
-        model_config = self.vllm_config.model_config
-        if model_config.supports_multimodal_inputs and self.core.is_first:
-            config = read_vision(model_config).config
-            self.encode_image = load_image_encoder(self.folder, config, self.core)
 
     def get_language_model(self) -> nn.Module:
         return self

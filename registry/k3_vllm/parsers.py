@@ -9,6 +9,7 @@ from vllm.reasoning.kimi_k3_reasoning_parser import KimiK3ReasoningParser
 from vllm.tool_parsers.kimi_k3_tool_parser import KimiK3ToolParser
 
 from k3_plugin.chat.segments import without_cut_tag
+from k3_plugin.hosts.reach import inherits
 
 _THOUGHT_START, _THOUGHT_END = "<|open|>think<|sep|>", "<|close|>think<|sep|>"
 _MESSAGE_END = "<|close|>message<|sep|>"
@@ -17,6 +18,7 @@ _AFTER_THOUGHT = (_THOUGHT_END, "<|open|>response<|sep|>", "<|open|>tools<|sep|>
 _END_OF_THOUGHT = re.compile("|".join(map(re.escape, _AFTER_THOUGHT)))
 
 
+@inherits("_think_open_ids", "_thinking_enabled", "_content_after_reasoning")
 class ReasoningParser(KimiK3ReasoningParser):
     _text_left_thought: bool | None = None  # stays None in the engine, which sees only ids
 

@@ -10,41 +10,38 @@ from vllm.renderers.registry import RENDERER_REGISTRY
 from vllm.tokenizers import TokenizerRegistry
 from vllm.tool_parsers import ToolParserManager
 
-from k3_plugin.hosts.byte_order_mark import tolerate_in_configs
-from k3_plugin.serving.selection import ARCHITECTURES, choose_model
-from k3_plugin.serving.settings import Settings
+from k3_plugin.hosts.configs import accept_byte_order_marks
+from k3_plugin.serving.choices import choose
+from k3_plugin.serving.support import ARCHITECTURES
 from k3_vllm import compat, logger
-from k3_vllm.engine_config import (
-    TOKENIZER_MODE,
-    adapt_engine_config,
-    adapt_model_config,
-    read_numerics,
-)
+from k3_vllm.engine_config import TOKENIZER_MODE, adapt_engine_config, adapt_model_config
+from k3_vllm.plan import CONNECTOR, read_plan
 from k3_vllm.serve_args import PARSER, default_to_parsers
 
 
-def register_models(settings: Settings) -> None:
-    choice = choose_model(settings.plugin, current_platform.device_type)
-
-    def configure(vllm_config: Any) -> None:
-        from k3_vllm.offload.config import enable_connector
-
-        enable_connector(vllm_config)
-        if choice.ours:
-            adapt_engine_config(vllm_config)
-        else:
-            read_numerics().refuse_for_host_model("vLLM")
-            architecture = vllm_config.model_config.architecture
-            logger.info("%s: vLLM's own model and kernels serve: %s", architecture, choice.reason)
-
-    for architecture in ARCHITECTURES:
-        compat.hook_config(architecture, configure, adapt_model_config if choice.ours else None)
-        if choice.ours:
-            ModelRegistry.register_model(architecture, f"k3_vllm.model:{architecture}")
-    if choice.ours:
-        tolerate_in_configs()
+def register_models() -> None:
+    ours = choose(current_platform.device_type).ours
+    if ours:
+        accept_byte_order_marks()
         _register_chat()
-    KVConnectorFactory.register_connector("K3Connector", "k3_vllm.offload.connector", "K3Connector")
+    KVConnectorFactory.register_connector(CONNECTOR, "k3_vllm.offload.connector", CONNECTOR)
+    for architecture in ARCHITECTURES:
+        compat.hook_config(architecture, _configure, adapt_model_config if ours else None)
+        if ours:
+            ModelRegistry.register_model(architecture, f"k3_vllm.model:{architecture}")
+
+
+def _configure(vllm_config: Any) -> None:
+    from k3_vllm.offload.config import enable_connector
+
+    plan = read_plan(vllm_config)
+    plan.check(logger)
+    if plan.cache:
+        enable_connector(vllm_config, plan)
+    if plan.ours:
+        adapt_engine_config(vllm_config, plan)
+    else:
+        plan.announce(logger)
 
 
 def _register_chat() -> None:

@@ -2,8 +2,9 @@
 
 from argparse import Namespace
 
-from k3_plugin.checkpoint.folder import lacks_tokenizer, peek_config
-from k3_plugin.serving.selection import K3_ARCHITECTURES
+from k3_plugin.checkpoint.folder import lacks_tokenizer
+from k3_plugin.hosts.configs import peek_config
+from k3_plugin.serving.support import K3_ARCHITECTURES
 
 PARSER = "kimi_k3"
 

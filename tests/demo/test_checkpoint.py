@@ -10,7 +10,8 @@ from demo import MODEL
 from demo.training.samples import KEY_WORDS
 from demo.training.settings import FILES
 from k3_plugin.chat.vocabulary import RANKS_FILE, Vocabulary, read_ranks
-from k3_plugin.checkpoint.folder import INDEX, open_shards, read_json
+from k3_plugin.checkpoint.folder import INDEX, read_json
+from k3_plugin.checkpoint.index import open_shards
 from k3_plugin.serving.standalone import open_model
 from tests.reference_data import reference_file
 

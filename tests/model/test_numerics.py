@@ -8,6 +8,7 @@ import torch
 from k3_plugin import K3Error
 from k3_plugin.model.parallel import Collectives
 from k3_plugin.serving import numerics
+from k3_plugin.serving.choices import choose
 from k3_plugin.serving.numerics import Numerics
 from k3_plugin.serving.standalone import Caches, extend, open_model
 from tests import k31
@@ -54,4 +55,4 @@ def test_int8_that_would_not_fit_is_refused_before_it_loads(monkeypatch):
 def test_a_misspelt_setting_is_named(monkeypatch):
     monkeypatch.setenv("K3_PROJECTIONS", "int4")
     with pytest.raises(K3Error, match=r"K3_PROJECTIONS='int4' is not valid.*exact, int8"):
-        Numerics.from_environment()
+        choose("cpu")

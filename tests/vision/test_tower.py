@@ -12,7 +12,7 @@ from k3_plugin.chat.image_slots import frame_images
 from k3_plugin.chat.vocabulary import Vocabulary
 from k3_plugin.errors import RequestError
 from k3_plugin.model.vision_config import VisionConfig
-from k3_plugin.serving.vision import why_blind
+from k3_plugin.serving.vision import vision_problem
 from tests import checkpoints
 from tests.checkpoints import TINY
 from tests.reference_data import reference_file
@@ -52,12 +52,12 @@ def test_the_released_tower_has_the_tensors_that_we_read():
 
 def test_a_checkpoint_that_cannot_see_says_why(tmp_path):
     config, tensors = checkpoints.read_config(TINY), checkpoints.read_tensors(TINY)
-    assert why_blind(TINY, config) is None
-    assert "vision_config is missing" in why_blind(TINY, config | {"vision_config": None})
+    assert vision_problem(TINY, config) is None
+    assert "vision_config is missing" in vision_problem(TINY, config | {"vision_config": None})
     other = config | {"vision_config": config["vision_config"] | {"norm_type": "layernorm"}}
-    assert "norm_type is 'layernorm'" in why_blind(TINY, other)
+    assert "norm_type is 'layernorm'" in vision_problem(TINY, other)
     del tensors[FC0]
-    assert FC0 in why_blind(checkpoints.write(tmp_path, config, tensors, shards=2), config)
+    assert FC0 in vision_problem(checkpoints.write(tmp_path, config, tensors, shards=2), config)
 
 
 def test_a_misshapen_tensor_is_refused(tmp_path):
@@ -65,7 +65,7 @@ def test_a_misshapen_tensor_is_refused(tmp_path):
     tensors[FC0] = tensors[FC0].T.contiguous()
     with pytest.raises(K3Error, match=r"fc0.weight in .* has shape \[32, 64\]"):
         Seer(checkpoints.write(tmp_path, checkpoints.read_config(TINY), tensors))
-    assert "has shape [32, 64]" in why_blind(tmp_path, checkpoints.read_config(TINY))
+    assert "has shape [32, 64]" in vision_problem(tmp_path, checkpoints.read_config(TINY))
 
 
 def test_every_way_to_mark_an_image_gives_one_prompt():

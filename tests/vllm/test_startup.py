@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 import torch
 
-from k3_plugin.serving.selection import ARCHITECTURES
+from k3_plugin.serving.support import ARCHITECTURES
 from tests import checkpoints, k31
 from tests.checkpoints import PREFIX, TINY
 from tests.hosts.process import run

@@ -28,7 +28,7 @@ from k3_plugin.cli.reporting.text import progress
 from k3_plugin.errors import K3Error
 from k3_plugin.hosts.launch import REPORT_CACHE_HITS, Server
 from k3_plugin.model.config import K3Config
-from k3_plugin.serving.selection import choose_kernels
+from k3_plugin.serving.choices import choose_kernels
 from k3_plugin.system.machine import available_bytes
 
 Report = dict[str, Any]

@@ -8,8 +8,7 @@ from k3_plugin.cli.probing.device import device_name, rank_memory
 from k3_plugin.cli.reporting.checks import Check
 from k3_plugin.cli.reporting.text import readable_size
 from k3_plugin.errors import K3Error
-from k3_plugin.serving.selection import choose_kernels
-from k3_plugin.serving.settings import KernelChoice
+from k3_plugin.serving.choices import Choices
 from k3_plugin.system.machine import thread_count
 
 _GPU_DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/kfd"))
@@ -32,17 +31,18 @@ def check_device(device: torch.device) -> Check:
     return Check("device", "ok", detail)
 
 
-def check_kernels(choice: KernelChoice, device: torch.device) -> Check:
+def check_kernels(choices: Choices) -> Check:
+    choice = choices.settings.kernels
     try:
-        kernels, fallback = choose_kernels(choice, device)
+        kernels, fallback = choices.describe_kernels(), choices.selection.fallback_reason
     except K3Error as error:
         return Check("kernels", "failed", str(error), "Mend that, or unset the variable.")
     if fallback:
-        detail = f"{kernels.description}, which are slow, as the fast ones cannot run"
+        detail = f"{kernels}, which are slow, as the fast ones cannot run"
         return Check("kernels", "warning", detail, fallback)
     if choice == "auto":
-        return Check("kernels", "ok", f"{kernels.description}: the fastest for this device")
-    detail = f"{kernels.description}: K3_KERNELS={choice}"
+        return Check("kernels", "ok", f"{kernels}: the fastest for this device")
+    detail = f"{kernels}: K3_KERNELS={choice}"
     if choice == "reference":
         return Check("kernels", "warning", detail, "These are slow. Unset K3_KERNELS to serve.")
     return Check("kernels", "ok", detail)

@@ -1,17 +1,18 @@
 """Which hosts are installed, whether they would load the plugin, and whose model would serve."""
 
 import os
+import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib import import_module
-from importlib.metadata import distributions, entry_points
+from importlib.metadata import Distribution, distributions, entry_points
 from typing import NamedTuple
 
-from packaging.specifiers import SpecifierSet
-from packaging.version import Version
-
+from k3_plugin.cli.doctor.trial import try_host
 from k3_plugin.cli.reporting.checks import Check
-from k3_plugin.serving.selection import ModelChoice, choose_model
-from k3_plugin.serving.settings import PluginMode
+from k3_plugin.hosts import trials
+from k3_plugin.hosts.versions import is_tested
+from k3_plugin.serving.choices import Choices
 
 
 class Host(NamedTuple):
@@ -20,9 +21,8 @@ class Host(NamedTuple):
     plugin_group: str
     allow_list: str  # the variable that limits which plugins it loads
 
-    def version(self) -> str | None:
-        found = (package for name in self.packages for package in distributions(name=name))
-        return next((package.version for package in found), None)
+    def installed(self) -> Distribution | None:
+        return next((found for name in self.packages for found in distributions(name=name)), None)
 
     def tested_versions(self) -> str | None:
         """Asks the adapter that the host would find. None if it would find none."""
@@ -37,8 +37,8 @@ HOSTS = (
 )
 
 
-def check_hosts(mode: PluginMode, device_type: str) -> Iterator[Check]:
-    installed = {host: version for host in HOSTS if (version := host.version())}
+def check_hosts(choices: Choices) -> Iterator[Check]:
+    installed = {host: package for host in HOSTS if (package := host.installed())}
     if not installed:
         wanted = " or ".join(host.name + (host.tested_versions() or "") for host in HOSTS)
         yield Check(
@@ -47,15 +47,16 @@ def check_hosts(mode: PluginMode, device_type: str) -> Iterator[Check]:
             "neither vLLM nor SGLang is in this Python environment",
             f"Install {wanted} here, or install k3-plugin in the host's environment.",
         )
-    for host, version in installed.items():
-        yield (check := _check_loading(host, version, mode))
-        choice = choose_model(mode, device_type)
+    for host, package in installed.items():
+        yield (check := _check_loading(host, package, choices.settings.plugin))
         if check.status == "failed":
-            choice = ModelChoice(False, "the plugin stays off")
-        yield _check_model(host, choice, device_type)
+            yield _check_model(host, replace(choices, ours=False, reason="the plugin stays off"))
+        else:
+            yield _check_model(host, choices)
 
 
-def _check_loading(host: Host, version: str, mode: PluginMode) -> Check:
+def _check_loading(host: Host, package: Distribution, mode: str) -> Check:
+    version = package.version
     if (tested := host.tested_versions()) is None:
         detail = f"{version} cannot find the plugin, which has no entry point here"
         return Check(host.name, "failed", detail, "Install k3-plugin with pip, not by PYTHONPATH.")
@@ -67,20 +68,29 @@ def _check_loading(host: Host, version: str, mode: PluginMode) -> Check:
         detail = f"{version} skips the plugin, as {host.allow_list} does not name it"
         return Check(host.name, "failed", detail, f"Add k3 to {host.allow_list}, or unset it.")
 
-    if Version(version).base_version in SpecifierSet(tested):
+    if is_tested(version, tested):
         return Check(host.name, "ok", f"{version}, within the tested {tested}")
     detail, install = f"{version}, outside the tested {tested}", f"Install {host.name}{tested}"
-    if mode == "on":
-        return Check(host.name, "warning", detail, f"{install}, or run `k3 verify --url` on it.")
-    return Check(host.name, "failed", detail, f"{install}, or set K3_PLUGIN=on to try this one.")
+    if not trials.has_passed(package.name, version):
+        if mode == "off":
+            return Check(host.name, "failed", detail, f"{install}, or unset K3_PLUGIN to try it.")
+        print(f"Trying {host.name} {version}. This takes a few minutes.", file=sys.stderr)
+        if problems := try_host(host.name):
+            detail += f", failed its trial: {'; '.join(dict.fromkeys(problems))}"
+            remedy = f"{install}, or a k3-plugin that is tested with this version."
+            return Check(host.name, "warning" if mode == "on" else "failed", detail, remedy)
+        trials.remember_pass(package.name, version)
+    return Check(host.name, "ok", f"{detail}, passed its trial, so the plugin is on")
 
 
-def _check_model(host: Host, choice: ModelChoice, device_type: str) -> Check:
+def _check_model(host: Host, choices: Choices) -> Check:
     name = f"{host.name} model"
-    if choice.ours:
-        return Check(name, "ok", f"k3-plugin's model class would serve: {choice.reason}")
-    detail = f"the host's own model class and kernels would serve: {choice.reason}"
-    if device_type != "cpu":
-        return Check(name, "ok", detail)
-    remedy = "They cannot start with no GPU. Let the plugin load, with K3_PLUGIN unset or on."
-    return Check(name, "failed", detail, remedy)
+    if choices.ours:
+        return Check(name, "ok", f"k3-plugin's model class would serve: {choices.reason}")
+    detail = f"the host's own model class and kernels would serve: {choices.reason}"
+    if choices.device_type == "cpu":
+        remedy = "They cannot start with no GPU. Let the plugin load, with K3_PLUGIN unset or on."
+        return Check(name, "failed", detail, remedy)
+    if choices.numerics.int8:
+        return Check(name, "failed", detail, "They have no int8 mode. Unset K3_PROJECTIONS.")
+    return Check(name, "ok", detail)

@@ -5,8 +5,7 @@ import platform
 import torch
 
 from k3_kernels.kernel_set import KernelSet
-from k3_plugin.serving.selection import choose_kernels
-from k3_plugin.serving.settings import Settings
+from k3_plugin.serving.choices import choose, choose_kernels
 from k3_plugin.system.machine import available_bytes
 
 
@@ -15,7 +14,7 @@ def default_device() -> torch.device:
 
 
 def configured_kernels(device: torch.device) -> KernelSet:
-    return choose_kernels(Settings.from_environment().kernels, device).kernels
+    return choose_kernels(choose(device.type).settings.kernels, device).kernels
 
 
 def device_name(device: torch.device) -> str:

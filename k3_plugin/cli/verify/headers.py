@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from k3_plugin.checkpoint.folder import open_shards, read_json
+from k3_plugin.checkpoint.folder import read_json
+from k3_plugin.checkpoint.index import open_shards
 from k3_plugin.checkpoint.naming import VISION_PREFIXES
 from k3_plugin.checkpoint.reader import check_tensor
 from k3_plugin.checkpoint.shard import Shard

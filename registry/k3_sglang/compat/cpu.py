@@ -4,31 +4,36 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from sglang.srt.distributed import bootstrap, parallel_state
-from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from torch.overrides import TorchFunctionMode
 
 from k3_plugin.errors import K3Error
+from k3_plugin.hosts.reach import patches, uses
 from k3_plugin.system.memory import untouched_zeros
-from k3_sglang.compat.hooks import replace
 
 _GIB = 2**30
+_CONFIGURATOR = "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator"
 
 
-def run_without_native_kernels() -> None:
-    """SGLang wants a NUMA node a rank, and on Arm calls `sgl_kernel` for threads and sums."""
-    replace(bootstrap, "_bind_threads_if_cpu", lambda **_: None)
-    replace(bootstrap, "_init_cpu_threads_env", lambda **_: None)
-    replace(parallel_state, "is_shm_available", lambda *_: False)
+@patches(
+    "sglang.srt.distributed.bootstrap:_bind_threads_if_cpu",
+    "sglang.srt.distributed.bootstrap:_init_cpu_threads_env",
+    "sglang.srt.distributed.parallel_state:is_shm_available",
+)
+def run_without_native_kernels(_: Any) -> Any:
+    """Skips thread binding, which wants a NUMA node a rank, and `sgl_kernel`'s shared memory."""
+    return lambda *_, **__: None
 
 
-def skip_pinning() -> None:
-    """Each decode step pins its snapshot mask, and torch refuses that with no accelerator."""
-    replace(torch.Tensor, "pin_memory", lambda tensor, *_: tensor)
+@patches("torch:Tensor.pin_memory")
+def skip_pinning(_: Any) -> Any:
+    """Lets each decode step "pin" its snapshot mask, which torch refuses with no accelerator."""
+    return lambda tensor, *_: tensor
 
 
-def size_pools_by(budget: Callable[[Any], int]) -> None:
-    """SGLang takes all free memory, and mapped weights look free. `budget` is given the model."""
+@patches(f"{_CONFIGURATOR}._profile_available_bytes")
+@uses(f"{_CONFIGURATOR}._handle_max_mamba_cache")
+def size_pools_by(_: Any, budget: Callable[[Any], int]) -> Any:
+    """Sizes the pools by `budget(model)`. SGLang would count mapped weights as free memory."""
 
     def bytes_for_pages(configurator: Any, pre_model_load_memory: float) -> int:
         total = budget(configurator.model) / _GIB
@@ -39,18 +44,18 @@ def size_pools_by(budget: Callable[[Any], int]) -> None:
             )
         return int(left * _GIB)
 
-    replace(KVCacheConfigurator, "_profile_available_bytes", bytes_for_pages)
+    return bytes_for_pages
 
 
-def commit_pools_on_use() -> None:
-    """SGLang writes zeros over its pools, which takes seconds and all their memory at once."""
-    configure = KVCacheConfigurator.configure
+@patches(f"{_CONFIGURATOR}.configure")
+def commit_pools_on_use(configure: Any) -> Any:
+    """Stops SGLang from writing zeros over its pools, which takes all their memory at once."""
 
     def configure_untouched(*args: Any, **kwargs: Any) -> Any:
         with _UntouchedZeros():
             return configure(*args, **kwargs)
 
-    replace(KVCacheConfigurator, "configure", configure_untouched)
+    return configure_untouched
 
 
 class _UntouchedZeros(TorchFunctionMode):

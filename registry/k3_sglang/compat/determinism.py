@@ -1,16 +1,21 @@
 """SGLang's deterministic mode, less the Triton kernels that it would put in torch's place."""
 
+from typing import Any
+
 import torch
-from sglang.srt.layers import sampler
-from sglang.srt.model_executor.model_runner import ModelRunner
 from torch import Tensor
 
-from k3_sglang.compat.hooks import replace
+from k3_plugin.hosts.reach import patches
 
 
-def run_without_triton() -> None:
-    replace(ModelRunner, "maybe_enable_batch_invariant_mode", lambda _: None)
-    replace(sampler, "multinomial_with_seed", _draw)
+@patches("sglang.srt.model_executor.model_runner:ModelRunner.maybe_enable_batch_invariant_mode")
+def keep_torch_ops(_: Any) -> Any:
+    return lambda _: None
+
+
+@patches("sglang.srt.layers.sampler:multinomial_with_seed")
+def sample_without_triton(_: Any) -> Any:
+    return _draw
 
 
 def _draw(logprobs: Tensor, seed: Tensor, positions: Tensor) -> Tensor:

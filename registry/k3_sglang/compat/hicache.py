@@ -7,47 +7,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from k3_plugin.hosts.reach import patches, uses
 from k3_plugin.system.memory import untouched_zeros
 from k3_sglang import logger
-from k3_sglang.compat.hooks import replace
 
 weights_changed = threading.Event()
 
-_WEIGHT_UPDATES = (
-    "update_weights_from_disk",
-    "update_weights_from_distributed",
-    "update_weights_from_tensor",
-    "update_weights_from_ipc",
-    "begin_weight_update",
+_UPDATER = "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
+_POOLS = "sglang.srt.mem_cache.pool_host"
+_COPIES = ("transfer_kv_all_layer_direct_lf_pf", "transfer_kv_per_layer_direct_pf_lf")
+
+
+@patches(
+    f"{_UPDATER}.update_weights_from_disk",
+    f"{_UPDATER}.update_weights_from_distributed",
+    f"{_UPDATER}.update_weights_from_tensor",
+    f"{_UPDATER}.update_weights_from_ipc",
+    f"{_UPDATER}.begin_weight_update",
 )
+def watch_weight_updates(update: Callable[..., Any]) -> Any:
+    """Turns the cache off before the weights change. SGLang does not tell a backend of that."""
+
+    def stop_caching_and_update(*args: Any, **kwargs: Any) -> Any:
+        logger.warning("The weights are being updated, so the tiered cache is off until a restart")
+        weights_changed.set()
+        return update(*args, **kwargs)
+
+    return stop_caching_and_update
 
 
-def watch_weight_updates() -> None:
-    """After one, the fingerprint is of other weights, and no backend is told."""
-    from sglang.srt.managers.scheduler_components.weight_updater import (
-        SchedulerWeightUpdaterManager,
-    )
-
-    def watched(update: Callable[..., Any]) -> Callable[..., Any]:
-        def update_and_stop_caching(*args: Any, **kwargs: Any) -> Any:
-            logger.warning(
-                "The weights are being updated, so the tiered cache is off until a restart"
-            )
-            weights_changed.set()
-            return update(*args, **kwargs)
-
-        return update_and_stop_caching
-
-    for name in _WEIGHT_UPDATES:
-        replace(
-            SchedulerWeightUpdaterManager,
-            name,
-            watched(getattr(SchedulerWeightUpdaterManager, name)),
-        )
-
-
+@uses(
+    f"{_POOLS}.base:HICACHE_HOST_MEMORY_RESERVE_BYTES",
+    f"{_POOLS}.common:ALLOC_MEMORY_FUNCS",
+    *(f"{_POOLS}.{pool}:{copy}" for pool in ("mamba", "mla") for copy in _COPIES),
+)
 def copy_without_native_kernels() -> None:
-    """Host pools are pinned by CUDA and filled by `sgl_kernel`, and hold back 10 GiB of RAM."""
+    """Runs the host pools with no CUDA pinning, no `sgl_kernel`, and no 10 GiB of RAM held back."""
     from sglang.srt.mem_cache.pool_host import base, common, mamba, mla
 
     def allocate(dims: Sequence[int], dtype: torch.dtype, **_: Any) -> Tensor:
@@ -59,7 +54,7 @@ def copy_without_native_kernels() -> None:
         )
 
     common.ALLOC_MEMORY_FUNCS["cpu"] = allocate
-    replace(base, "HICACHE_HOST_MEMORY_RESERVE_BYTES", 0)
+    base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0
     for pool in (mamba, mla):  # which import these names only where `sgl_kernel` exists
         pool.transfer_kv_all_layer_direct_lf_pf = _to_host_pool
         pool.transfer_kv_per_layer_direct_pf_lf = _from_host_pool

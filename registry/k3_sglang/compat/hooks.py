@@ -8,11 +8,14 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from k3_plugin.hosts.reach import MovedError, patches, uses
+
 _BUILT_IN_PLATFORMS = ("cpu", "cuda", "rocm", "npu", "xpu", "musa", "mps", "mlu")
 
 
+@uses(*(f"sglang.srt.platforms:_is_{name}_available" for name in _BUILT_IN_PLATFORMS))
 def another_platform_works(ours: Callable[[], str | None]) -> bool:
-    """SGLang does not tell a platform plugin what else it found, so run its detectors again."""
+    """Runs SGLang's detectors again, as it does not tell a platform plugin what else it found."""
     from sglang.srt import platforms
     from sglang.srt.plugins import PLATFORM_PLUGINS_GROUP, load_plugins_by_group
 
@@ -30,8 +33,9 @@ def another_platform_works(ours: Callable[[], str | None]) -> bool:
     return any(offers(detect) for detect, _ in plugins if detect is not ours)
 
 
+@uses("sglang.srt.runtime_context:publish")
 def after_publish(prepare: Callable[[Any, str], None]) -> None:
-    """A plugin is loaded before its process knows the model, or its own role. `publish` knows both.
+    """Calls `prepare` once a process knows its model and role, which is after plugins load.
 
     An error raised there stops the process, and what a role does not need is never imported.
     """
@@ -45,11 +49,12 @@ def after_publish(prepare: Callable[[Any, str], None]) -> None:
     HookRegistry.register("sglang.srt.runtime_context.publish", hook, HookType.AFTER)
     HookRegistry.apply_hooks()
     if runtime_context.publish is original:  # the registry only logs its failures
-        raise RuntimeError("the hook on runtime_context.publish was not applied")
+        raise MovedError("the hook on runtime_context.publish was not applied")
 
 
+@uses("sglang.srt.environ:envs.SGLANG_EXTERNAL_MODEL_PACKAGE")
 def register_models(package: str) -> None:
-    """`ModelRegistry.register` imports all 300 built-in models first, which takes seconds.
+    """Registers our models without importing SGLang's 300, as `ModelRegistry.register` would.
 
     A registry that starts from an external package imports them only when one is asked for.
     """
@@ -61,16 +66,7 @@ def register_models(package: str) -> None:
     registry.ModelRegistry.models.update(registry.import_model_classes(package, strict=True))
 
 
-def replace_linear_backend(backend: Callable[[Any], Any]) -> None:
-    """For a Kimi config SGLang builds its own KDA backend, and asks only out-of-tree platforms."""
-    from sglang.srt.layers.attention import attention_registry
-
-    replace(
-        attention_registry, "_create_linear_attention_backend", lambda runner, _: backend(runner)
-    )
-
-
-def replace(owner: Any, name: str, replacement: Any) -> None:
-    """Fails if SGLang has renamed the attribute, where assigning would do nothing."""
-    getattr(owner, name)
-    setattr(owner, name, replacement)
+@patches("sglang.srt.layers.attention.attention_registry:_create_linear_attention_backend")
+def replace_linear_backend(_: Any, backend: Callable[[Any], Any]) -> Any:
+    """Installs our KDA backend. For a Kimi config, SGLang would build its own."""
+    return lambda runner, _: backend(runner)

@@ -3,25 +3,26 @@
 from collections.abc import Callable
 from typing import Any
 
-from k3_sglang.compat.hooks import replace
+from k3_plugin.hosts.reach import patches
+
+_MANAGERS = ("sglang.srt.managers.tokenizer_manager", "sglang.srt.managers.scheduler")
 
 
-def supply_tokenizer(load: Callable[[str, str | None], Any]) -> None:
-    """`load` takes a name and a revision. Where it returns None, transformers is asked."""
-    from sglang.srt.hf_transformers import tokenizer
-
-    ask_transformers = tokenizer._auto_tokenizer_from_pretrained
+@patches("sglang.srt.hf_transformers.tokenizer:_auto_tokenizer_from_pretrained")
+def supply_tokenizer(ask_transformers: Any, load: Callable[[str, str | None], Any]) -> Any:
+    """Tries `load(name, revision)` first. Where it returns None, transformers is asked."""
 
     def load_either(name: str, *args: Any, **options: Any) -> Any:
         ours = load(name, options.get("revision"))
         return ask_transformers(name, *args, **options) if ours is None else ours
 
-    replace(tokenizer, "_auto_tokenizer_from_pretrained", load_either)
+    return load_either
 
 
-def supply_processor(has_tokenizer: bool) -> None:
-    """A model that sees gets its tokenizer from a processor, for which the tokenizer can stand."""
-    from sglang.srt.hf_transformers import processor, tokenizer
+@patches("sglang.srt.hf_transformers.processor:_get_processor")
+def supply_processor(_: Any, has_tokenizer: bool) -> Any:
+    """Lets the tokenizer stand for the processor, where a model with images looks for it."""
+    from sglang.srt.hf_transformers import tokenizer
 
     def load(name: str, revision: str | None = None, **options: Any) -> Any:
         trusted = options.get("trust_remote_code", False)
@@ -29,25 +30,29 @@ def supply_processor(has_tokenizer: bool) -> None:
             return None
         return tokenizer.get_tokenizer(name, revision=revision, trust_remote_code=trusted)
 
-    replace(processor, "_get_processor", load)
+    return load
 
 
-def supply_image_processor(manager: Any, build: Callable[..., Any]) -> None:
-    """`manager` is the module of the tokenizer manager or of the scheduler."""
-    replace(manager, "import_processors", lambda *_, **__: None)
-    replace(manager, "register_token_space_models", lambda: None)
-    replace(manager, "get_mm_processor", build)
+@patches(
+    *(f"{manager}:import_processors" for manager in _MANAGERS),
+    *(f"{manager}:register_token_space_models" for manager in _MANAGERS),
+)
+def skip_other_image_processors(_: Any) -> Any:
+    return lambda *_, **__: None
 
 
-def before_grammar(check: Callable[[str], None]) -> None:
-    """Only a chat passes through the tokenizer's checks, but any route may carry a JSON schema."""
-    from sglang.srt.sampling.sampling_params import SamplingParams
+@patches(*(f"{manager}:get_mm_processor" for manager in _MANAGERS))
+def supply_image_processor(_: Any, build: Callable[..., Any]) -> Any:
+    return build
 
-    verify = SamplingParams.verify
+
+@patches("sglang.srt.sampling.sampling_params:SamplingParams.verify")
+def before_grammar(verify: Any, check: Callable[[str], None]) -> Any:
+    """Shows `check` each JSON schema. Any route may carry one, but only a chat's is tokenised."""
 
     def check_and_verify(params: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(params.json_schema, str):
             check(params.json_schema)
         return verify(params, *args, **kwargs)
 
-    replace(SamplingParams, "verify", check_and_verify)
+    return check_and_verify

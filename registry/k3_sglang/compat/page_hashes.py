@@ -4,18 +4,16 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from sglang.srt.mem_cache.cpp_utils import native_hash
 from sglang.srt.multimodal.cache.prefix_identity import MediaPrefixIdentity
 
 from k3_plugin.cache.keys import chained_hashes
-from k3_sglang.compat.hooks import replace
+from k3_plugin.hosts.reach import patches
 
 Boundaries = Sequence[tuple[int, bytes]]  # where each image starts, and a hash of all so far
 
 
-def hash_in_python() -> None:
-    load = native_hash._load_native_hash_module
-
+@patches("sglang.srt.mem_cache.cpp_utils.native_hash:_load_native_hash_module")
+def hash_in_python(load: Any) -> Any:
     class Hashes:
         @staticmethod
         def get_hash(
@@ -43,7 +41,7 @@ def hash_in_python() -> None:
                 return load().get_media_hash(raw, count, bigram, images, prior, page)
             return list(page_hashes(raw[:count], images, prior, page))
 
-    replace(native_hash, "_load_native_hash_module", lambda: Hashes)
+    return lambda: Hashes
 
 
 def page_hashes(

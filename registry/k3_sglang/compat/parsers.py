@@ -3,6 +3,7 @@
 from sglang.srt.parser.reasoning_parser import KimiK3Detector, ReasoningParser, StreamingParseResult
 
 from k3_plugin.chat.segments import without_cut_tag
+from k3_plugin.hosts.reach import uses
 from k3_sglang.server_args import PARSER
 
 
@@ -16,5 +17,6 @@ class Detector(KimiK3Detector):
         )
 
 
+@uses("sglang.srt.parser.reasoning_parser:ReasoningParser.DetectorMap")
 def mend_parser() -> None:
     ReasoningParser.DetectorMap[PARSER] = Detector

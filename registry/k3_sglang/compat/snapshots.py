@@ -2,29 +2,30 @@
 
 import math
 from functools import cache
+from typing import Any
 
-from sglang.srt.managers import schedule_batch
-from sglang.srt.managers.scheduler_components import prefill_admission
-
-from k3_sglang.compat.hooks import replace
+from k3_plugin.hosts.reach import patches
 
 
 @cache
 def keep_on_page_boundaries(page_size: int) -> None:
-    """A mixed batch can end a chunk inside a page, and SGLang counts the next snapshot from there.
+    """Ends chunks on a page where that is possible, and otherwise skips the next snapshot.
 
-    It then files the state after, say, 255 tokens under 192, and every hit on it answers wrongly.
-    So chunks end on a page where they can, and otherwise the snapshot is not taken.
+    A mixed batch can end a chunk inside a page, and SGLang counts the next snapshot from there. It
+    then files the state after, say, 255 tokens under 192, and every hit on it answers wrongly.
     """
-    chunk_grid = prefill_admission.mamba_prefill_chunk_grid
-    boundary = schedule_batch.prefill_checkpoint_boundary
+    _end_chunks_on_pages(page_size)
+    _skip_snapshots_off_pages(page_size)
 
+
+@patches("sglang.srt.managers.scheduler_components.prefill_admission:mamba_prefill_chunk_grid")
+def _end_chunks_on_pages(chunk_grid: Any, page_size: int) -> Any:
+    return lambda tree_cache: math.lcm(chunk_grid(tree_cache), page_size)
+
+
+@patches("sglang.srt.managers.schedule_batch:prefill_checkpoint_boundary")
+def _skip_snapshots_off_pages(boundary: Any, page_size: int) -> Any:
     def boundary_on_a_page(prefix_len: int, extend_len: int, checkpoint_grid: int) -> int | None:
         return None if prefix_len % page_size else boundary(prefix_len, extend_len, checkpoint_grid)
 
-    replace(schedule_batch, "prefill_checkpoint_boundary", boundary_on_a_page)
-    replace(
-        prefill_admission,
-        "mamba_prefill_chunk_grid",
-        lambda tree_cache: math.lcm(chunk_grid(tree_cache), page_size),
-    )
+    return boundary_on_a_page

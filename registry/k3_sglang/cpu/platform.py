@@ -2,7 +2,10 @@ from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 
+from k3_plugin.hosts.reach import inherits
 
+
+@inherits("_enum")
 class K3CpuPlatform(CpuDeviceMixin, SRTPlatform):
     """Its device is the CPU, but it is not SGLang's CPU platform, which needs `sgl_kernel`."""
 

@@ -10,16 +10,16 @@ from k3_plugin.serving.memory import cache_budget, weight_bytes
 from k3_plugin.system.machine import available_bytes, thread_count
 from k3_sglang.compat import cpu as compat
 from k3_sglang.cpu import on_our_platform
+from k3_sglang.plan import read_plan
 
 
 def fit_to_cpu(server_args: Any) -> None:
     args = resolving_view(server_args)
-    ranks_here = max(args.dp_size * args.tp_size * args.pp_size // args.nnodes, 1)
+    ranks_here = read_plan(args).host.ranks_here
     # The record keeps what the user gave, where the view has SGLang's estimate for a GPU.
     fraction = server_args.mem_fraction_static
-    copies = (
-        1 + args.hicache_ratio if args.enable_hierarchical_cache else 1
-    )  # HiCache's, in one RAM
+    # HiCache keeps its own copy of the pools, and here that is in the same RAM.
+    copies = 1 + args.hicache_ratio if args.enable_hierarchical_cache else 1
     compat.size_pools_by(lambda model: int(_agreed_budget(ranks_here, fraction, model) / copies))
     compat.commit_pools_on_use()
     if on_our_platform():

@@ -14,19 +14,14 @@ from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.runtime_context import get_parallel, get_server_args
 from torch import Tensor, nn
 
-from k3_plugin.errors import K3Error
 from k3_plugin.model.parallel import Collectives, GroupRank, Placement
 from k3_plugin.model.stack import K3Model
 from k3_plugin.model.step import Residual
-from k3_plugin.serving.loading import load_model
-from k3_plugin.serving.selection import choose_kernels, choose_model
-from k3_plugin.serving.settings import Settings
-from k3_plugin.serving.vision import Vision, load_image_encoder
+from k3_plugin.serving.loading import load_rank, reload_refused
 from k3_sglang import logger
 from k3_sglang.backends import SglangStep
 from k3_sglang.compat.logits import HeadLogitsProcessor
-from k3_sglang.model_config import find_checkpoint, stored_config
-from k3_sglang.server_args import read_numerics
+from k3_sglang.plan import read_plan
 
 # SGLang's graph runner keeps buffers under these names for what one stage passes to the next.
 RUNNING_SUM, BANK = "hidden_states", "attn_res_bank"
@@ -34,12 +29,14 @@ RUNNING_SUM, BANK = "hidden_states", "attn_res_bank"
 
 class KimiLinearForCausalLM(nn.Module):
     core: K3Model
+    encode_image: Any
+    takes_images = False
 
     def __init__(self, config: Any, quant_config: None = None, prefix: str = "") -> None:
         super().__init__()
         self.config = config
-        self.device, self.dtype = torch.get_default_device(), torch.get_default_dtype()
-        self.folder, self.k3_config = find_checkpoint(resolving_view(get_server_args()))
+        self.plan = read_plan(resolving_view(get_server_args()))
+        self.k3_config, self.device = self.plan.model.config, torch.get_default_device()
         parallel = get_parallel()
         self.start_layer, self.end_layer = get_pp_indices(
             self.k3_config.num_layers, parallel.pp_rank, parallel.pp_size
@@ -54,23 +51,16 @@ class KimiLinearForCausalLM(nn.Module):
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Maps the checkpoint itself. SGLang's stream, which would read it all, never starts."""
         if hasattr(self, "core"):
-            raise K3Error("k3-plugin cannot replace its weights while it runs. Restart the engine.")
-        settings, parallel = Settings.from_environment(), get_parallel()
-        selection = choose_kernels(settings.kernels, self.device)
-        numerics = read_numerics(resolving_view(get_server_args()))
-        self.core = load_model(
-            self.folder,
-            self.k3_config,
-            selection.kernels,
-            self.device,
-            self.dtype,
+            raise reload_refused()
+        args, tensor = resolving_view(get_server_args()), get_parallel().tp_group
+        self.core, self.encode_image = load_rank(
+            self.plan,
             self.placement,
-            Collectives(parallel.tp_group.all_reduce, parallel.tp_group.all_gather),
-            numerics,
+            self.device,
+            Collectives(tensor.all_reduce, tensor.all_gather),
+            logger,
+            images=self.takes_images and not (args.language_model_only or args.disable_multimodal),
         )
-        if parallel.tp_rank == parallel.pp_rank == 0 or selection.fallback_reason:
-            choice = choose_model(settings.plugin, self.device.type)
-            selection.announce(logger, type(self).__name__, choice, numerics)
 
     @torch.no_grad()
     def forward(
@@ -85,7 +75,7 @@ class KimiLinearForCausalLM(nn.Module):
         if not self.core.is_first:
             inputs = self._received(pp_proxy_tensors)
         elif input_embeds is not None:
-            inputs = input_embeds.to(self.dtype, copy=True)
+            inputs = input_embeds.to(self.core.dtype, copy=True)
         else:
             inputs = self.core.embed(input_ids)
 
@@ -116,12 +106,7 @@ class _Embeddings:
 
 
 class KimiK3ForConditionalGeneration(KimiLinearForCausalLM):
-    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        super().load_weights(weights)
-        args = resolving_view(get_server_args())
-        if self.core.is_first and not (args.language_model_only or args.disable_multimodal):
-            config = Vision.read(*stored_config(args)).config
-            self.encode_image = load_image_encoder(self.folder, config, self.core)
+    takes_images = True
 
     def forward(
         self,

@@ -23,16 +23,14 @@ from k3_plugin.cache.metrics import Exporter, Metrics
 from k3_plugin.cache.pieces import PAGE_TOKENS
 from k3_plugin.cache.restore import Restore
 from k3_plugin.cache.saver import Saver
-from k3_plugin.cache.settings import CacheSettings
 from k3_plugin.cache.store import Store
 from k3_plugin.cache.tensors import PageViews, RankPart, check_layout
 from k3_plugin.cache.tiers import TIER_NAMES
 from k3_plugin.errors import K3Error
 from k3_sglang import logger
 from k3_sglang.compat.hicache import weights_changed
-from k3_sglang.model_config import stored_config
 from k3_sglang.offload.pools import HostPools
-from k3_sglang.server_args import read_numerics
+from k3_sglang.plan import read_plan
 
 _export = Exporter(Counter, Histogram)
 
@@ -46,26 +44,18 @@ class K3Storage(HiCacheStorage):
 
     def on_host_pools_registered(self) -> None:
         server_args, ranks = get_server_args(), self._ranks
-        args = resolving_view(server_args)
-        if (
-            settings := CacheSettings.from_environment((ranks.extra_config or {}).get("dir"))
-        ) is None:
-            raise K3Error("The k3 storage backend needs K3_CACHE_DIR.")
-        checkpoint, raw_config = stored_config(args)
-        config, self._pools = cache_config(raw_config), HostPools(self.registered_pools)
-        dtype = model_config_of(server_args).dtype
-        numerics = read_numerics(args).key_facts(
-            args.device, args.tp_size, args.pp_size, args.ep_size
-        )
+        plan = read_plan(resolving_view(server_args))
+        assert plan.cache, "the backend is named, so the plan has a cache"
+        config, self._pools = cache_config(plan.model.raw_config), HostPools(self.registered_pools)
+        dtypes = model_config_of(server_args).dtype, *self._pools.dtypes
         identity = identify(
-            checkpoint, config, settings.folder, dtype, *self._pools.dtypes, numerics=numerics
+            plan.model.folder, config, plan.cache.folder, *dtypes, numerics=plan.key_facts
         )
 
         layers = range(*get_pp_indices(config.num_layers, ranks.pp_rank, ranks.pp_size))
         self._part = RankPart.of(config, layers, ranks.tp_rank, ranks.tp_size)
         check_layout(identity.layout, self._part, self._pools.page(0), self._pools.slots(0))
-        ranks_here = max(args.dp_size * args.tp_size * args.pp_size // args.nnodes, 1)
-        self._store = Store(settings, identity, Metrics(logger, _export), ranks_here)
+        self._store = Store(plan.cache, identity, Metrics(logger, _export), plan.host.ranks_here)
         self._saver = Saver(self._store, self._part)
         if self._counts_requests:
             logger.info("The tiered cache is on, in %s", self._store)

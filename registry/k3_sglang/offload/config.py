@@ -6,18 +6,15 @@ from typing import Any
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 
-from k3_plugin.cache.identify import INDEX_KEYS_APART, cache_config, refuse_index_keys_apart
+from k3_plugin.cache.identify import cache_config, refuse_index_keys_apart
 from k3_plugin.cache.pieces import PAGE_TOKENS
-from k3_plugin.cache.settings import CacheSettings, refuse_flags
+from k3_plugin.cache.settings import refuse_flags
 from k3_plugin.errors import K3Error
-from k3_plugin.serving.selection import ARCHITECTURES, K31, choose_model
-from k3_plugin.serving.settings import Settings
-from k3_sglang import logger
-from k3_sglang.model_config import peek_architecture, stored_config
-from k3_sglang.server_args import device_type, names_a_model
+from k3_plugin.serving.plan import Plan
+from k3_sglang.plan import STORAGE_BACKEND
 
 _REQUIRED = {
-    "backend_name": "k3",
+    "backend_name": STORAGE_BACKEND,
     "module_path": "k3_sglang.offload.backend",
     "class_name": "K3Storage",
     "interface_v1": 1,
@@ -25,40 +22,14 @@ _REQUIRED = {
 }
 
 
-def our_options(args: Any) -> dict[str, Any] | None:
-    """The storage backend's options, if that backend is ours."""
-    try:
-        options = json.loads(args.hicache_storage_backend_extra_config or "{}")
-    except ValueError:  # SGLang also takes a file's name here
-        return None
-    ours = isinstance(options, dict) and options.get("backend_name") == _REQUIRED["backend_name"]
-    return options if ours and args.hicache_storage_backend == "dynamic" else None
-
-
-def enable_storage(server_args: Any) -> None:
-    args = resolving_view(server_args)
-    options = our_options(args)
-    if not names_a_model(server_args) or peek_architecture(args) not in ARCHITECTURES:
-        if options:
-            raise K3Error(f"The k3 storage backend knows only {', '.join(ARCHITECTURES)}.")
-        return
-    if (settings := CacheSettings.from_environment((options or {}).get("dir"))) is None:
-        if options:
-            raise K3Error(
-                'The k3 storage backend needs K3_CACHE_DIR, or "dir" in its extra config.'
-            )
-        return
-    ours = choose_model(Settings.from_environment().plugin, device_type(args)).ours
-    if not (options or ours) and peek_architecture(args) == K31:
-        logger.warning("K3_CACHE_DIR is ignored. %s", INDEX_KEYS_APART.format("SGLang"))
-        return
+def enable_storage(server_args: Any, plan: Plan) -> None:
+    args, options = resolving_view(server_args), plan.host.cache_options
     if not options and (args.hicache_storage_backend or args.hicache_storage_backend_extra_config):
         raise K3Error("K3_CACHE_DIR is set, but the flags name another storage backend. Drop one.")
-    config = cache_config(stored_config(args)[1])
-    if not ours:
+    config = cache_config(plan.model.raw_config)
+    if not plan.ours:
         refuse_index_keys_apart(config, "SGLang")
     _refuse_unsupported(args)
-    settings.check_machines(args.nnodes)
 
     options = {"prefetch_threshold": PAGE_TOKENS, **(options or {}), **_REQUIRED}
     declare_resolution(
@@ -69,7 +40,7 @@ def enable_storage(server_args: Any) -> None:
         hicache_storage_backend_extra_config=json.dumps(options),
         hicache_host_memory_mode="cache",
         page_size=PAGE_TOKENS,
-        **_defaults(args, device_type(args) == "cpu"),
+        **_defaults(args, plan.device_type == "cpu"),
     )
 
 

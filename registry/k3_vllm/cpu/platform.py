@@ -1,8 +1,11 @@
+"""The platform that lets vLLM's official wheel run on a machine with no GPU."""
+
 import os
 from typing import TYPE_CHECKING
 
 from vllm.platforms.cpu import CpuPlatform
 
+from k3_plugin.errors import K3Error
 from k3_plugin.system.fork_safety import make_fork_safe
 from k3_plugin.system.machine import CPU_STEP_SECONDS
 from k3_vllm import compat
@@ -17,7 +20,14 @@ class K3CpuPlatform(CpuPlatform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        """The wheel's compiled ops all need CUDA."""
+        """Imports nothing, as the wheel's compiled ops all need CUDA."""
+
+    def is_sleep_mode_available(self) -> bool:
+        """Refuses the flag by name. vLLM asks only when it is given, and before any hook."""
+        raise K3Error("--enable-sleep-mode frees a GPU's memory, and there is no GPU. Drop it.")
+
+    def is_cumem_allocator_available(self) -> bool:
+        raise K3Error("--enable-cumem-allocator needs a GPU. Drop it.")
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
@@ -37,7 +47,6 @@ class K3CpuPlatform(CpuPlatform):
         compilation.cudagraph_capture_sizes = []
         compilation.custom_ops = ["none"]
         vllm_config.kernel_config.enable_jit_warmup = False
-        vllm_config.scheduler_config.async_scheduling = False
         if vllm_config.model_config is not None:
             compat.fit_context_to_memory(vllm_config.model_config)
         if envs.VLLM_CPU_KVCACHE_SPACE and vllm_config.cache_config.kv_cache_memory_bytes is None:

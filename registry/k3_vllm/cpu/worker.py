@@ -1,3 +1,5 @@
+"""vLLM's CPU worker, given its share of the machine's cores and memory."""
+
 from typing import Any
 
 import torch
@@ -6,10 +8,11 @@ from vllm.config import VllmConfig
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from k3_plugin.serving.memory import cache_budget, weight_bytes
-from k3_plugin.serving.selection import ARCHITECTURES, gpu_needed
+from k3_plugin.serving.support import ARCHITECTURES, gpu_needed
 from k3_plugin.system.machine import available_bytes, thread_count
 from k3_vllm import compat, logger
 from k3_vllm.cpu.runner_ops import RUNNER_OPS
+from k3_vllm.plan import read_plan
 
 # A small model gets room for this many full-length requests, rather than all that memory allows.
 _ENOUGH_REQUESTS = 256
@@ -19,6 +22,7 @@ class K3CpuWorker(CPUWorker):
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         if (architecture := vllm_config.model_config.architecture) not in ARCHITECTURES:
             raise gpu_needed("vLLM", architecture)
+        self._ranks_here = read_plan(vllm_config).host.ranks_here
         compat.supply_runner_ops(RUNNER_OPS)
         compat.sample_without_triton()
         super().__init__(vllm_config, *args, **kwargs)
@@ -45,8 +49,3 @@ class K3CpuWorker(CPUWorker):
         budget = min(budget, _ENOUGH_REQUESTS * one_request)
         logger.info("The cache may grow to %.2f GiB (--kv-cache-memory-bytes)", budget / 2**30)
         return budget
-
-    @property
-    def _ranks_here(self) -> int:
-        parallel = self.parallel_config
-        return parallel.local_world_size * max(parallel.data_parallel_size_local, 1)

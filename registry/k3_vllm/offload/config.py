@@ -2,38 +2,22 @@
 
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.model_executor.layers.mamba.mamba_utils import MambaStateDtypeCalculator
-from vllm.platforms import current_platform
 
-from k3_plugin.cache.identify import (
-    INDEX_KEYS_APART,
-    cache_config,
-    identify,
-    refuse_index_keys_apart,
-)
+from k3_plugin.cache.identify import cache_config, identify, refuse_index_keys_apart
 from k3_plugin.cache.metrics import Metrics
 from k3_plugin.cache.pieces import PAGE_TOKENS
-from k3_plugin.cache.settings import CacheSettings, refuse_flags
+from k3_plugin.cache.settings import refuse_flags
 from k3_plugin.cache.store import Store
-from k3_plugin.checkpoint.folder import locate
 from k3_plugin.errors import K3Error
-from k3_plugin.serving.selection import K31, choose_model
-from k3_plugin.serving.settings import Settings
+from k3_plugin.serving.plan import Plan
 from k3_vllm import logger
-from k3_vllm.engine_config import expert_groups, read_numerics
-
-CONNECTOR = "K3Connector"
+from k3_vllm.plan import CONNECTOR, read_plan
 
 
-def enable_connector(vllm_config: VllmConfig) -> None:
-    """Runs before vLLM sizes its blocks, for `K3_CACHE_DIR` or for `--kv-transfer-config`."""
+def enable_connector(vllm_config: VllmConfig, plan: Plan) -> None:
+    """Adds the connector if no flag names it, and sets vLLM up for it before blocks are sized."""
     transfer = vllm_config.kv_transfer_config
-    ours = choose_model(Settings.from_environment().plugin, current_platform.device_type).ours
-    if not (transfer and transfer.has_connector(CONNECTOR)):
-        if CacheSettings.from_environment() is None:
-            return
-        if vllm_config.model_config.architecture == K31 and not ours:
-            logger.warning("K3_CACHE_DIR is ignored. %s", INDEX_KEYS_APART.format("vLLM"))
-            return
+    if plan.host.cache_options is None:
         if transfer and transfer.kv_connector:
             raise K3Error(
                 f"K3_CACHE_DIR is set, but --kv-transfer-config names {transfer.kv_connector}. "
@@ -46,12 +30,10 @@ def enable_connector(vllm_config: VllmConfig) -> None:
     cache = vllm_config.cache_config
     cache.prefix_match_unit = cache.prefix_match_unit or PAGE_TOKENS
     cache.enable_mamba_shared_prefix_checkpoint = True
-    config = cache_config(vllm_config.model_config.hf_config.to_dict())
-    if not ours:
+    config = cache_config(plan.model.raw_config)
+    if not plan.ours:
         refuse_index_keys_apart(config, "vLLM")
     _refuse_unsupported(vllm_config)
-    if transfer.kv_connector == CONNECTOR:
-        read_settings(vllm_config)
 
 
 def _refuse_unsupported(vllm_config: VllmConfig) -> None:
@@ -85,36 +67,20 @@ def _refuse_unsupported(vllm_config: VllmConfig) -> None:
     refuse_flags(asked)
 
 
-def read_settings(vllm_config: VllmConfig) -> CacheSettings:
-    settings = CacheSettings.from_environment(
-        vllm_config.kv_transfer_config.get_from_extra_config("dir", None)
-    )
-    if settings is None:
-        raise K3Error(f'{CONNECTOR} needs K3_CACHE_DIR, or "dir" in kv_connector_extra_config.')
-    settings.check_machines(vllm_config.parallel_config.nnodes_within_dp)
-    return settings
-
-
 def open_store(vllm_config: VllmConfig) -> Store:
-    model, cache = vllm_config.model_config, vllm_config.cache_config
-    settings, parallel = read_settings(vllm_config), vllm_config.parallel_config
+    plan, cache = read_plan(vllm_config), vllm_config.cache_config
+    assert plan.cache, "the connector is named, so the plan has a cache"
     history_dtype, state_dtype = MambaStateDtypeCalculator.kda_state_dtype(
-        model.dtype, cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype
+        plan.host.dtype, cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype
     )
     identity = identify(
-        locate(model.model, model.revision, vllm_config.load_config.download_dir, model.hf_token),
-        cache_config(model.hf_config.to_dict()),
-        settings.folder,
-        model.dtype,
+        plan.model.folder,
+        cache_config(plan.model.raw_config),
+        plan.cache.folder,
+        plan.host.dtype,
         None if cache.cache_dtype == "auto" else cache.cache_dtype,
         history_dtype,
         state_dtype,
-        numerics=read_numerics().key_facts(
-            current_platform.device_type,
-            parallel.tensor_parallel_size,
-            parallel.pipeline_parallel_size,
-            expert_groups(vllm_config),
-        ),
+        numerics=plan.key_facts,
     )
-    ranks_here = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
-    return Store(settings, identity, Metrics(logger), ranks_here)
+    return Store(plan.cache, identity, Metrics(logger), plan.host.ranks_here)

@@ -17,7 +17,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from k3_plugin.errors import K3Error
-from k3_plugin.serving.selection import ARCHITECTURES
+from k3_plugin.serving.support import ARCHITECTURES
 from k3_vllm import logger
 from k3_vllm.offload.blocks import Blocks
 from k3_vllm.offload.config import open_store

@@ -1,0 +1,45 @@
+"""Builds the start-up plan from vLLM's configuration."""
+
+from typing import Any
+
+from vllm import envs
+from vllm.config import ModelConfig, VllmConfig
+from vllm.platforms import current_platform
+
+from k3_plugin.serving.plan import HostFacts, Plan, StoredModel, make_plan
+
+CONNECTOR = "K3Connector"
+
+
+def read_plan(vllm_config: VllmConfig) -> Plan:
+    parallel = vllm_config.parallel_config
+    host = HostFacts(
+        name="vLLM",
+        device_type=current_platform.device_type,
+        dtype=vllm_config.model_config.dtype,
+        deterministic=envs.VLLM_BATCH_INVARIANT,
+        tensor_ranks=parallel.tensor_parallel_size,
+        stages=parallel.pipeline_parallel_size,
+        expert_groups=parallel.tensor_parallel_size if parallel.enable_expert_parallel else 1,
+        machines=parallel.nnodes_within_dp,
+        ranks_here=parallel.local_world_size * max(parallel.data_parallel_size_local, 1),
+        cache_options=_connector_options(vllm_config.kv_transfer_config),
+    )
+    model = stored_model(vllm_config.model_config, vllm_config.load_config.download_dir)
+    return make_plan(host, model)
+
+
+def stored_model(model_config: ModelConfig, download_dir: str | None = None) -> StoredModel:
+    """Takes vLLM's copy of the config, so that `--hf-overrides` applies."""
+    name, raw = model_config.model, model_config.hf_config.to_dict()
+    return StoredModel(name, raw, model_config.revision, download_dir, model_config.hf_token)
+
+
+def _connector_options(transfer: Any) -> dict[str, Any] | None:
+    """Finds our connector's extra config, at the top or inside a `MultiConnector`."""
+    if transfer is None:
+        return None
+    for entry in [vars(transfer), *transfer.get_from_extra_config("connectors", [])]:
+        if entry.get("kv_connector") == CONNECTOR:
+            return entry.get("kv_connector_extra_config") or {}
+    return None
