@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from k3_plugin import K3Error
+from k3_plugin.hosts.configs import peek_config
+from k3_plugin.hosts.versions import is_tested
 from k3_plugin.serving.choices import choose, choose_kernels
 from k3_plugin.serving.memory import cache_budget
 from k3_plugin.serving.settings import Settings
@@ -34,6 +36,23 @@ def test_a_bad_value_names_its_variable(monkeypatch, variable):
 def test_whose_model_serves(monkeypatch, mode, device, ours):
     monkeypatch.setenv("K3_PLUGIN", mode)
     assert choose(device).ours is ours
+
+
+@pytest.mark.parametrize(
+    ("version", "tested"),
+    [("0.35.2+cpu", True), ("0.35.0.post1", True), ("0.35.1rc1", False), ("0.35.1.dev7+g1", False)],
+)
+def test_only_a_release_counts_as_tested(version, tested):
+    assert is_tested(version, "~=0.35.0") is tested
+
+
+def test_another_models_files_are_left_to_the_host(tmp_path):
+    """transformers would read the whole file, and would accept this one."""
+    (gguf := tmp_path / "model.gguf").write_text('{"architectures": ["Read"]}')
+    assert peek_config(str(gguf), None) == {}
+    for content in (b"[1]", b"7", b"\xff\xfe{", b'{"configuration_files": 3}'):
+        (tmp_path / "config.json").write_bytes(content)
+        assert peek_config(str(tmp_path), None) == {}
 
 
 def test_forced_kernels_that_cannot_run_are_an_error():

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -44,7 +44,8 @@ class Process:
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", "read _; kill -KILL -$$"], stdin=subprocess.PIPE, process_group=0
         )
-        with self._log.open("w") as output:
+        with self._log.open("w") as output, ExitStack() as on_failure:
+            on_failure.callback(self._guard.communicate)
             self.process = subprocess.Popen(
                 [str(word) for word in command],
                 env=self._environment(variables),
@@ -54,6 +55,7 @@ class Process:
                 process_group=self._guard.pid,
                 **popen,
             )
+            on_failure.pop_all()
 
     def _environment(self, variables: Variables) -> dict[str, str]:
         # SGLang's ranks would otherwise meet on a port of every interface.

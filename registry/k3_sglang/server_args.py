@@ -8,6 +8,7 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.environ import envs
 
 from k3_plugin.checkpoint.folder import lacks_tokenizer
+from k3_plugin.errors import K3Error
 from k3_plugin.serving.plan import Plan, StoredModel
 from k3_plugin.serving.support import K3_ARCHITECTURES, refuse_for_our_model
 from k3_plugin.serving.vision import vision_problem
@@ -64,6 +65,8 @@ def _k3_defaults(args: Any, model: StoredModel, chats: bool) -> dict[str, Any]:
 
 
 def _cpu_defaults(args: Any) -> dict[str, Any]:
+    if args.enable_memory_saver:
+        raise K3Error("--enable-memory-saver frees a GPU's memory, and there is no GPU. Drop it.")
     defaults: dict[str, Any] = {"disable_decode_cuda_graph": True, "sleep_on_idle": True}
     # It warms nothing that lasts, and its image would read nearly every expert from disk.
     defaults["skip_server_warmup"] = True

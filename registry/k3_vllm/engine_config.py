@@ -93,7 +93,6 @@ def _refuse_unsupported(vllm_config: VllmConfig) -> None:
         "--mm-encoder-only": bool(images and images.mm_encoder_only),
         "--enable-lora": vllm_config.lora_config is not None,
         "--use-replayssm": cache.use_replayssm,
-        "--enable-sleep-mode": model.enable_sleep_mode,
         "--enable-eplb": parallel.enable_eplb,
         "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,

@@ -1,5 +1,7 @@
 """`k3 bench` reports every case through a real host. No test here depends on a speed."""
 
+import json
+
 import pytest
 
 from benchmarks.make_slice import slice_config
@@ -9,8 +11,9 @@ from k3_plugin.cli.bench.report import lines
 from k3_plugin.cli.bench.rounds import Rounds
 from k3_plugin.model.config import K3Config
 from tests import checkpoints
+from tests.cache.servers import wait_for
 from tests.checkpoints import WIDE
-from tests.hosts.process import quick_python
+from tests.hosts.process import is_alive, quick_python, run
 
 SLICE = K3Config.from_dict(slice_config(experts=32))
 
@@ -39,6 +42,7 @@ def test_a_report_from_both_hosts(k3, tmp_path):
     options = ["--hosts", *hosts, "--cases", *cases, "--modes", "int8", "--repeats", 1]
     status, report = k3("bench", WIDE, *options, "--threads", 1, "--plot", tmp_path / "speed.png")
     assert status == 0, report
+    assert "incomplete" not in report
     assert list(report["engines"]) == ["vllm int8", "sglang int8"]
     for result in report["engines"].values():
         assert list(result["tokens_per_second"]) == cases[:3]
@@ -52,6 +56,48 @@ def test_a_report_from_both_hosts(k3, tmp_path):
     assert 0 < exact < int8 < 0.01
     assert "sglang int8: up in" in "\n".join(lines(report))
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+# Sends itself SIGTERM in its second round, after it has listed the server's processes.
+STOPPED_BENCH = """
+import os, signal, sys, psutil
+from k3_plugin.cli import main
+from k3_plugin.cli.bench.engine import Engine
+
+measure, rounds = Engine.tokens_per_second, iter([True, False])
+
+def measure_then_stop(engine, case):
+    if not next(rounds):
+        group = os.getpgid(engine.server.process.pid)
+        print("SERVER", *(p for p in psutil.pids() if in_group(p, group)), flush=True)
+        os.kill(os.getpid(), signal.SIGTERM)
+    return measure(engine, case)
+
+def in_group(pid, group):
+    try:
+        return os.getpgid(pid) == group
+    except OSError:
+        return False
+
+Engine.tokens_per_second = measure_then_stop
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+@pytest.mark.vllm
+def test_sigterm_stops_the_server_and_keeps_what_was_measured():
+    options = ["--hosts", quick_python("vllm").with_name("vllm"), "--cases", "decode", "decode-8"]
+    status, log = run(
+        "vllm", "-c", STOPPED_BENCH, "bench", WIDE, *options, "--threads", 1, "--json"
+    )
+    *_, server, printed = log.splitlines()
+    report = json.loads(printed)
+    assert (status, report["incomplete"]) == (143, True)
+    assert list(report["engines"]["vllm"]["tokens_per_second"]) == ["decode"]
+    assert "ended early" in "\n".join(lines(report))
+    pids = list(map(int, server.split()[1:]))
+    assert len(pids) > 2
+    wait_for(lambda: not any(map(is_alive, pids)), "the server's end")
 
 
 @pytest.mark.parametrize(

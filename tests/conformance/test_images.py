@@ -6,12 +6,11 @@ from safetensors.torch import load_file
 from tests.cache.servers import wait_for
 from tests.checkpoints import TINY
 from tests.hosts.engine import Engine
-from tests.hosts.expected import TOLERANCE, tokens
+from tests.hosts.expected import TOLERANCE, assert_greedy, tokens
 from tests.pictures import encoded, noise
 from tests.vision.reference import Seer
 
 PAD = 505
-# With these seeds no two experts score within 1e-5, where rounding could choose either.
 SIZE = (280, 252)  # 90 tokens, so more than a chunk
 
 
@@ -30,9 +29,9 @@ def ask(engine):
     def ask(prompt, files):
         """Checks the answer, and returns the tokens that were cached."""
         answer = engine.generate_with_images(prompt, files, 4)
-        best = seer.logits(prompt, files, answer.tokens[:-1])[-4:].log_softmax(-1).max(-1)
-        assert answer.tokens == best.indices.tolist()
-        assert answer.logprobs == pytest.approx(best.values.tolist(), abs=TOLERANCE)
+        assert_greedy(
+            answer, lambda: seer.logits(prompt, files, answer.tokens[:-1]).log_softmax(-1)
+        )
         return answer.cached
 
     return ask

@@ -4,7 +4,7 @@ Each host starts twice: as a pipeline that fills a store, and at TP=2 on the oth
 """
 
 import shutil
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 
 import pytest
@@ -16,7 +16,13 @@ from tests.cache.servers import wait_for
 from tests.cache.world import Node
 from tests.checkpoints import TINY
 from tests.hosts.engine import Engine
-from tests.hosts.expected import TOLERANCE, assert_golden, assert_right, reference_logprobs, tokens
+from tests.hosts.expected import (
+    assert_golden,
+    assert_greedy,
+    assert_right,
+    reference_logprobs,
+    tokens,
+)
 from tests.k31 import TOP_K
 from tests.vision.reference import Seer
 
@@ -94,10 +100,8 @@ def test_m1_a_prefix_hit_among_poisoned_pages(host, model, first_run):
 
 
 def test_an_image_past_top_k(host, model, first_run):
-    best = Seer(model).logits(PICTURED, [TINY / "image.png"])[-1].log_softmax(-1).max(-1)
-    answer = first_run(host).pictured
-    assert answer.tokens == [best.indices.item()]
-    assert answer.logprobs == pytest.approx([best.values.item()], abs=TOLERANCE)
+    logits = partial(Seer(model).logits, PICTURED, [TINY / "image.png"])
+    assert_greedy(first_run(host).pictured, lambda: logits().log_softmax(-1))
 
 
 def test_a_restore_into_poisoned_pages(host, first_run):

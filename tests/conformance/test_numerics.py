@@ -1,13 +1,14 @@
 """The deterministic mode and int8 projections, each through a host's own server."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 import torch
 
 from k3_plugin.serving.numerics import Numerics
 from k3_plugin.serving.standalone import Caches, extend, open_model
-from tests.cache.servers import Valkey
+from tests.cache.servers import Valkey, wait_for
 from tests.checkpoints import WIDE, golden
 from tests.hosts.expected import TOLERANCE, tokens
 from tests.hosts.tiered import TieredServer
@@ -31,10 +32,17 @@ class DeterministicServer(TieredServer):
         return answer.tokens, answer.logprobs
 
     def among_others(self, ask):
-        with ThreadPoolExecutor(len(MATES)) as clients:
-            others = [clients.submit(self.api.complete, mate, 60, "mates") for mate in MATES]
+        """Asks while the host's own count shows that others are decoding, and more arrive."""
+        with ExitStack() as streams, ThreadPoolExecutor(len(MATES)) as clients:
+            for mate in MATES[:3]:
+                streams.enter_context(self.api.stream(mate, 1500))
+            wait_for(lambda: self.api.running() == 3, "three running requests")
+            others = [clients.submit(self.api.complete, mate, 4, "mates") for mate in MATES]
             answer = ask()
             assert all(other.result().tokens for other in others)
+            assert self.api.running() >= 3
+            assert self.api.preemptions() == 0
+        wait_for(lambda: not self.api.running(), "an idle server")
         return answer
 
 

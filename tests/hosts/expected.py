@@ -1,12 +1,12 @@
 """What an answer must be: the golden output, or a cold, solo, unchunked run with no host."""
 
 import random
-from functools import cache
+from functools import partial
 
 import pytest
-import torch
 
-from k3_plugin.serving.standalone import Caches, extend, open_model
+from k3_plugin.serving.standalone import Caches, extend
+from tests.hosts.ties import allowing_ties, reference_model
 
 TOLERANCE = 1e-3
 
@@ -16,22 +16,26 @@ def tokens(count, seed):
     return [seed % 290, *random.Random(seed).choices(range(290), k=count - 1)]
 
 
-@cache
-def _reference_model(folder):
-    return open_model(folder, torch.float32, "reference")
-
-
 def reference_logprobs(folder, sequence):
-    caches = Caches(_reference_model(folder), max_length=len(sequence))
+    caches = Caches(reference_model(folder), max_length=len(sequence))
     return extend(caches, {0: sequence})[0].log_softmax(-1)
 
 
 def assert_right(folder, prompts, answers):
     for prompt, answer in zip(prompts, answers, strict=True):
-        logprobs = reference_logprobs(folder, prompt + answer.tokens[:-1])[len(prompt) - 1 :]
+        assert_greedy(answer, partial(reference_logprobs, folder, prompt + answer.tokens[:-1]))
+
+
+def assert_greedy(answer, reference):
+    """`reference()` gives log-probabilities whose last rows are those of the answer's tokens."""
+
+    def check():
+        logprobs = reference()[-len(answer.tokens) :]
         chosen = logprobs[range(len(logprobs)), answer.tokens].tolist()
         assert answer.logprobs == pytest.approx(chosen, abs=TOLERANCE)
         assert chosen == pytest.approx(logprobs.amax(-1).tolist(), abs=TOLERANCE)
+
+    allowing_ties(check)
 
 
 def assert_golden(cases, answers):

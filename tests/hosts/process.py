@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import ClassVar
 
+import psutil
 import pytest
 
 from k3_plugin.hosts.launch import Process
@@ -85,6 +86,13 @@ def run(host, *arguments, env=None, timeout=600, imported=False):
     """Runs the host's Python to its end. Returns the exit status and all output."""
     with Child([quick_python(host, env, imported), *arguments], env) as child:
         return child.wait(timeout), child.log
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 class Watched(Process):

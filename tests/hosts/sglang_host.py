@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from tests.hosts import sglang_probe
 from tests.hosts.options import Answer
+from tests.hosts.streams import open_stream
 
 # What a start imports, and so what the fork server imports once.
 MODULES = (
@@ -156,10 +157,16 @@ class Api:
         self.http.post("/flush_cache", params={"timeout": 60}).raise_for_status()
 
     def abandon(self, prompt, max_tokens):
-        """Hang up on a stream after its first event."""
-        body = self._body(prompt, max_tokens) | {"stream": True}
-        with self.http.stream("POST", "/generate", json=body) as response:
-            assert next(response.iter_lines()).startswith("data: ")
+        with open_stream(self.http, "/generate", self._body(prompt, max_tokens)):
+            pass
+
+    def stream(self, prompt, max_tokens):
+        body = self._body(prompt, max_tokens)
+        body["sampling_params"]["ignore_eos"] = True
+        return open_stream(self.http, "/generate", body)
+
+    def running(self):
+        return self.http.get("/v1/loads").json()["loads"][0]["num_running_reqs"]
 
     def preemptions(self):
         return sum(self.retractions)

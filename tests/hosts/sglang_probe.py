@@ -70,6 +70,9 @@ def describe(scheduler):
     (loop,) = [f.name for f in traceback.extract_stack() if f.name.startswith("event_loop_")]
     return {
         "loop": loop,
+        "overlap": None
+        if loop == "event_loop_pp"
+        else "overlap" in loop,  # a pipeline has no choice
         "threads": torch.get_num_threads(),
         "layers": list(placement.layers),
         "expert_groups": placement.expert_groups,

@@ -4,6 +4,7 @@ import re
 from typing import ClassVar
 
 from tests.hosts.options import Answer
+from tests.hosts.streams import open_stream
 
 # What a start imports, and so what the fork server imports once.
 MODULES = (
@@ -52,6 +53,7 @@ class Probe:
 
         model = self.model_runner.get_model()
         return {
+            "overlap": self.vllm_config.scheduler_config.async_scheduling,
             "threads": torch.get_num_threads(),
             "layers": list(model.placement.layers),
             "expert_groups": model.placement.expert_groups,
@@ -188,10 +190,14 @@ class Api:
         self.http.post("/reset_prefix_cache").raise_for_status()
 
     def abandon(self, prompt, max_tokens):
-        """Hang up on a stream after its first event."""
-        body = self._body(prompt, max_tokens) | {"stream": True}
-        with self.http.stream("POST", "/v1/completions", json=body) as response:
-            assert next(response.iter_lines()).startswith("data: ")
+        with self.stream(prompt, max_tokens):
+            pass
+
+    def stream(self, prompt, max_tokens):
+        return open_stream(self.http, "/v1/completions", self._body(prompt, max_tokens))
+
+    def running(self):
+        return self._metric("num_requests_running")
 
     def preemptions(self):
         return self._metric("num_preemptions_total")

@@ -89,16 +89,19 @@ def loaded_late(model):
 
 def renamed_internal():
     from sglang.srt import runtime_context
-    from sglang.srt.plugins import load_plugins
+
+    import k3_sglang
 
     del runtime_context.publish
-    load_plugins()
+    found = registrations()
+    with patch.dict(os.environ, K3_PLUGIN="on"):
+        return found | {"forced": _outcome(k3_sglang.register)}
 
 
 def _outcome(function, *args, **kwargs):
     try:
         function(*args, **kwargs)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         return f"{type(error).__name__}: {error}"
     return "started"
 

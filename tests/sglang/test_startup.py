@@ -15,7 +15,8 @@ PROBE = ("sglang", "-m", "tests.sglang.startup_probe")
 
 
 def probe(*arguments, **env):
-    status, log = run(*PROBE, *arguments, env=env)
+    imported = arguments[0] in ("refusals", "last_page_hashes")
+    status, log = run(*PROBE, *arguments, env=env, imported=imported)
     assert status == 0, log
     (line,) = (line for line in log.splitlines() if line.startswith("RESULT "))
     return json.loads(line.removeprefix("RESULT ")), log
@@ -48,10 +49,13 @@ def test_an_untested_version_gets_one_message_and_no_change(tmp_path):
     assert log.count("k3-plugin is not tested with sglang 1.1.0") == 1
 
 
-def test_a_failure_of_the_plugin_stops_start_up():
+def test_a_moved_internal_stops_start_up_only_if_the_plugin_was_demanded():
     status, log = run(*PROBE, "renamed_internal")
-    assert status != 0
-    assert "k3-plugin could not extend SGLang: AttributeError" in log
+    assert status == 0
+    assert "k3-plugin could not extend SGLang: MovedError" in log
+    assert "runtime_context:publish has moved" in log
+    assert '"hooks": []' in log
+    assert '"forced": "SystemExit: k3-plugin could not extend SGLang' in log
 
 
 def test_pages_with_images_hash_as_in_sglangs_compiled_extension():
@@ -140,6 +144,7 @@ def test_the_caller_of_engine_gets_the_cause(tmp_path):
         "--kv-cache-dtype fp8_e4m3": flags(kv_cache_dtype="fp8_e4m3"),
         "--mamba-ssm-dtype bfloat16": flags(mamba_ssm_dtype="bfloat16"),
         "SGLANG_MAMBA_CONV_DTYPE=float16": flags(SGLANG_MAMBA_CONV_DTYPE="float16"),
+        "--enable-memory-saver": flags(enable_memory_saver=True),
         "--attn-dp-size 2": flags(tp_size=2, attn_dp_size=2),
         "--speculative-algorithm, --enable-lora": flags(
             speculative_algorithm="NGRAM", enable_lora=True

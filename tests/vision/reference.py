@@ -7,11 +7,14 @@ import torch
 from k3_plugin.chat.pictures import prepare_pictures
 from k3_plugin.serving.standalone import Caches, open_model
 from k3_plugin.serving.vision import Vision, load_image_encoder
+from tests.hosts.ties import reference_model
 
 
 class Seer:
-    def __init__(self, folder, kernels="reference", dtype=torch.float32, device="cpu"):
-        self.model = open_model(folder, dtype, kernels, device)
+    def __init__(self, folder, kernels=None, dtype=torch.float32, device="cpu"):
+        self.model = (
+            open_model(folder, dtype, kernels, device) if kernels else reference_model(folder)
+        )
         self.vision = Vision.read(folder, json.loads((folder / "config.json").read_text()))
         self.encode = load_image_encoder(folder, self.vision.config, self.model)
 

@@ -20,6 +20,14 @@ def registrations():
     }
 
 
+def moved_import():
+    import vllm.model_executor.models.config
+    import vllm.tool_parsers
+
+    del vllm.tool_parsers.ToolParserManager
+    return registrations()
+
+
 def refusals(cases):
     from vllm import LLM
 

@@ -16,7 +16,8 @@ pytestmark = pytest.mark.vllm
 
 
 def probe(*arguments, **env):
-    status, log = run("vllm", "-m", "tests.vllm.startup_probe", *arguments, env=env)
+    command = ["-m", "tests.vllm.startup_probe", *arguments]
+    status, log = run("vllm", *command, env=env, imported=arguments[0] == "refusals")
     assert status == 0, log
     (line,) = (line for line in log.splitlines() if "RESULT " in line)
     return json.loads(line.split("RESULT ", 1)[1]), log
@@ -45,10 +46,19 @@ def test_on_replaces_only_our_architectures(tmp_path):
     )
 
 
-def test_an_untested_version_gets_one_message_and_no_change(tmp_path):
-    found, log = probe("registrations", **plugins.install(tmp_path, "vllm", "0.36.0"))
+@pytest.mark.parametrize(
+    "version", ["0.35.1.dev7+gabc", pytest.param("0.36.0", marks=pytest.mark.exhaustive)]
+)
+def test_an_untested_version_gets_one_message_and_no_change(tmp_path, version):
+    found, log = probe("registrations", **plugins.install(tmp_path, "vllm", version))
     assert found == without_plugin()
-    assert log.count("k3-plugin is not tested with vllm 0.36.0") == 1
+    assert log.count(f"k3-plugin is not tested with vllm {version}") == 1
+
+
+def test_a_moved_import_leaves_every_model_as_it_was():
+    found, log = probe("moved_import")
+    assert found == without_plugin() | {"platform": "K3CpuPlatform"}
+    assert "k3-plugin could not extend vLLM: ImportError" in log
 
 
 def test_a_bad_setting_stops_the_server():
@@ -98,6 +108,11 @@ def test_the_caller_of_llm_gets_the_cause(tmp_path):
         ),
         "kv_role kv_consumer": flags(
             kv_transfer_config={"kv_connector": "K3Connector", "kv_role": "kv_consumer"}
+        ),
+        "--enable-sleep-mode": flags(enable_sleep_mode=True),
+        "--enable-cumem-allocator": flags(enable_cumem_allocator=True),
+        "--scheduler-cls must extend": flags(
+            pipeline_parallel_size=3, scheduler_cls="vllm.v1.core.sched.scheduler.Scheduler"
         ),
         "Use one of [1, 2, 4]": flags(tensor_parallel_size=3),
     }

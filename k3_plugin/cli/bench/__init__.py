@@ -69,8 +69,12 @@ def run(args: argparse.Namespace) -> int:
     hosts = list(map(find_host, args.hosts or [next(filter(find_spec, HOSTS), HOSTS[0])]))
     threads, model = args.threads or thread_count(), locate(args.model).absolute()
     peers = {name: Llama(args.llama_cpp, path, threads) for name, path in files.items()}
-    report = Suite(model, hosts, args.modes, args.cases, peers, threads, args.repeats, memory).run()
-    print(json.dumps(report) if args.json else "\n".join(lines(report)))
+    suite = Suite(model, hosts, args.modes, args.cases, peers, threads, args.repeats, memory)
+    try:
+        suite.run()
+    finally:  # a run that is stopped, or fails, still shows what it has measured
+        if report := suite.report:
+            print(json.dumps(report) if args.json else "\n".join(lines(report)))
     if args.plot:
         plot(report, args.plot)
     return 0

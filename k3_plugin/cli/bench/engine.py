@@ -34,7 +34,7 @@ class Engine:
         self.server, self._vocab_size, self._rng = server, vocab_size, random.Random(0)
 
     def kernels(self) -> str:
-        """As the server reports them, so that a fallback shows in the results."""
+        """Returns the kernels that the server names, so that a fallback shows in the results."""
         found = re.search(r"with kernels: (.*)", self.server.log)
         if not found:
             raise K3Error(f"{self.server.name} serves its own model. k3 bench is for CPUs.")
@@ -69,7 +69,7 @@ class Engine:
         return timeline._replace(cached_tokens=cached)
 
     def private_bytes(self) -> int:
-        """What all of its processes hold, less mapped files."""
+        """Adds up the memory of the server's processes, less mapped files."""
         parent, total = psutil.Process(self.server.process.pid), 0
         for process in (parent, *parent.children(recursive=True)):
             with suppress(OSError):
@@ -79,7 +79,7 @@ class Engine:
 
     @contextmanager
     def sampling_memory(self) -> Iterator[list[int]]:
-        """Linux keeps no such peak. A sample stalls the server, so time nothing meanwhile."""
+        """Samples `private_bytes` for its peak. Sampling stalls the server, so time nothing."""
         samples, done = [self.private_bytes()], threading.Event()
 
         def sample() -> None:

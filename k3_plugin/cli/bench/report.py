@@ -15,12 +15,17 @@ def lines(report: Mapping[str, Any]) -> Iterator[str]:
     machine, engines = report["machine"], report["engines"]
     limits = Limits(*(machine[field] for field in Limits._fields))
     yield f"{machine['cpu']}, {machine['kernels']}: {limits}"
+    if report.get("incomplete"):
+        yield "This run ended early. A dash marks what was not measured."
     if "memory_bytes" in machine:
         disk = machine["disk_bytes_per_second"] / 1e9
         yield f"{readable_size(machine['memory_bytes'])} of memory, and a disk of {disk:.2f} GB/s"
 
     if cases := list(report["limit"]):
-        rows = [[name, *(f"{row[c]:.2f}" for c in cases)] for name, row in _speeds(report).items()]
+        rows = [
+            [name, *(f"{row[case]:.2f}" if case in row else "-" for case in cases)]
+            for name, row in _speeds(report).items()
+        ]
         yield "\n" + table([["tokens/s", *cases], *rows]) + "\n"
         if rows := list(_ratio_rows(engines, cases)):
             yield table([["ratio in a round: median (range)", *cases], *rows]) + "\n"
@@ -75,7 +80,8 @@ def _ratio_rows(engines: Mapping[str, Any], cases: list[str]) -> Iterator[list[s
     for name, result in engines.items():
         ratios = result.get("ratios", {})
         for rival in ratios.get(cases[0], ()):
-            yield [f"{name} / {rival}", *(cell(ratios[case][rival]) for case in cases)]
+            cells = (cell(ratios[case][rival]) if case in ratios else "-" for case in cases)
+            yield [f"{name} / {rival}", *cells]
 
 
 def _speeds(report: Mapping[str, Any]) -> dict[str, Mapping[str, float]]:

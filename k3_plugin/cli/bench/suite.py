@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -46,8 +46,10 @@ class Suite:
     threads: int
     repeats: int
     memory: int | None  # to leave available, so that a model need not fit
+    report: Report = field(default_factory=dict)
 
-    def run(self) -> Report:
+    def run(self) -> None:
+        """Fills `report`. It is marked as incomplete if the run ends early."""
         torch.set_num_threads(self.threads)
         kernels = choose_kernels("cpu", torch.device("cpu")).kernels
         raw = read_json(self.model / "config.json")
@@ -65,7 +67,8 @@ class Suite:
 
         rivals = {name: peer.tokens_per_second for name, peer in self.peers.items()}
         samples: Samples = defaultdict(list)
-        jobs: dict[str, Callable[[], Report]] = {}
+        engines: Report = {name: {} for name in self.peers}
+        jobs: dict[str, Callable[[Report], None]] = {}
         if self.memory:  # engines would evict each other's weights, so each runs alone
             jobs = {name: partial(self._time_alone, name, rivals[name], samples) for name in rivals}
         for host, mode in product(self.hosts, self.modes):
@@ -73,25 +76,24 @@ class Suite:
             beside = {} if self.memory else {**rivals, LIMIT: limit}
             jobs[name] = partial(self._time_host, name, host, mode, config, beside, samples)
 
-        engines: Report = {name: {} for name in self.peers}
-        with _holding_all_but(self.memory):
-            for name, job in progress(jobs.items(), "engines", len(jobs)):
-                # How a file first comes into memory decides the size of its pages.
-                for path in self._weight_files():
-                    drop_from_memory(path)
-                engines[name] = job()
-        for name, result in engines.items():
-            result["tokens_per_second"] = {n: median(samples[name, n]) for n in self._speed_cases}
-
-        limits = Limits.typical(readings)
-        report: Report = {
-            "machine": machine | limits._asdict(),
-            "limit": {n: limits.tokens_per_second(config, c) for n, c in self._speed_cases.items()},
-            "engines": engines,
-        }
+        self.report.update(engines=engines, incomplete=True)
+        try:
+            with _holding_all_but(self.memory):
+                for name, job in progress(jobs.items(), "engines", len(jobs)):
+                    # How a file first comes into memory decides the size of its pages.
+                    for path in self._weight_files():
+                        drop_from_memory(path)
+                    job(engines.setdefault(name, {}))
+        finally:
+            limits, cases = Limits.typical(readings), self._speed_cases
+            self.report["machine"] = machine | limits._asdict()
+            self.report["limit"] = {n: limits.tokens_per_second(config, cases[n]) for n in cases}
+            for name, result in engines.items():
+                timed = [case for case in cases if samples[name, case]]
+                result["tokens_per_second"] = {case: median(samples[name, case]) for case in timed}
         if "divergence" in self.cases:
-            report["divergence"] = self._divergences(config)
-        return report
+            self.report["divergence"] = self._divergences(config)
+        del self.report["incomplete"]
 
     @property
     def _speed_cases(self) -> dict[str, Case]:
@@ -113,16 +115,17 @@ class Suite:
 
     def _race(self, timers: Mapping[str, Timer], case_name: str, samples: Samples) -> Rounds:
         case = SPEED_CASES[case_name]
-        contenders = {name: partial(timer, case) for name, timer in timers.items()}
-        rounds = Rounds(contenders, 1 if case.is_long else self.repeats)
-        for name, speeds in rounds.samples.items():
-            samples[name, case_name] += speeds
-        return rounds
 
-    def _time_alone(self, name: str, timer: Timer, samples: Samples) -> Report:
+        def record(name: str) -> float:
+            samples[name, case_name].append(speed := timers[name](case))
+            return speed
+
+        contenders = {name: partial(record, name) for name in timers}
+        return Rounds(contenders, 1 if case.is_long else self.repeats)
+
+    def _time_alone(self, name: str, timer: Timer, samples: Samples, _result: Report) -> None:
         for case in self._speed_cases:
             self._race({name: timer}, case, samples)
-        return {}
 
     def _time_host(
         self,
@@ -132,19 +135,21 @@ class Suite:
         config: K3Config,
         rivals: Mapping[str, Timer],
         samples: Samples,
-    ) -> Report:
-        result: Report = {}
+        result: Report,
+    ) -> None:
         if self._speed_cases or "start" in self.cases:
             started = time.perf_counter()
             with self._serving(host, mode, config) as engine:
-                result |= {
-                    "kernels": engine.kernels(),
-                    "start_seconds": time.perf_counter() - started,
-                }
+                start_seconds = time.perf_counter() - started
                 with engine.sampling_memory() as memory:
                     # This brings the weights into memory.
                     first = engine.generate(engine.prompt(32 if self._speed_cases else 1), 1)
-                result["first_token_seconds"] = first.arrivals[0] - first.sent
+                result.update(
+                    kernels=engine.kernels(),
+                    start_seconds=start_seconds,
+                    first_token_seconds=first.arrivals[0] - first.sent,
+                    private_bytes=max(memory),
+                )
 
                 def timer(case: Case) -> float:
                     if self.peers and not self.memory:  # a peer's turn may have evicted weights
@@ -166,7 +171,6 @@ class Suite:
                 self._serving(host, mode, config, cache) as engine,
             ):
                 result["long_context"] = long_context.measure(engine, self.model, Path(cache))
-        return result
 
     @contextmanager
     def _serving(
@@ -186,7 +190,7 @@ class Suite:
             yield Engine(server.wait_until_ready(), config.vocab_size)
 
     def _divergences(self, config: K3Config) -> Report:
-        """From the weights as released with fp32 activations."""
+        """Measures how far each engine is from the released weights run in fp32."""
         prompt = divergence.draw_prompt(config.vocab_size)
         run = partial(divergence.log_probabilities, self.model, prompt)
         exact = run(torch.float32, int8=False)

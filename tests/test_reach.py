@@ -1,0 +1,70 @@
+"""Every reach into a host is declared, and a reach that has moved is an error."""
+
+import ast
+import json
+import sys
+import textwrap
+
+import pytest
+
+from k3_plugin.hosts import reach
+from tests.reference_data import ROOT
+
+ADAPTERS = sorted((ROOT / "registry").rglob("*.py"))
+
+
+@pytest.fixture(autouse=True)
+def _own_declarations(monkeypatch):
+    monkeypatch.setattr(reach, "DECLARED", set())
+
+
+def test_a_patch_is_given_the_original_and_replaces_it(monkeypatch):
+    monkeypatch.setattr(textwrap, "dedent", original := textwrap.dedent)
+
+    @reach.patches("textwrap:dedent")
+    def wrap(found, label):
+        return found, label
+
+    assert (textwrap.dedent, reach.DECLARED) == (original, {"textwrap:dedent"})
+    wrap("ours")
+    assert textwrap.dedent == (original, "ours")
+
+
+@pytest.mark.parametrize("moved", ["textwrap:gone", "textwrap:Gone.fill", "textwrap.gone:fill"])
+def test_a_move_is_named_and_nothing_is_patched(moved):
+    original = textwrap.dedent
+    with pytest.raises(reach.MovedError, match=f"{moved} has moved"):
+        reach.patches("textwrap:dedent", moved)(lambda _: None)()
+    with pytest.raises(reach.MovedError, match=f"{moved} has moved"):
+        reach.uses(moved)(sys.exit)()
+    assert textwrap.dedent is original
+
+
+def test_a_subclass_checks_methods_and_instance_attributes():
+    class Decoder(json.JSONDecoder): ...
+
+    assert reach.inherits("raw_decode", "scan_once")(Decoder) is Decoder
+    with pytest.raises(reach.MovedError, match=r"json.decoder:JSONDecoder._scan has moved"):
+        reach.inherits("_scan")(Decoder)
+
+
+def undeclared(source):
+    """Finds private members that a file reads or overrides, and neither owns nor declares."""
+    nodes = list(ast.walk(ast.parse(source)))
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    on_self = [node for node in attributes if ast.unparse(node.value) in ("self", "cls")]
+    classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
+    members = [member for node in classes for member in node.body]
+    methods = {member.name for member in members if isinstance(member, ast.FunctionDef)}
+    read = {node.attr for node in attributes}
+    owned = {node.attr for node in on_self if isinstance(node.ctx, ast.Store)} | methods & read
+    strings = [n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)]
+    declared = {text.replace(":", ".").rpartition(".")[2] for text in strings}
+    private = {name for name in read | methods if name[0] == "_" and name[1:2] != "_"}
+    return private - owned - declared - {"_asdict", "_replace", "_C"}  # Python's and torch's
+
+
+def test_the_adapters_declare_every_private_member_that_they_use():
+    assert undeclared("class A(B):\n def _hook(self): return self._state") == {"_hook", "_state"}
+    found = {str(path): undeclared(path.read_text()) for path in ADAPTERS}
+    assert {name: members for name, members in found.items() if members} == {}
