@@ -15,7 +15,7 @@ def peek_config(model: str, revision: str | None) -> dict[str, Any]:
     try:
         # transformers would read a file, such as a GGUF, whole, as JSON.
         if not Path(model).is_file():
-            return PreTrainedConfig.get_config_dict(model, revision=revision)[0]
+            return dict(PreTrainedConfig.get_config_dict(model, revision=revision)[0])
     except Exception:  # someone else's model must reach the host, whatever it holds
         pass
     return {}

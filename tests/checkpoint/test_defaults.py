@@ -14,7 +14,8 @@ TEXT = checkpoints.read_config()["text_config"]
 def test_an_absent_field_takes_moonshots_default():
     moonshots_config = moonshot.module("configuration_kimi_k3").KimiLinearConfig
     defaulted = set()
-    for name in TEXT:
+    # Moonshot's model asserts that `mla_use_nope` is true, so their default of false never runs.
+    for name in TEXT.keys() - {"mla_use_nope"}:
         text = {other: value for other, value in TEXT.items() if other != name}
         try:
             ours = K3Config.from_dict(text)

@@ -53,7 +53,7 @@ def reference_model(folder, numerics=None):
 
 
 def allowing_ties(check):
-    """Calls `check`, which runs a `reference_model` and asserts, until one choice of ties passes."""
+    """Calls `check`, which runs a `reference_model` and asserts, until a choice of ties passes."""
     attempts, failures = [frozenset()], []
     for flipped in attempts:
         ROUTER.start(flipped)
