@@ -107,6 +107,12 @@ def fit_context_to_memory(model_config: Any) -> None:
         model_config.original_max_model_len = -1
 
 
+@uses("vllm.config.parallel:ParallelConfig.assigned_physical_gpu_ids")
+def share_numa_nodes(parallel_config: Any) -> None:
+    """Lets data-parallel replicas share a NUMA node. vLLM refuses any that has none of its own."""
+    parallel_config.assigned_physical_gpu_ids = None
+
+
 def supply_runner_ops(ops: Mapping[str, Callable[..., Any]]) -> None:
     """Stands in for `vllm._C`, which vLLM's CPU runner calls and the official wheel lacks."""
     import torch

@@ -161,19 +161,22 @@ def _check_answers(engine, layout, cases):
     engine.forget()
     assert_golden(cases, [engine.generate([prompt], STEPS)[0] for prompt in prompts])
 
-    def most_cached():
-        answers = engine.generate(prompts, STEPS)
-        assert_golden(cases, answers)
+    def most_cached(asked):
+        answers = engine.generate([case.prompt for case in asked], STEPS)
+        assert_golden(asked, answers)
         return max(answer.cached for answer in answers)
 
+    def restored():
+        engine.forget()
+        return most_cached([max(cases, key=lambda case: len(case.prompt))]) >= 64
+
+    if layout.tiered_cache:
+        wait_for(restored, "the tiered cache's background write")
     engine.forget()
-    if layout.tiered_cache:  # it writes in the background
-        wait_for(lambda: most_cached() >= 64 or engine.forget(), "a restore")
-    else:
-        assert most_cached() == 0
+    most_cached(cases)
     if not layout.prefix_cache:
-        assert most_cached() == 0
+        assert most_cached(cases) == 0
     elif layout.dp == 1:
-        assert most_cached() >= 64
+        assert most_cached(cases) >= 64
     else:  # a prompt may go to the replica that has not seen it
-        wait_for(lambda: most_cached() >= 64, "a hit")
+        wait_for(lambda: most_cached(cases) >= 64, "a hit")

@@ -12,7 +12,9 @@ UPDATES = {
 
 def test_nothing_is_restored_or_saved_after_an_update(host, tmp_path):
     stored, fresh = tokens(200, 1), tokens(200, 2)
-    with TieredServer(host, TINY, tmp_path) as server:
+    flags = ["--admin-api-key", "key"] if host == "sglang" else []
+    with TieredServer(host, TINY, tmp_path, flags=flags) as server:
+        server.http.headers.update({"Authorization": "Bearer key", "Connection": "close"})
         server.store(stored)
         assert server.ask(stored) == 192
 

@@ -21,7 +21,11 @@ class Server(Watched, launch.Server):
         self.api = api(self.http)
 
     def wait_until_ready(self, seconds=600):
-        return super().wait_until_ready(seconds)
+        try:
+            return super().wait_until_ready(seconds)
+        except Exception:
+            print(self.excerpt)  # the error holds only the log's end
+            raise
 
     def stop(self):
         self.http.close()

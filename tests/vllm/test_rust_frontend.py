@@ -2,6 +2,7 @@
 
 import pytest
 
+from demo import quiz
 from tests.hosts.server import Server
 from tests.reference_data import ROOT
 
@@ -10,11 +11,12 @@ pytestmark = pytest.mark.vllm
 
 def test_it_serves_a_model_that_takes_images():
     with Server("vllm", ROOT / "demo/model", {"VLLM_USE_RUST_FRONTEND": "1"}) as server:
-        body = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
+        messages, question = quiz.conversation(0, turns=2)
+        body = {"messages": messages}
         reply = server.wait_until_ready().http.post(
             "/v1/chat/completions", json=body | {"temperature": 0}
         )
         assert reply.is_success, reply.text
-        assert "Paris" in reply.json()["choices"][0]["message"]["content"]
+        assert question.is_answered_by(reply.json()["choices"][0]["message"]["content"])
         assert "Rust frontend" in server.log
         assert "Images are not served" not in server.log

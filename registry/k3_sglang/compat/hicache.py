@@ -36,6 +36,12 @@ def watch_weight_updates(update: Callable[..., Any]) -> Any:
     return stop_caching_and_update
 
 
+@patches(f"{_POOLS}.mamba:MambaPoolHost.backup_from_device_all_layer")
+def allow_stages_without_kda(back_up: Any) -> Any:
+    """Skips the copy of a pipeline stage's states if it has none, where SGLang would crash."""
+    return lambda pool, *args, **kwargs: pool.num_mamba_layers and back_up(pool, *args, **kwargs)
+
+
 @uses(
     f"{_POOLS}.base:HICACHE_HOST_MEMORY_RESERVE_BYTES",
     f"{_POOLS}.common:ALLOC_MEMORY_FUNCS",

@@ -13,5 +13,6 @@ def prepare_for_storage(server_args: Any) -> None:
     snapshots.keep_on_page_boundaries(PAGE_TOKENS)
     page_hashes.hash_in_python()
     hicache.watch_weight_updates()
+    hicache.allow_stages_without_kda()
     if resolving_view(server_args).device == "cpu":
         hicache.copy_without_native_kernels()

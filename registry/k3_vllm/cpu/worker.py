@@ -25,6 +25,7 @@ class K3CpuWorker(CPUWorker):
         self._ranks_here = read_plan(vllm_config).host.ranks_here
         compat.supply_runner_ops(RUNNER_OPS)
         compat.sample_without_triton()
+        compat.share_numa_nodes(vllm_config.parallel_config)
         super().__init__(vllm_config, *args, **kwargs)
 
     def init_device(self) -> None:
