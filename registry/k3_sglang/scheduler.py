@@ -6,6 +6,7 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.environ import envs
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
+from k3_plugin.serving.loading import reload_refused
 from k3_sglang.backends import KdaBackend, MlaBackend
 from k3_sglang.compat import determinism, hooks, snapshots
 from k3_sglang.cpu.scheduler import fit_to_cpu
@@ -16,6 +17,7 @@ def prepare_scheduler(server_args: Any) -> None:
     args = resolving_view(server_args)
     register_attention_backend(BACKEND)(MlaBackend)
     hooks.replace_linear_backend(KdaBackend)
+    hooks.reject_weight_updates(str(reload_refused()))
     snapshots.keep_on_page_boundaries(args.page_size)
     # No flag sets the convolution history's dtype, and it does not follow the model's.
     envs.SGLANG_MAMBA_CONV_DTYPE.set(args.dtype)

@@ -33,7 +33,7 @@ sys.exit(status)
 )
 def test_each_hosts_environment_is_healthy(host):
     status, log = run(host, "-c", DOCTOR)
-    report = json.loads(log.splitlines()[-1])
+    report = json.loads(next(line for line in log.splitlines() if line.startswith("{")))
     assert (status, not_ok(report)) == (0, {})
     assert "k3-plugin's model class would serve" in check(report, f"{host} model")["detail"]
     assert check(report, "kernels")["detail"].startswith("cpu (")

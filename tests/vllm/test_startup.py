@@ -86,6 +86,7 @@ def test_the_caller_of_llm_gets_the_cause(tmp_path):
     gap["text_config"]["linear_attn_config"]["kda_layers"].remove(2)
     awq["text_config"]["quantization_config"] = {"quant_method": "awq"}
     norm, tensors = f"{PREFIX}norm.weight", checkpoints.read_tensors()
+    connector = {"kv_connector": "K3Connector", "kv_role": "kv_both"}
     cases = {
         "of-000002.safetensors is missing": damaged("missing", None),
         "of-000002.safetensors is cut off": damaged("cut", lambda data: data[:-9]),
@@ -107,8 +108,10 @@ def test_the_caller_of_llm_gets_the_cause(tmp_path):
             speculative_config={"method": "ngram", "num_speculative_tokens": 2}
         ),
         "kv_role kv_consumer": flags(
-            kv_transfer_config={"kv_connector": "K3Connector", "kv_role": "kv_consumer"}
+            kv_transfer_config=connector
+            | {"kv_role": "kv_consumer", "kv_connector_extra_config": {"dir": str(tmp_path)}}
         ),
+        "needs K3_CACHE_DIR": flags(kv_transfer_config=connector),
         "--enable-sleep-mode": flags(enable_sleep_mode=True),
         "--enable-cumem-allocator": flags(enable_cumem_allocator=True),
         "--scheduler-cls must extend": flags(

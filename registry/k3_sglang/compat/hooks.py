@@ -10,6 +10,7 @@ from typing import Any
 
 from k3_plugin.hosts.reach import MovedError, patches, uses
 
+_RUNNER_PARTS = "sglang.srt.model_executor.model_runner_components"
 _BUILT_IN_PLATFORMS = ("cpu", "cuda", "rocm", "npu", "xpu", "musa", "mps", "mlu")
 
 
@@ -70,3 +71,9 @@ def register_models(package: str) -> None:
 def replace_linear_backend(_: Any, backend: Callable[[Any], Any]) -> Any:
     """Installs our KDA backend. For a Kimi config, SGLang would build its own."""
     return lambda runner, _: backend(runner)
+
+
+@patches(f"{_RUNNER_PARTS}.weight_updater:WeightUpdater.load_rejection")
+def reject_weight_updates(_: Any, message: str) -> Any:
+    """Refuses an update before it starts. After one that fails, SGLang stops at its next step."""
+    return lambda *_: message
