@@ -14,7 +14,6 @@ from tests.checkpoints import FIXTURES
 from tests.cli.reports import check, not_ok
 from tests.conftest import GPU
 from tests.hosts.process import quick_python, run
-from tests.reference_data import ROOT
 from tests.vllm import plugins
 
 pytestmark = pytest.mark.skipif(GPU, reason="the verdicts are those for a machine with no GPU")
@@ -130,7 +129,6 @@ def test_a_trial_notices_wrong_numbers_in_every_way_of_asking(monkeypatch):
     """The server computes with int8 weights, and the reference does not."""
     monkeypatch.setattr(sys, "executable", str(quick_python("sglang")))
     monkeypatch.setitem(trial._VARIABLES, "K3_PROJECTIONS", "int8")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     ways = {problem.split()[1] for problem in trial.try_host("sglang")}
     assert ways == {"solo", "chunked", "batched", "restored"}
 

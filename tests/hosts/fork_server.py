@@ -69,7 +69,7 @@ def renumber(received, wanted):
 def run(arguments, environment):
     os.environ.clear()
     os.environ.update(environment)
-    sys.path[:0] = environment["PYTHONPATH"].split(os.pathsep)
+    sys.path[:0] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
     first, *rest = arguments
     if first == "-c":
         sys.argv = [first, *rest[1:]]

@@ -24,7 +24,6 @@ _COPIES = ("transfer_kv_all_layer_direct_lf_pf", "transfer_kv_per_layer_direct_p
     f"{_UPDATER}.update_weights_from_tensor",
     f"{_UPDATER}.update_weights_from_ipc",
     f"{_UPDATER}.begin_weight_update",
-    f"{_UPDATER}.plugin_weight_update",
 )
 def watch_weight_updates(update: Callable[..., Any]) -> Any:
     """Turns the cache off before the weights change. SGLang does not tell a backend of that."""
