@@ -4,6 +4,7 @@ To add an option, add a field to `Layout` and its values to `VALUES`. The first 
 pairs that `TABLE` lacks. Each layout is asked for one prompt at a time, and then for all at once.
 """
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations, product
 from typing import NamedTuple
@@ -14,8 +15,9 @@ import torch
 from tests import checkpoints
 from tests.cache.servers import wait_for
 from tests.checkpoints import TINY, WIDE, golden
-from tests.hosts.engine import Engine, EngineDiedError
+from tests.hosts.engine import Engine
 from tests.hosts.expected import assert_golden
+from tests.hosts.server import Server
 from tests.hosts.tiered import TieredServer
 
 STEPS = 16
@@ -98,8 +100,9 @@ def test_golden_or_refused(host, tmp_path, layout):
     folder = _with_nan_padding(fixture, tmp_path / "model")
     env, options = _settings(host, layout, tmp_path / "cache")
     if refused := pairs(layout) & REFUSED[host].keys():
-        with pytest.raises(EngineDiedError, match=f"K3Error: .*{REFUSED[host][refused.pop()]}"):
-            Engine(host, folder, env, **options)
+        with Server(host, folder, env, **options) as server:
+            assert server.wait(600) != 0
+            assert re.search(f"K3Error: .*{REFUSED[host][refused.pop()]}", server.log)
     elif layout.dp > 1:  # vLLM runs replicas only in its server
         with TieredServer(host, folder, tmp_path / "cache", env, **options) as server:
             _check_answers(Replicas(server), layout, golden(fixture))

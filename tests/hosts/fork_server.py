@@ -17,6 +17,7 @@ import select
 import signal
 import socket
 import sys
+import time
 from importlib import import_module
 
 
@@ -83,6 +84,8 @@ def run(arguments, environment):
 
 
 def main(descriptor, client, *modules):
+    # The hosts spin on this while they wait. That starves the others when ranks outnumber cores.
+    os.sched_yield = lambda: time.sleep(0.001)
     gc.disable()
     for module in modules:
         import_module(module)
