@@ -21,25 +21,22 @@ import torch
 from blake3 import blake3
 
 from benchmarks.host_engines import ROOT, HostEngine
-from k3_plugin.cache.eviction import Policy
-from k3_plugin.cache.index import charge
-from k3_plugin.cache.keys import Identity
-from k3_plugin.cache.lookup import Lookup
+from k3_plugin.cache.api import Array, CacheSettings, Identity, Layout, PageViews, TieredCache
+from k3_plugin.cache.format.arrays import MAX_PAYLOAD_BYTES
 from k3_plugin.cache.metrics import Metrics
-from k3_plugin.cache.pieces import MAX_PAYLOAD_BYTES, Kind, Layout
-from k3_plugin.cache.restore import Restore
-from k3_plugin.cache.saver import Saver
-from k3_plugin.cache.settings import CacheSettings
-from k3_plugin.cache.store import Store
-from k3_plugin.cache.tensors import RankPart
+from k3_plugin.cache.tiers.eviction import ConversationLru
+from k3_plugin.cache.tiers.folder import Folder
+from k3_plugin.cache.tiers.index import disk_cost
 
-K3 = Layout(24, 576, "bfloat16", 69, 96, 128, 3, "bfloat16", "float32")
-WHOLE = RankPart(K3.whole(Kind.PAGE), K3.whole(Kind.STATE))
+STATE = Array("state", "float32", (96, 128, 128), split_axis=0)
+HISTORY = Array("history", "bfloat16", (3, 3, 96, 128), split_axis=2)
+K3 = Layout(93, range(69), [Array("rows", "bfloat16", (64, 576))], [STATE, HISTORY])
+logger = logging.getLogger()
 
 
-def open_store(folder: Path) -> Store:
+def open_cache(folder: Path) -> TieredCache:
     settings = CacheSettings(folder, ram_bytes=0, disk_bytes=2**60)
-    return Store(settings, Identity("0" * 64, {}, "bfloat16", K3), Metrics(logging.getLogger()))
+    return TieredCache.open(settings, Identity("0" * 64, {}, "bfloat16"), K3, logger)
 
 
 def seconds(
@@ -63,13 +60,17 @@ def drop_from_page_cache(folder: Path) -> None:
 
 def measure_restore(folder: Path, args: argparse.Namespace) -> None:
     """One K3 snapshot and 16,384 tokens of pages, beside a plain read and a plain checksum."""
-    pages = torch.randn(256, 24, 64, 576, dtype=torch.bfloat16)
-    slots = [(torch.randn(3, 36864).bfloat16(), torch.randn(96, 128, 128)) for _ in range(69)]
-    with closing(open_store(folder)) as store:
-        chain, saver = store.keys([os.urandom(32) for _ in pages]), Saver(store, WHOLE)
-        saver.save_pages(chain, lambda index: pages[index].unbind(0))
-        saver.save_state(chain, slots)
-        assert store.flush()
+    rows = torch.randn(256, 24, 64, 576, dtype=torch.bfloat16)
+    pages = PageViews(lambda index: {"rows": rows[index].unbind(0)})
+    snapshot = {
+        "state": torch.randn(69, *STATE.shape).unbind(0),
+        "history": torch.randn(69, *HISTORY.shape).bfloat16().unbind(0),
+    }
+    with closing(open_cache(folder)) as cache:
+        cache.attach(range(93), 0, 1, pages.at(0), snapshot)
+        cache.save(chain := cache.keys([os.urandom(32) for _ in rows]), pages, snapshot)
+    with closing(open_cache(folder)) as cache:
+        cache.attach(range(93), 0, 1, pages.at(0), snapshot)
         files = list(folder.rglob("*.k3c"))
         size, buffer = (
             sum(path.stat().st_size for path in files),
@@ -82,9 +83,7 @@ def measure_restore(folder: Path, args: argparse.Namespace) -> None:
                     file.readinto(buffer.data)
 
         def restore() -> None:
-            assert Restore(
-                store, WHOLE, chain, range(len(chain)), lambda i: pages[i].unbind(0), slots
-            ).wait()
+            assert cache.restore(chain, pages, snapshot).wait()
 
         checksum = len(buffer) / seconds(lambda: blake3(buffer.data).digest(), repeats=31)
         print(
@@ -104,24 +103,27 @@ def measure_restore(folder: Path, args: argparse.Namespace) -> None:
 def measure_index(folder: Path, args: argparse.Namespace) -> None:
     """Prompts of 4,096 tokens, listed through the real policy. Only the index is written."""
     rng, chains, listed = random.Random(0), [], 0
+    page, state = K3.whole.values()
+    regions = [*enumerate([page] * 64, 1), *((64, region) for region in K3.split(state))]
     for target in (100_000, 1_000_000):
-        with closing(open_store(folder)) as store, store.disk.folder.writing() as index:
-            policy = Policy(index, 2**60)
+        with (
+            closing(Folder(CacheSettings(folder), Metrics(logger))) as disk,
+            disk.writing() as index,
+        ):
+            policy = ConversationLru(index, 2**60)
             while listed < target:
                 chains.append(chain := [rng.randbytes(32) for _ in range(64)])
-                pieces = [
-                    *enumerate([WHOLE.pages] * 64, 1),
-                    *((64, p) for p in K3.split(WHOLE.state)),
-                ]
-                for depth, piece in pieces:
-                    policy.admit(chain, depth, piece, charge(K3.payload_bytes(piece)), time.time())
-                listed += len(pieces)
+                for depth, region in regions:
+                    policy.admit(
+                        chain, depth, region, disk_cost(K3.payload_bytes(region)), time.time()
+                    )
+                listed += len(regions)
 
-        start_up = seconds(lambda: open_store(folder).close(), repeats=21)
-        with closing(open_store(folder)) as store:
+        start_up = seconds(lambda: open_cache(folder).close(), repeats=21)
+        with closing(open_cache(folder)) as cache:
 
-            def hit(store: Store = store) -> None:
-                assert Lookup(store).find(rng.choice(chains)).snapshot == 64
+            def hit(cache: TieredCache = cache) -> None:
+                assert cache.look_up(rng.choice(chains)).wait().restorable == 64
 
             look_up = seconds(hit, repeats=501)
         print(

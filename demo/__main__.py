@@ -12,16 +12,15 @@ from typing import Any, NamedTuple
 import openai
 
 from demo import MODEL, quiz
-from k3_plugin.cache.explain import explain
-from k3_plugin.cache.identify import cache_config, identify
+from k3_plugin.cache.admin.explain import explain
+from k3_plugin.cache.format.arrays import PAGE_TOKENS
 from k3_plugin.cache.metrics import Metrics
-from k3_plugin.cache.pieces import PAGE_TOKENS
 from k3_plugin.cache.settings import CacheSettings
-from k3_plugin.cache.store import Store
+from k3_plugin.cache.transfer.store import Store
 from k3_plugin.chat.vocabulary import Vocabulary
 from k3_plugin.chat.xtml import render
-from k3_plugin.checkpoint.folder import read_json
 from k3_plugin.hosts.launch import HOSTS, REPORT_CACHE_HITS, Server, find_host
+from k3_plugin.serving.cache_identity import describe_checkpoint
 
 DOCUMENTS, DOCUMENT_TOKENS = 3, 2000
 # A host's own K3, which would serve on a GPU, has no tokenizer for the demo model.
@@ -106,9 +105,8 @@ def show(reading: quiz.Reading, answer: Answer) -> Answer:
 
 def wait_until_stored(cache: Path, readings: list[quiz.Reading]) -> None:
     """Records are written behind the answers."""
-    config = cache_config(read_json(MODEL / "config.json"))
-    identity, vocabulary = identify(MODEL, config, cache, "bfloat16"), Vocabulary.load(MODEL)
-    store = Store(CacheSettings(cache), identity, Metrics(logging.getLogger()), look_only=True)
+    model, vocabulary = describe_checkpoint(MODEL, cache, "bfloat16"), Vocabulary.load(MODEL)
+    store = Store(CacheSettings(cache), *model, Metrics(logging.getLogger()))
     deadline = time.monotonic() + 30
     with closing(store):
         for reading in readings:

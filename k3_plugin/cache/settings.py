@@ -1,4 +1,4 @@
-"""The `K3_CACHE_*` variables."""
+"""Parses the `K3_CACHE_*` variables. Nothing else in the cache reads the environment."""
 
 import math
 import os
@@ -12,6 +12,7 @@ from k3_plugin.errors import K3Error
 
 VALKEY_SCHEMES = ("valkey", "valkeys", "redis", "rediss")
 _MIN_SECRET_LENGTH = 16
+_S3_ENDPOINTS = ("AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?|\.\d+)\s*(?:([kmgtp])(i?))?b?", re.IGNORECASE | re.ASCII)
 
 
@@ -23,17 +24,16 @@ class CacheSettings:
     remote: str | None = field(default=None, repr=False)  # may hold a password
     secret: str | None = field(default=None, repr=False)
     timeout: float = 10.0
+    s3_endpoints: tuple[str, ...] = ()  # those that the S3 client will find in `AWS_*`
 
     @classmethod
     def from_environment(cls, folder: str | None = None) -> "CacheSettings | None":
-        """None where the cache is off. `folder` is one that a host's own flag gave."""
-        given = {
-            name: value.strip()
-            for name, value in os.environ.items()
-            if name.startswith("K3_CACHE_") and value.strip()
-        }
+        """Return the settings, or None if the cache is off. A host's flag may give the `folder`."""
+        given = {name: value.strip() for name, value in os.environ.items() if value.strip()}
         ram, disk = _budget(given, "K3_CACHE_RAM"), _budget(given, "K3_CACHE_DISK")
-        remote, secret, timeout = _remote(given), _secret(given), _timeout(given)
+        remote, secret, timeout = _remote(given), given.get("K3_CACHE_SECRET"), _timeout(given)
+        if secret is not None and len(secret) < _MIN_SECRET_LENGTH:
+            raise K3Error(f"K3_CACHE_SECRET must have at least {_MIN_SECRET_LENGTH} characters.")
         if not (folder := folder or given.get("K3_CACHE_DIR")):
             if remote:
                 raise K3Error("K3_CACHE_REMOTE needs K3_CACHE_DIR too: records pass through it.")
@@ -44,28 +44,21 @@ class CacheSettings:
             raise K3Error(f"K3_CACHE_DIR must name a folder, not {folder!r}: {error}") from None
         if blocking := next((p for p in (path, *path.parents) if os.path.isfile(p)), None):  # noqa: PTH113
             raise K3Error(f"K3_CACHE_DIR must name a folder, but {blocking} is a file.")
-        return cls(path, ram, disk, remote, secret, timeout)
+        endpoints = tuple(filter(None, map(os.environ.get, _S3_ENDPOINTS)))
+        return cls(path, ram, disk, remote, secret, timeout, endpoints)
 
     def check_machines(self, count: int) -> None:
         if count > 1 and not self.remote:
-            raise K3Error("Ranks on several machines meet in the remote tier. Set K3_CACHE_REMOTE.")
+            raise K3Error("Ranks on several machines need a shared tier. Set K3_CACHE_REMOTE.")
 
 
 def parse_size(text: str, name: str) -> int:
-    """`8GB` and `8g` are decimal; `8GiB` and `8Gi` are binary."""
+    """Return a size in bytes. `8GB` and `8g` are decimal; `8GiB` and `8Gi` are binary."""
     if not (match := _SIZE.fullmatch(text.strip())):
         raise K3Error(f"{name}={text!r} is not a size. Write it like 8GB, 1.5 TiB or 512m.")
     number, prefix, binary = match.groups()
     power = "kmgtp".index(prefix.lower()) + 1 if prefix else 0
     return round(float(number) * (1024 if binary else 1000) ** power)
-
-
-def refuse_flags(asked: Mapping[str, object]) -> None:
-    """`asked` says, for each flag that the cache cannot work with, whether it was given."""
-    if refused := [flag for flag, given in asked.items() if given]:
-        raise K3Error(
-            f"The tiered cache does not support {', '.join(refused)}. Drop that, or the cache."
-        )
 
 
 def _budget(given: Mapping[str, str], name: str) -> int | None:
@@ -92,17 +85,8 @@ def _remote(given: Mapping[str, str]) -> str | None:
             "redis://... or s3://bucket/prefix, with any of /?#@ in a password percent-encoded."
         )
     if parts.scheme == "s3" and "@" in parts.netloc:
-        raise K3Error(
-            "K3_CACHE_REMOTE must not hold S3 keys. Set AWS_ACCESS_KEY_ID and its secret."
-        )
+        raise K3Error("K3_CACHE_REMOTE must not hold S3 keys. Put them in the AWS_* variables.")
     return url
-
-
-def _secret(given: Mapping[str, str]) -> str | None:
-    secret = given.get("K3_CACHE_SECRET")
-    if secret is not None and len(secret) < _MIN_SECRET_LENGTH:
-        raise K3Error(f"K3_CACHE_SECRET must have at least {_MIN_SECRET_LENGTH} characters.")
-    return secret
 
 
 def _timeout(given: Mapping[str, str]) -> float:

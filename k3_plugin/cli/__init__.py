@@ -11,8 +11,8 @@ from importlib import import_module
 
 from k3_plugin.errors import K3Error
 
-# "eval recall" is the module `eval_recall`. Each has `add_arguments(parser)`, `run(args)`, and a
-# docstring that holds a summary, a blank line and examples.
+# "eval recall" is the module `eval_recall`, and "cache stats" is `cache.stats`. Each has
+# `add_arguments(parser)`, `run(args)`, and a docstring of a summary, a blank line and examples.
 COMMANDS = (
     "doctor",
     "plan",
@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
         if group not in groups:
             parent = groups[""].add_parser(group, help=_GROUPS[group], description=_GROUPS[group])
             groups[group] = parent.add_subparsers(required=True, metavar="COMMAND")
-        module = import_module(f"{__name__}.{words.replace(' ', '_')}")
+        module = import_module(f"{__name__}.{words.replace('cache ', 'cache.').replace(' ', '_')}")
         summary, _, examples = (module.__doc__ or "").partition("\n\n")
         command = groups[group].add_parser(
             name,

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from k3_plugin.cache.admin.traces import read_trace
 from k3_plugin.cli import main
 from tests import checkpoints
 from tests.cache.test_format import CASE, STORE
@@ -102,7 +103,16 @@ def test_simulate_counts_by_hand(k3, tmp_path):
     ("text", "expected"),
     [
         ("", "holds no requests"),
-        ('\n{"timestamp": 1, "hash_ids": []}', "line 2: the field 'input_length' is missing"),
+        (
+            '\n{"timestamp": 1, "hash_ids": []}',
+            "line 2 is not a request or a conversation: "
+            "Object missing required field `input_length`",
+        ),
+        ('{"timestamp": 1, "input_length": -1, "hash_ids": []}', ">= 0 - at `$.input_length`"),
+        ('{"block_size": 100, "requests": [{"t": 0, "in": 9, "hash_ids": []}]}', "must divide 512"),
+        ('{"requests": [{"t": 0, "in": 9, "hash_ids": []}]}', "at `$.block_size`"),
+        ('{"requests": 3}', "line 1 is not a request"),
+        ("[1, 2]", "Expected `object`, got `array`"),
         ("timestamp,input_length", "line 1 is not a request"),
     ],
 )
@@ -111,6 +121,20 @@ def test_a_bad_trace(k3, tmp_path, text, expected):
     status, message = k3("simulate", tmp_path / "trace")
     assert status == 2
     assert expected in message
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_trace_as_other_tools_write_it(tmp_path, encoding):
+    """Quoted times, named blocks, NaN in a field that is not used, and a sub-agent to leave out."""
+    turn = {"t": "0.5", "in": 600, "hash_ids": ["a", "b"], "cost": float("nan")}
+    lines = [
+        {"block_size": 256, "requests": [turn, {"requests": [turn]}]},
+        {"block_size": None, "requests": []},
+        {"timestamp": "0", "input_length": 1100, "hash_ids": ["x", "y", "z"]},
+    ]
+    (tmp_path / "trace").write_text("\r\n".join(map(json.dumps, lines)), encoding)
+    requests = read_trace(tmp_path / "trace")
+    assert [(tokens, len(chain)) for tokens, chain in requests] == [(1100, 2), (600, 1)]
 
 
 def test_a_folder_with_no_cache_is_left_alone(k3, tmp_path):

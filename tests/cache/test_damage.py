@@ -12,12 +12,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from k3_plugin.cache.lookup import PendingLookup
-from k3_plugin.cache.metrics import CacheFault
-from k3_plugin.cache.pieces import Kind, Piece
-from k3_plugin.cache.record import HEADER_BYTES, Header, Sealer
+from k3_plugin.cache.faults import CacheError
+from k3_plugin.cache.format.record import HEADER_BYTES, Header, Sealer
+from k3_plugin.cache.format.regions import Kind, Region
 from tests.cache.disks import read_only, small_disk
-from tests.cache.world import Node, assert_no_leak, parts, prompt
+from tests.cache.world import Node, assert_no_leak, prompt, ranks_of
 
 A = prompt(1, 2, 3)
 
@@ -48,7 +47,7 @@ DAMAGE = {
 def test_c3_c4_c7_a_record_goes_bad_after_the_lookup(node, caplog, kind, damage):
     node.save(A[:1])
     node.save(A)
-    assert node.find(A).snapshot == 3
+    assert node.find(A).restorable == 3
     do, cause = DAMAGE[damage]
     do(node.file(A[:2] if kind == Kind.PAGE else A, kind))
 
@@ -77,21 +76,21 @@ def test_c4_a_stalled_read_times_out_and_writes_nothing_later(tmp_path):
         os.mkfifo(pipe)
         os.link(pipe, path)
 
-        restore, _, slots = node.start_restore(A, *parts())
+        restore, _, snapshot = node.start_restore(A)
         assert not restore.wait()
         assert restore.failure == "timeout"
         pipe.write_bytes(data)  # the good record arrives after all
         for thread in threading.enumerate():
             if thread.name == "k3-cache-read":
                 thread.join(30)
-        assert all(tensor.isnan().all() for slot in slots for tensor in slot)
+        assert all(tensor.isnan().all() for layers in snapshot.values() for tensor in layers)
         assert ("restore", "timeout") in node.faults()
 
 
 @pytest.mark.parametrize("damage", ["garbage", "deleted", "emptied", "pages zeroed"])
 def test_a_damaged_index_is_rebuilt_with_every_record(tmp_path, caplog, damage):
     with Node(tmp_path) as node:
-        node.save(A[:2], parts(tp=2))
+        node.save(A[:2], ranks_of(tp=2))
         node.save(A)
     index = tmp_path / "v1" / "index.sqlite"
     data = index.read_bytes()
@@ -157,7 +156,7 @@ def test_a_passing_shortage_costs_a_miss_and_no_records(node, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", fail(RuntimeError("can't start new thread")))
         assert node.restore(A) == "internal"
-        assert PendingLookup(node.store, node.store.keys(A)).wait().miss == "internal"
+        assert node.cache.look_up(node.cache.keys(A)).wait().miss == "internal"
         node.save(prompt(8))
     node.save(prompt(8))
     assert (node.resume(A), node.resume(prompt(8))) == (3, 1)
@@ -179,27 +178,27 @@ def test_a_stuck_server_blocks_writes_but_not_reads(tmp_path):
         with (tmp_path / "v1" / "lock").open() as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             assert node.resume(A) == 3
-            assert node.store.disk_work.wait(60)
+            assert node.store.disk_queue.wait(60)
         assert node.faults() == {("disk", "timeout")}
 
 
 def sealed(secret=None):
     record = np.arange(HEADER_BYTES + 40, dtype=np.uint8)
     Sealer(secret).seal(
-        record, header := Header(b"k" * 32, b"p" * 32, 2, Piece(Kind.PAGE, range(3)))
+        record, header := Header(b"k" * 32, b"p" * 32, 2, Region(Kind.PAGE, range(3)))
     )
-    Sealer(secret).check(record, header.key, header.piece)
+    Sealer(secret).check(record, header.key, header.region)
     return record.tobytes(), header
 
 
 def check(data, header, secret=None):
-    Sealer(secret).check(np.frombuffer(data, np.uint8), header.key, header.piece)
+    Sealer(secret).check(np.frombuffer(data, np.uint8), header.key, header.region)
 
 
 def test_every_single_bit_is_covered():
     data, header = sealed()
     for bit in range(8 * len(data)):
-        with pytest.raises(CacheFault):
+        with pytest.raises(CacheError):
             check((int.from_bytes(data) ^ 1 << bit).to_bytes(len(data)), header)
 
 
@@ -208,16 +207,16 @@ def test_every_single_bit_is_covered():
 def test_the_parser_accepts_only_the_record_itself(start, length, replacement):
     data, header = sealed()
     if (mutated := data[:start] + replacement + data[start + length :]) != data:
-        with pytest.raises(CacheFault):
+        with pytest.raises(CacheError):
             check(mutated, header)
 
 
 def test_a_secret_authenticates_records():
     genuine, header = sealed("correct horse battery")
     forged = sealed("some other secret!")[0]
-    with pytest.raises(CacheFault, match="another K3_CACHE_SECRET"):
+    with pytest.raises(CacheError, match="another K3_CACHE_SECRET"):
         check(forged, header, "correct horse battery")
-    with pytest.raises(CacheFault, match="checksum"):  # even with the secret's id copied in
+    with pytest.raises(CacheError, match="checksum"):  # even with the secret's id copied in
         check(
             genuine[: HEADER_BYTES - 32] + forged[HEADER_BYTES - 32 :],
             header,

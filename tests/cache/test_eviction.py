@@ -7,14 +7,15 @@ import tempfile
 import time
 from pathlib import Path
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from k3_plugin.cache import eviction
-from k3_plugin.cache.maintenance import prune, statistics
+from k3_plugin.cache.admin.maintenance import prune, statistics
+from k3_plugin.cache.tiers import eviction
 from k3_plugin.system.fork_safety import make_fork_safe
-from tests.cache.world import Node, assert_no_leak, folder_bytes, parts, prompt
+from tests.cache.world import Node, assert_no_leak, folder_bytes, prompt, ranks_of
 
 BUDGET = 400_000  # a page costs 4,608 bytes of it, and a snapshot 25,088
 
@@ -35,7 +36,7 @@ def test_a_superseded_turn_goes_before_an_older_branch_point(node):
         node.save(hashes)
     folder = node.store.disk.folder
     prune(folder, statistics(folder)["bytes"] - 1)
-    assert [node.find(hashes).snapshot for hashes in (fork, *turns)] == [2, 1, 1, 3]
+    assert [node.find(hashes).restorable for hashes in (fork, *turns)] == [2, 1, 1, 3]
 
 
 def test_pages_go_with_their_last_snapshot(node):
@@ -49,10 +50,10 @@ def test_pages_go_with_their_last_snapshot(node):
 def test_pages_whose_snapshot_never_came_are_dropped(node, monkeypatch):
     node.save(prompt(1, 2), state=False)
     node.save(prompt(3))
-    assert node.find(prompt(1, 2)).pages == 2
+    assert node.find(prompt(1, 2)).stored == 2
     monkeypatch.setattr(eviction, "WAIT_SECONDS", 0)
     node.store.disk.open("{}")
-    assert (node.find(prompt(1, 2)).pages, node.resume(prompt(3))) == (0, 1)
+    assert (node.find(prompt(1, 2)).stored, node.resume(prompt(3))) == (0, 1)
 
 
 def test_a_prefix_larger_than_the_budget_evicts_nothing(tmp_path):
@@ -71,7 +72,7 @@ def write_for_ever(folder, seed, started):
     rng = random.Random(seed)
     with Node(folder, disk_bytes=BUDGET) as node:
         while True:
-            node.save(random_prompt(rng), parts(tp=rng.choice([1, 2])), flush=False)
+            node.save(random_prompt(rng), ranks_of(tp=rng.choice([1, 2])), flush=False)
             started.set()
             node.store.flush()
 
@@ -107,21 +108,22 @@ def test_c6_the_budget_holds_for_two_servers_that_write_ten_times_as_much(tmp_pa
         assert_no_leak(one)
 
 
-def test_c6_200_kills_leave_no_wrong_restore_and_no_leak(tmp_path):
+@pytest.mark.parametrize("kills", [40, pytest.param(200, marks=pytest.mark.exhaustive)])
+def test_c6_kills_leave_no_wrong_restore_and_no_leak(tmp_path, kills):
     rng, restored = random.Random(0), 0
-    for round_ in range(100):
+    for round_ in range(kills // 2):
         kill_writers(tmp_path, 2 * round_, writers=2, after=rng.uniform(0, 0.02))
         with Node(tmp_path, disk_bytes=BUDGET) as node:
             assert_no_leak(node)
             assert folder_bytes(tmp_path / "v1" / "records") <= BUDGET
             restored += sum(node.resume(random_prompt(rng)) for _ in range(6))
             assert not node.faults() - {("disk", "gone")}
-    assert restored > 100
+    assert restored > kills // 2
 
 
 class StoreMachine(RuleBasedStateMachine):
     prompts = st.lists(st.integers(0, 2), min_size=1, max_size=5).map(lambda pages: prompt(*pages))
-    layouts = st.sampled_from([(1, 1), (2, 1), (3, 3)]).map(lambda degrees: parts(*degrees))
+    layouts = st.sampled_from([(1, 1), (2, 1), (3, 3)]).map(lambda degrees: ranks_of(*degrees))
 
     def __init__(self):
         super().__init__()
@@ -131,9 +133,22 @@ class StoreMachine(RuleBasedStateMachine):
     def open(self):
         self.node = Node(self.folder, disk_bytes=BUDGET, ram_bytes=60_000)
 
+    def lacks_a_listed_file(self, hashes):
+        folder = self.node.store.disk.folder
+        with folder.reading() as index:
+            listed = [
+                n for key in self.node.cache.keys(hashes) for n in index.records(key).values()
+            ]
+        return not all(folder.record_path(number).exists() for number in listed)
+
     @rule(hashes=prompts, writer=layouts, reader=layouts)
     def store(self, hashes, writer, reader):
         self.node.resume(hashes)  # as a host does, which also clears what a crash left
+        # A kill during an eviction leaves a listed file gone. Only a restore can find that out.
+        for _ in hashes:
+            if self.lacks_a_listed_file(hashes):
+                self.node.save(hashes, writer)
+                self.node.resume(hashes, reader)
         self.node.save(hashes, writer)
         assert self.node.resume(hashes, reader) == len(hashes)
 

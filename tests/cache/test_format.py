@@ -11,17 +11,16 @@ import pytest
 import torch
 from blake3 import blake3
 
-from k3_plugin.cache.identify import cache_config, identify
-from k3_plugin.cache.keys import extend_page_hashes
-from k3_plugin.cache.restore import Restore
-from k3_plugin.cache.tensors import RankPart
+from k3_plugin.cache.api import PageViews, extend_page_hashes
+from k3_plugin.serving.cache_identity import describe_checkpoint
 from k3_plugin.serving.standalone import Caches, extend, open_model
 from tests import checkpoints
-from tests.cache.world import Node
+from tests.cache.world import Node, Rank
 from tests.checkpoints import FIXTURES, TINY
 
 STORE = FIXTURES / "cache-format-1"
 CASE = checkpoints.golden(TINY)[0]
+HASHES = extend_page_hashes([], CASE.prompt)
 
 
 @pytest.mark.parametrize("with_index", [True, False])
@@ -29,20 +28,17 @@ def test_a_stored_prefix_resumes_to_the_golden_output(tmp_path, with_index):
     folder = shutil.copytree(STORE, tmp_path / "cache")
     if not with_index:
         (folder / "v1" / "index.sqlite").unlink()
-    config = cache_config(checkpoints.read_config())
-    extend_page_hashes(hashes := [], CASE.prompt)
     caches = Caches(open_model(TINY, torch.float32))
+    page = {"rows": [caches.pages[layer][0, :64] for layer in sorted(caches.pages)]}
+    snapshot = {
+        "state": [caches.state[layer][0] for layer in sorted(caches.state)],
+        "history": [caches.history[layer][0].view(3, 3, 4, 16) for layer in sorted(caches.state)],
+    }
 
-    with Node(folder, identify(TINY, config, folder, "float32")) as node:
-        assert node.find(hashes).snapshot == 1
-        page = [caches.pages[layer][0, :64] for layer in sorted(caches.pages)]
-        slots = [
-            (caches.history[layer][0], caches.state[layer][0]) for layer in sorted(caches.state)
-        ]
-        part = RankPart.of(config, range(config.num_layers), 0, 1)
-        assert Restore(
-            node.store, part, node.store.keys(hashes), range(1), lambda _: page, slots
-        ).wait()
+    with Node(folder, *describe_checkpoint(TINY, folder, "float32")) as node:
+        assert node.find(HASHES).restorable == 1
+        cache = node.on(Rank(range(9)))
+        assert cache.restore(cache.keys(HASHES), PageViews(lambda _: page), snapshot).wait()
         assert bool(node.faults()) != with_index
 
     caches.lengths[0] = 64
@@ -50,13 +46,26 @@ def test_a_stored_prefix_resumes_to_the_golden_output(tmp_path, with_index):
     assert (token, float(logprob)) == (CASE.tokens[0], pytest.approx(CASE.logprobs[0], abs=2e-4))
 
 
+def test_saving_the_same_values_writes_the_same_bytes(tmp_path):
+    old, new = shutil.copytree(STORE, tmp_path / "old"), tmp_path / "new"
+    model = describe_checkpoint(TINY, tmp_path, "float32")
+    with Node(old, *model) as reader, Node(new, *model) as writer:
+        for rank in (Rank(range(9), 0, 2), Rank(range(9), 1, 2)):
+            restore, pages, snapshot = reader.start_restore(HASHES, rank)
+            assert restore.wait()
+            writer.on(rank).save(writer.cache.keys(HASHES), PageViews(pages.__getitem__), snapshot)
+    stored, written = ({path.read_bytes() for path in at.rglob("*.k3c")} for at in (STORE, new))
+    assert len(stored) == 3
+    assert written == stored
+
+
 def test_the_records_are_as_the_docs_describe():
     key = blake3(b"", derive_key_context="k3-cache 1 secret").digest()
     seen = set()
     for path in STORE.glob("v1/records/*/*.k3c"):
         data = path.read_bytes()
-        magic, version, *piece, depth, size = struct.unpack_from("<8s6HIQ", data)
+        magic, version, *region, depth, size = struct.unpack_from("<8s6HIQ", data)
         assert (magic, version, depth, size) == (b"K3CACHE\0", 1, 1, len(data) - 160)
         assert data[128:160] == blake3(data[:128] + data[160:], key=key).digest()
-        seen.add(tuple(piece))
+        seen.add(tuple(region))
     assert seen == {(1, 0, 3, 0, 1), (2, 0, 6, 0, 2), (2, 0, 6, 2, 4)}

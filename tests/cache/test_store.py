@@ -8,33 +8,70 @@ import pytest
 import torch
 
 from k3_plugin import K3Error
-from k3_plugin.cache import pieces
-from k3_plugin.cache.keys import extend_page_hashes
-from k3_plugin.cache.lookup import Found
-from k3_plugin.cache.pieces import Kind, Layout
-from k3_plugin.cache.tensors import RankPart, check_layout
-from k3_plugin.model.config import K3Config
-from tests import checkpoints
-from tests.cache.world import IDENTITY, LAYOUT, Node, parts, prompt, true_page, true_slots
+from k3_plugin.cache.api import Array, PageViews, extend_page_hashes
+from k3_plugin.cache.format import arrays
+from k3_plugin.cache.format.regions import Kind
+from k3_plugin.cache.transfer.lookup import Match
+from k3_plugin.serving.cache_identity import describe_checkpoint
+from tests.cache.world import (
+    IDENTITY,
+    LAYOUT,
+    WHOLE,
+    Node,
+    k3_arrays,
+    k3_sized,
+    prompt,
+    ranks_of,
+    true_page,
+    true_snapshot,
+)
+from tests.checkpoints import TINY
 
 A = prompt(1, 2, 3)
 LAYOUTS = [(1, 1), (2, 1), (3, 2), (6, 3)]
+INDEX_KEYS = Array("index keys", torch.float8_e4m3fn, (64, 4))
 
 
 @pytest.mark.parametrize("writer", LAYOUTS)
 @pytest.mark.parametrize("record_limit", [16 << 20, 2000])
 def test_any_layout_reads_what_any_other_wrote(tmp_path, monkeypatch, writer, record_limit):
-    monkeypatch.setattr(pieces, "MAX_PAYLOAD_BYTES", record_limit)
+    monkeypatch.setattr(arrays, "MAX_PAYLOAD_BYTES", record_limit)
     with Node(tmp_path) as node:
-        node.save(A, parts(*writer)[::-1])
+        node.save(A, ranks_of(*writer)[::-1])
     with Node(tmp_path) as node:
-        assert [node.resume(A, parts(*reader)) for reader in LAYOUTS] == [3] * len(LAYOUTS)
+        assert [node.resume(A, ranks_of(*reader)) for reader in LAYOUTS] == [3] * len(LAYOUTS)
         assert node.faults() == set()
 
 
+def test_fp8_pages_with_scales_and_index_keys_are_only_another_description(tmp_path):
+    rows, scales = Array("rows", torch.float8_e4m3fn, (64, 10)), Array("scales", "float32", (64,))
+    layout = replace(LAYOUT, page=[rows, scales, INDEX_KEYS])
+    with Node(tmp_path, layout=layout) as node:
+        node.save(A, ranks_of(tp=2, pp=2))
+        assert node.resume(A, ranks_of(tp=3, pp=3)) == 3
+        assert node.file(A, Kind.PAGE).stat().st_size == 160 + 64 * (10 + 4 + 4)  # of one layer
+        assert node.faults() == set()
+
+        page = true_page(b"", layout=layout)
+        page["index keys"][2][5, 1] = torch.nan
+        node.on().save(node.cache.keys(prompt(7)), PageViews(lambda _: page))
+        node.store.flush()
+        assert node.faults() == {("disk", "not_finite")}
+
+
+def test_nothing_is_saved_or_restored_once_the_weights_have_changed(node):
+    node.save(A)
+    node.on().weights_changed.set()
+    node.save(prompt(7))
+    restore, pages, _ = node.start_restore(A)
+    assert (restore.wait(), restore.failure) == (False, "weights_changed")
+    assert pages[0]["rows"][0].isnan().all()
+    assert node.find(prompt(7)) == Match(0, 0, "not_stored")
+
+
 def test_pages_are_stored_once_whatever_the_ranks(node):
-    node.save(A, parts(tp=6))
-    node.save(A, parts(tp=2, pp=2))
+    node.save(A, ranks_of(tp=6))
+    node.save(A, ranks_of(tp=2, pp=2))
     with node.store.disk.folder.reading() as index:
         assert index.value("SELECT count(*) FROM records WHERE piece LIKE 'page%'") == 3
         assert index.value("SELECT count(*) FROM records") == 3 + 6
@@ -43,11 +80,11 @@ def test_pages_are_stored_once_whatever_the_ranks(node):
 def test_the_deepest_snapshot_on_the_prompt_is_found(node):
     node.save(prompt(1))
     node.save(A)
-    assert node.find(prompt(1, 2, 3, 4)) == Found(3, 3)
-    assert node.find(prompt(1, 2, 9)) == Found(1, 2)
-    assert node.find(prompt(9, 2, 3)) == Found(0, 0, "not_stored")
+    assert node.find(prompt(1, 2, 3, 4)) == Match(3, 3)
+    assert node.find(prompt(1, 2, 9)) == Match(1, 2)
+    assert node.find(prompt(9, 2, 3)) == Match(0, 0, "not_stored")
     node.save(prompt(5, 6), state=False)
-    assert node.find(prompt(5, 6)) == Found(0, 2, "no_snapshot")
+    assert node.find(prompt(5, 6)) == Match(0, 2, "no_snapshot")
 
 
 def test_ram_serves_before_the_disk_within_its_budget(tmp_path):
@@ -61,9 +98,9 @@ def test_ram_serves_before_the_disk_within_its_budget(tmp_path):
 
 @pytest.mark.parametrize("absent", range(4))
 def test_c3_a_prefix_that_lacks_one_rank_is_a_miss(node, absent):
-    ranks = parts(tp=2, pp=2)
+    ranks = ranks_of(tp=2, pp=2)
     node.save(A, ranks[:absent] + ranks[absent + 1 :])
-    assert node.find(A).snapshot == 0
+    assert node.find(A).restorable == 0
     node.save(A, ranks)
     assert node.resume(A) == 3
 
@@ -71,17 +108,18 @@ def test_c3_a_prefix_that_lacks_one_rank_is_a_miss(node, absent):
 @pytest.mark.parametrize(
     "change",
     [
-        {"weights": "cd" * 32},
-        {"config": {"eps": 1e-6}},
-        {"dtype": "float32"},
-        {"layout": replace(LAYOUT, history_dtype="float16")},
+        {"identity": IDENTITY._replace(weights="cd" * 32)},
+        {"identity": IDENTITY._replace(config={"eps": 1e-6})},
+        {"identity": IDENTITY._replace(dtype="float32")},
+        {"layout": replace(LAYOUT, snapshot=k3_arrays(10, 6, 12, "float16")[1])},
+        {"layout": replace(LAYOUT, page=[*LAYOUT.page, INDEX_KEYS])},
     ],
-    ids=lambda change: next(iter(change)),
+    ids=["weights", "config", "dtype", "history dtype", "one more array"],
 )
 def test_c5_another_identity_never_hits(node, tmp_path, change):
     node.save(A)
-    with Node(tmp_path, replace(IDENTITY, **change)) as other:
-        assert other.find(A) == Found(0, 0, "not_stored")
+    with Node(tmp_path, **change) as other:
+        assert other.find(A) == Match(0, 0, "not_stored")
 
 
 def test_c8_salts_do_not_share(tmp_path):
@@ -101,26 +139,23 @@ def test_an_image_changes_the_keys_from_its_page_on():
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
-@pytest.mark.parametrize("where", ["page", "history", "state"])
+@pytest.mark.parametrize("where", ["rows", "history", "state"])
 def test_what_is_not_finite_is_never_stored(node, where, bad):
-    (part,), chain = parts(), node.store.keys(A)
-    pages, slots = [true_page(h, part) for h in A], true_slots(A[-1], part)
-    {"page": pages[1][2], "history": slots[4][0], "state": slots[4][1]}[where].view(-1)[-1] = bad
-    node.saver(part).save_pages(chain, pages.__getitem__)
-    node.saver(part).save_state(chain, slots)
+    chain, pages, snapshot = node.cache.keys(A), [true_page(h) for h in A], true_snapshot(A[-1])
+    (pages[1] | snapshot)[where][-1].view(-1)[-1] = bad
+    node.on().save(chain, PageViews(pages.__getitem__), snapshot)
     node.store.flush()
     assert ("disk", "not_finite") in node.faults()
     assert node.store.disk.snapshot_depths(chain) == []
 
 
 def test_the_host_may_reuse_its_memory_at_once_and_a_full_queue_drops(node):
-    (part,), release = parts(), threading.Event()
-    node.store.disk_work.submit(release.wait)
-    slots = true_slots(A[-1], part)
+    release, snapshot = threading.Event(), true_snapshot(A[-1])
+    node.store.disk_queue.submit(release.wait)
     node.save(A, state=False, flush=False)
-    node.saver(part).save_state(node.store.keys(A), slots)
-    slots[0][1].zero_()
-    node.saver(part).queue_limit = node.store.disk_work.held_bytes
+    node.on().save(node.cache.keys(A), snapshot=snapshot)
+    snapshot["state"][0].zero_()
+    node.on()._saver.queue_limit = node.store.disk_queue.held_bytes
     node.save(prompt(7), flush=False)
     release.set()
     node.store.flush()
@@ -140,27 +175,31 @@ def test_files_are_private_and_hold_no_tokens(tmp_path):
 
 
 def test_real_sizes_fit_the_servers_limits():
-    k3 = Layout(24, 576, "bfloat16", 69, 96, 128, 3, "bfloat16", "float32")
-    sizes = [k3.payload_bytes(piece) for piece in k3.split(k3.whole(Kind.STATE))]
+    k3 = k3_sized()
+    sizes = [k3.payload_bytes(region) for region in k3.split(k3.whole[Kind.STATE])]
     assert sum(sizes) == 449_372_160
     assert max(sizes) <= 16 << 20
-    assert k3.payload_bytes(k3.whole(Kind.PAGE)) == 64 * 27_648
+    assert k3.payload_bytes(k3.whole[Kind.PAGE]) == 64 * 27_648
 
 
-def test_a_rank_is_placed_by_its_global_layers():
-    config = K3Config.from_dict(checkpoints.read_config())  # MLA at 3, 7 and 8
-    part = RankPart.of(config, range(5, 9), rank=1, ranks=2)
-    assert (part.pages.name, part.state.name) == ("page.1-3.0-1", "state.4-6.2-4")
+def test_a_rank_is_placed_by_its_global_layers(tmp_path):
+    _, layout = describe_checkpoint(TINY, tmp_path, "float32")  # MLA at 3, 7 and 8
+    regions = layout.regions_of(range(5, 9), rank=1, ranks=2).values()
+    assert [region.name for region in regions] == ["page.1-3.0-1", "state.4-6.2-4"]
 
 
-def test_an_unknown_host_layout_is_refused():
-    (part,) = parts()
-    page, slots = true_page(A[0], part), true_slots(A[0], part)
-    check_layout(LAYOUT, part, page, slots)
-    for rows, states in [
-        ([rows.to(torch.float8_e4m3fn) for rows in page], slots),
-        (page, [(history.T, state) for history, state in slots]),
-        (page[1:], slots),
+def test_an_unknown_host_layout_is_refused(node):
+    page, snapshot = true_page(A[0]), true_snapshot(A[0])
+    node.cache.attach(*WHOLE, page, snapshot)
+    for samples in [
+        ({"rows": [rows.to(torch.float8_e4m3fn) for rows in page["rows"]]}, snapshot),
+        (page, snapshot | {"history": [history.mT for history in snapshot["history"]]}),
+        ({"rows": page["rows"][1:]}, snapshot),
+        (page, {"state": snapshot["state"]}),
     ]:
         with pytest.raises(K3Error, match="does not know this host's cache layout"):
-            check_layout(LAYOUT, part, rows, states)
+            node.cache.attach(*WHOLE, *samples)
+    with pytest.raises(K3Error, match="its rows array is in float64"):
+        Array("rows", torch.float64, (64, 10))
+    with pytest.raises(K3Error, match="ranks must copy a page"):
+        replace(LAYOUT, page=[Array("rows", "bfloat16", (64, 6, 10), split_axis=1)])

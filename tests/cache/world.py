@@ -4,142 +4,143 @@ import hashlib
 import logging
 from collections import Counter
 from contextlib import closing
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from k3_plugin.cache.keys import Identity, extend_page_hashes
-from k3_plugin.cache.lookup import Lookup
-from k3_plugin.cache.metrics import Metrics
-from k3_plugin.cache.pieces import Kind, Layout, Piece
-from k3_plugin.cache.restore import Restore
-from k3_plugin.cache.saver import Saver
-from k3_plugin.cache.settings import CacheSettings
-from k3_plugin.cache.store import Store
-from k3_plugin.cache.tensors import RankPart
-
-LAYOUT = Layout(
-    mla_layers=3,
-    row_width=10,
-    page_dtype="bfloat16",
-    kda_layers=5,
-    heads=6,
-    head_size=12,
-    history_rows=3,
-    history_dtype="bfloat16",
-    state_dtype="float32",
+from k3_plugin.cache.api import (
+    Array,
+    CacheSettings,
+    Identity,
+    Layout,
+    PageViews,
+    TieredCache,
+    extend_page_hashes,
 )
-IDENTITY = Identity("ab" * 32, {"eps": 1e-5}, "bfloat16", LAYOUT)
+from k3_plugin.cache.transfer.lookup import Lookup
+
+IDENTITY = Identity("ab" * 32, {"eps": 1e-5}, "bfloat16")
 
 
-def parts(tp=1, pp=1):
-    """Every rank of a parallel layout. With three stages, the middle one has no KDA layer."""
-    mla, kda = {1: ([0, 3], [0, 5]), 2: ([0, 1, 3], [0, 3, 5]), 3: ([0, 0, 2, 3], [0, 2, 2, 5])}[pp]
-    return [
-        RankPart(
-            Piece(Kind.PAGE, range(mla[stage], mla[stage + 1])),
-            Piece(
-                Kind.STATE,
-                range(kda[stage], kda[stage + 1]),
-                range(rank * 6 // tp, (rank + 1) * 6 // tp),
-            ),
-        )
-        for stage in range(pp)
-        for rank in range(tp)
+def k3_arrays(width, heads, size, history_dtype="bfloat16"):
+    """The arrays of a page, and those of a snapshot."""
+    return [Array("rows", "bfloat16", (64, width))], [
+        Array("state", "float32", (heads, size, size), split_axis=0),
+        Array("history", history_dtype, (3, 3, heads, size), split_axis=2),
     ]
+
+
+def k3_sized(mla_layers=24, kda_layers=69, heads=96):
+    return Layout(mla_layers + kda_layers, range(kda_layers), *k3_arrays(576, heads, 128))
+
+
+LAYOUT = Layout(8, {0, 1, 4, 5, 6}, *k3_arrays(10, 6, 12))
+
+
+class Rank(NamedTuple):
+    layers: range
+    rank: int = 0
+    ranks: int = 1
+
+
+def ranks_of(tp=1, pp=1):
+    """Every rank of a parallel layout. Of three stages, one has no MLA layer and one no KDA."""
+    edges = {1: [0, 8], 2: [0, 3, 8], 3: [0, 2, 4, 8]}[pp]
+    return [Rank(range(*edges[n : n + 2]), rank, tp) for n in range(pp) for rank in range(tp)]
+
+
+(WHOLE,) = ranks_of()
 
 
 def prompt(*pages, salt=None):
     """The page hashes of a prompt in which each page repeats one token."""
-    hashes = []
-    extend_page_hashes(hashes, [token for token in pages for _ in range(64)], salt)
-    return hashes
+    return extend_page_hashes([], [token for token in pages for _ in range(64)], salt)
 
 
-def _values(seed, shape, dtype):
-    data = np.frombuffer(hashlib.shake_128(seed).digest(int(np.prod(shape))), np.int8)
-    return torch.from_numpy(data.reshape(shape).astype(np.float32)).to(dtype)
-
-
-def true_page(page_hash, part):
-    return [
-        _values(page_hash + bytes([layer]), (64, 10), torch.bfloat16) for layer in part.pages.layers
-    ]
-
-
-def true_slots(page_hash, part):
-    """In the hosts' layout: a rank's history is all its q, all its k, then all its v."""
-    heads = slice(part.state.heads.start, part.state.heads.stop)
-    return [
-        (
-            _values(page_hash + b"h%d" % layer, (3, 3, 6, 12), torch.bfloat16)[:, :, heads].flatten(
-                1
-            ),
-            _values(page_hash + b"s%d" % layer, (6, 12, 12), torch.float32)[heads],
+def _true_views(page_hash, arrays, layers, rank):
+    def values(array, layer):
+        data = hashlib.shake_128(page_hash + f"{array.name}{layer}".encode())
+        numbers = np.frombuffer(data.digest(int(np.prod(array.shape))), np.int8).astype(np.float32)
+        whole = torch.from_numpy(numbers).view(array.shape).to(getattr(torch, array.dtype))
+        return (
+            whole
+            if array.split_axis is None
+            else whole.chunk(rank.ranks, array.split_axis)[rank.rank]
         )
-        for layer in part.state.layers
-    ]
+
+    return {array.name: [values(array, layer) for layer in layers] for array in arrays}
+
+
+def true_page(page_hash, rank=WHOLE, layout=LAYOUT):
+    layers = [layer for layer in rank.layers if layer not in layout.kda_layers]
+    return _true_views(page_hash, layout.page, layers, rank)
+
+
+def true_snapshot(page_hash, rank=WHOLE, layout=LAYOUT):
+    layers = [layer for layer in rank.layers if layer in layout.kda_layers]
+    return _true_views(page_hash, layout.snapshot, layers, rank)
+
+
+def nans_like(views):
+    return {name: [torch.full_like(t, torch.nan) for t in layers] for name, layers in views.items()}
 
 
 class Node(closing):
-    """One server's store, with any number of ranks."""
+    """One server's cache. Its ranks share one store, so that a test can flush them all."""
 
-    def __init__(self, folder, identity=IDENTITY, **settings):
-        self.store = Store(
-            CacheSettings(folder, **{"ram_bytes": 0} | settings),
-            identity,
-            Metrics(logging.getLogger("test")),
-        )
-        super().__init__(self.store)
-        self._counts, self._savers = Counter(), {}
+    def __init__(self, folder, identity=IDENTITY, layout=LAYOUT, **settings):
+        endpoints = CacheSettings.from_environment(str(folder)).s3_endpoints
+        settings = CacheSettings(folder, s3_endpoints=endpoints, **{"ram_bytes": 0} | settings)
+        self.cache = TieredCache.open(settings, identity, layout, logging.getLogger("test"))
+        self.store, self.layout = self.cache._store, layout
+        super().__init__(self.cache)
+        self._counts, self._attached = Counter(), {}
 
     def __enter__(self):
         return self
 
-    def saver(self, part):
-        return self._savers.setdefault(part, Saver(self.store, part))
+    def on(self, rank=WHOLE):
+        """The cache as one rank sees it."""
+        if rank not in self._attached:
+            samples = (true(b"", rank, self.layout) for true in (true_page, true_snapshot))
+            self._attached[rank] = TieredCache(self.store)
+            self._attached[rank].attach(*rank, *samples)
+        return self._attached[rank]
 
-    def save(self, hashes, ranks=None, state=True, flush=True):
-        chain = self.store.keys(hashes)
-        for part in ranks or parts():
-            self.saver(part).save_pages(
-                chain, lambda index, part=part: true_page(hashes[index], part)
-            )
-            if state:
-                self.saver(part).save_state(chain, true_slots(hashes[-1], part))
+    def save(self, hashes, ranks=(WHOLE,), state=True, flush=True):
+        for rank in ranks:
+            pages = PageViews(lambda index, rank=rank: true_page(hashes[index], rank, self.layout))
+            snapshot = true_snapshot(hashes[-1], rank, self.layout) if state else None
+            self.on(rank).save(self.cache.keys(hashes), pages, snapshot)
         assert not flush or self.store.flush()
 
     def find(self, hashes):
-        return Lookup(self.store).find(self.store.keys(hashes))
+        return Lookup(self.store).find(self.cache.keys(hashes))
 
-    def start_restore(self, hashes, part):
-        pages = [[torch.full_like(rows, torch.nan) for rows in true_page(h, part)] for h in hashes]
-        slots = [
-            tuple(torch.full_like(t, torch.nan) for t in slot)
-            for slot in true_slots(hashes[-1], part)
-        ]
-        restore = Restore(
-            self.store, part, self.store.keys(hashes), range(len(hashes)), pages.__getitem__, slots
-        )
-        return restore, pages, slots
+    def start_restore(self, hashes, rank=WHOLE):
+        pages = [nans_like(true_page(h, rank, self.layout)) for h in hashes]
+        snapshot = nans_like(true_snapshot(hashes[-1], rank, self.layout))
+        chain = self.cache.keys(hashes)
+        return self.on(rank).restore(chain, PageViews(pages.__getitem__), snapshot), pages, snapshot
 
-    def restore(self, hashes, ranks=None):
+    def restore(self, hashes, ranks=(WHOLE,)):
         """Returns the cause of a failure, or None. Fails the test if a restore is wrong."""
         failure = None
-        for part in ranks or parts():
-            restore, pages, slots = self.start_restore(hashes, part)
+        for rank in ranks:
+            restore, pages, snapshot = self.start_restore(hashes, rank)
             if restore.wait():
-                exact = {"rtol": 0, "atol": 0}
-                torch.testing.assert_close(pages, [true_page(h, part) for h in hashes], **exact)
-                torch.testing.assert_close(slots, true_slots(hashes[-1], part), **exact)
-                self.last_tier = restore.tier
+                right = [true_page(h, rank, self.layout) for h in hashes]
+                right.append(true_snapshot(hashes[-1], rank, self.layout))
+                torch.testing.assert_close([*pages, snapshot], right, rtol=0, atol=0)
+                self.last_tier = restore.slowest_tier
             failure = failure or restore.failure
         self.store.flush()
         return failure
 
-    def resume(self, hashes, ranks=None):
+    def resume(self, hashes, ranks=(WHOLE,)):
         """As a host would: the pages that it restored, after any retries."""
-        while depth := self.find(hashes).snapshot:
+        while depth := self.find(hashes).restorable:
             if self.restore(hashes[:depth], ranks) is None:
                 return depth
             hashes = hashes[: depth - 1]
@@ -154,7 +155,7 @@ class Node(closing):
         with self.store.disk.folder.reading() as index:
             records = index.records(self.store.keys(hashes)[-1])
         return self.store.disk.folder.record_path(
-            next(n for piece, n in records.items() if piece.kind == kind)
+            next(n for region, n in records.items() if region.kind == kind)
         )
 
 

@@ -1,13 +1,16 @@
 """A K3.1 checkpoint runs as it was meant to, or not at all."""
 
+import json
+
 import pytest
 
 from k3_plugin import K3Error
-from k3_plugin.cache.identify import cache_config, identify
+from k3_plugin.cache.format.keys import page_keys
 from k3_plugin.model.config import K3Config
+from k3_plugin.serving.cache_identity import describe_checkpoint
 from k3_plugin.serving.standalone import open_model
 from tests import checkpoints, k31
-from tests.checkpoints import PREFIX, TINY
+from tests.checkpoints import PREFIX
 
 
 @pytest.mark.parametrize(
@@ -67,11 +70,13 @@ def test_a_missing_indexer_tensor_is_refused(tmp_path):
 
 
 def test_cache_keys_depend_on_top_k_and_k3s_do_not_know_of_it(tmp_path):
-    def identity(config):
-        return identify(TINY, cache_config(config), tmp_path, "float32")
+    def described(config):
+        model = checkpoints.write(tmp_path / "model", config, checkpoints.read_tensors())
+        identity, layout = describe_checkpoint(model, tmp_path, "float32")
+        return identity.to_json(layout)
 
     configs = [checkpoints.read_config(), k31.config(), k31.config(index_topk=41)]
-    k3, sparse, other = map(identity, configs)
-    assert len({one.keys([bytes(32)])[0] for one in (k3, sparse, other)}) == 3
-    assert (k3.layout.row_width, sparse.layout.row_width) == (40, 64)
-    assert "index" not in k3.to_json()
+    k3, sparse, other = map(described, configs)
+    assert len({page_keys([bytes(32)], one, None)[0] for one in (k3, sparse, other)}) == 3
+    assert [json.loads(one)["layout"]["row_width"] for one in (k3, sparse)] == [40, 64]
+    assert "index" not in k3

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from k3_plugin.cache.explain import explain
-from k3_plugin.cache.identify import cache_config, identify
+from k3_plugin.cache.admin.explain import explain
+from k3_plugin.serving.cache_identity import describe_checkpoint
 from tests import k31
 from tests.cache.servers import wait_for
 from tests.cache.world import Node
@@ -47,7 +47,7 @@ def start(host, model, store, **options):
 
 
 def wait_until_stored(model, store, prompt):
-    with Node(store, identify(model, cache_config(k31.config()), store, "float32")) as node:
+    with Node(store, *describe_checkpoint(model, store, "float32")) as node:
         needed = len(prompt) // 64 * 64
         wait_for(lambda: explain(node.store, prompt).restored_tokens == needed, "a write", 60)
 

@@ -15,11 +15,16 @@ pytestmark = [getattr(pytest.mark, host) for host in HOSTS]
 
 
 @pytest.fixture(scope="module")
-def store(tmp_path_factory):
+def model(tmp_path_factory):
+    return shutil.copytree(WIDE, tmp_path_factory.mktemp("writers") / "model")
+
+
+@pytest.fixture(scope="module")
+def store(model, tmp_path_factory):
     """Each host stores the golden prompts, under its own name as the salt, and is then killed."""
     folder = tmp_path_factory.mktemp("cache")
     for host in HOSTS:
-        with TieredServer(host, WIDE, folder) as server:
+        with TieredServer(host, model, folder) as server:
             for case in CASES:
                 server.store(case.prompt, salt=host)
     return folder
@@ -33,11 +38,20 @@ def assert_restores(server, salt):
         assert answer.cached == (len(case.prompt) - 1) // 64 * 64
 
 
-@pytest.mark.parametrize("reader", HOSTS)
-@pytest.mark.parametrize("layout", [{"tp": 2}, {"pp": 2}], ids=["tp2", "pp2"])
-def test_c2_after_a_restart_from_both_hosts_under_another_layout(store, tmp_path, reader, layout):
+@pytest.mark.parametrize(
+    ("reader", "tp", "pp"),
+    [
+        ("vllm", 1, 2),
+        ("sglang", 2, 1),
+        pytest.param("vllm", 2, 1, marks=pytest.mark.exhaustive),
+        pytest.param("sglang", 1, 2, marks=pytest.mark.exhaustive),
+        pytest.param("vllm", 1, 1, marks=pytest.mark.exhaustive),
+        pytest.param("sglang", 1, 1, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_c2_after_a_restart_from_both_hosts_under_another_layout(store, tmp_path, reader, tp, pp):
     copy = shutil.copytree(WIDE, tmp_path / "a copy of the checkpoint")
-    with TieredServer(reader, copy, store, **layout) as server:
+    with TieredServer(reader, copy, store, tp=tp, pp=pp) as server:
         server.api.complete(tokens(300, 1), 1, tmp_path.name)  # so that block ids differ
         for writer in HOSTS:
             assert_restores(server, writer)
@@ -47,13 +61,8 @@ def test_c2_after_a_restart_from_both_hosts_under_another_layout(store, tmp_path
         assert_restores(server, tmp_path.name)
 
 
-@pytest.mark.parametrize("reader", HOSTS)
-def test_c5_other_weights_at_the_same_path_miss(store, tmp_path, reader):
-    model = shutil.copytree(WIDE, tmp_path / "model")
-    with TieredServer(reader, model, store) as server:
-        for writer in HOSTS:
-            assert_restores(server, writer)
-
+@pytest.mark.parametrize("reader", ["vllm", pytest.param("sglang", marks=pytest.mark.exhaustive)])
+def test_c5_other_weights_at_the_same_path_miss(store, model, reader):
     tensors = checkpoints.read_tensors(WIDE)
     tensors[f"{PREFIX}layers.0.self_attn.k_proj.weight"] *= -1 - HOSTS.index(reader)
     checkpoints.write(model, checkpoints.read_config(WIDE), tensors)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from demo import MODEL, quiz
-from k3_plugin.cache.record import HEADER_BYTES, Sealer, parse_header
+from k3_plugin.cache.format.record import HEADER_BYTES, Sealer, parse_header
 from k3_plugin.chat.vocabulary import Vocabulary
 from k3_plugin.chat.xtml import render
 from tests.hosts.chat import ChatServer, as_released

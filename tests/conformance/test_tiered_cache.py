@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from k3_plugin.cache.pieces import Kind
+from k3_plugin.cache.format.regions import Kind
 from tests.cache.disks import read_only, small_disk
 from tests.cache.servers import Valkey, wait_for
 from tests.checkpoints import TINY, golden
@@ -135,8 +135,18 @@ def test_a_remote_that_dies_and_comes_back(host, tmp_path):
         server.store(during)
         server.assert_reports("remote_down")
         remote.start()
-        # A scheduler and a worker each find out for themselves.
-        wait_for(lambda: server.log.count("is back") >= max(server.log.count("remote_down ("), 1))
+        salts = []
+
+        def look_ups_and_uploads_reach_it():
+            """A scheduler and a worker each find out for themselves."""
+            clean_misses = server.metric("misses_total", cause="not_stored")
+            salts.append(f"probe {len(salts)}")
+            server.store(first, salts[-1])
+            looked_up = server.metric("misses_total", cause="not_stored") > clean_misses
+            return looked_up and any(server.stored_tokens(first, s, **elsewhere) for s in salts)
+
+        wait_for(look_ups_and_uploads_reach_it, "the remote tier to be used again")
+        assert "is back" in server.log
         server.ask(after)
         server.wait_until_stored(after, **elsewhere)
 

@@ -4,10 +4,9 @@ from importlib import import_module
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from k3_plugin.cache.explain import explain
-from k3_plugin.cache.identify import cache_config, identify
-from k3_plugin.cache.keys import extend_page_hashes
-from k3_plugin.checkpoint.folder import read_json
+from k3_plugin.cache.admin.explain import explain
+from k3_plugin.cache.format.keys import extend_page_hashes
+from k3_plugin.serving.cache_identity import describe_checkpoint
 from tests.cache.servers import wait_for
 from tests.cache.world import Node
 from tests.hosts.expected import assert_right
@@ -51,20 +50,18 @@ class TieredServer(Server):
                 lambda: explain(node.store, longer, salt).restored_tokens >= needed, "a write", 30
             )
 
-    def stored_tokens(self, prompt, salt=None):
-        with self.view() as node:
+    def stored_tokens(self, prompt, salt=None, **settings):
+        with self.view(**settings) as node:
             return explain(node.store, prompt, salt).restored_tokens
 
     def view(self, folder=None, **settings):
         """Another handle on the server's store, keyed with no help from the host."""
-        config = cache_config(read_json(self.model / "config.json"))
-        identity = identify(self.model, config, self.folder, self.dtype, numerics=self.numerics)
-        return Node(folder or self.folder, identity, **settings)
+        model = describe_checkpoint(self.model, self.folder, self.dtype, self.numerics)
+        return Node(folder or self.folder, *model, **settings)
 
     def file(self, prompt, kind):
-        extend_page_hashes(hashes := [], prompt[:-1])
         with self.view() as node:
-            return node.file(hashes, kind)
+            return node.file(extend_page_hashes([], prompt[:-1]), kind)
 
     def metric(self, name, **labels):
         self.api.complete([1], 1)  # background work is reported with the next step

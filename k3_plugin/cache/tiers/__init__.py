@@ -1,24 +1,23 @@
-"""Places that hold records. None of them checks a record: the reader does."""
+"""The RAM, disk and remote tiers. None of them checks a record: the reader does."""
 
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
-from k3_plugin.cache.keys import Key
-from k3_plugin.cache.pieces import Piece
-from k3_plugin.cache.record import Record
-
-TIER_NAMES = ("ram", "disk", "remote")  # fastest first
+from k3_plugin.cache.faults import TierLabel
+from k3_plugin.cache.format.keys import Key
+from k3_plugin.cache.format.record import Record
+from k3_plugin.cache.format.regions import Region
 
 
 class Tier(Protocol):
-    """Every method is thread-safe, and raises `CacheFault` where the tier fails."""
+    """A place that holds records. Each method is thread-safe, and may raise `CacheError`."""
 
-    name: str
+    label: TierLabel
 
-    def pieces(self, keys: Sequence[Key]) -> Sequence[Collection[Piece]]: ...
+    def regions(self, keys: Sequence[Key]) -> Sequence[Collection[Region]]: ...
 
-    def read(self, key: Key, piece: Piece, size: int) -> Record:
-        """A record should have `size` bytes, and no tier reads much more than that."""
+    def read(self, key: Key, region: Region, size: int) -> Record:
+        """Read a record that should have `size` bytes, without reading much more than that."""
 
-    def discard(self, key: Key, piece: Piece) -> None:
+    def discard(self, key: Key, region: Region) -> None:
         """Forget a bad record, so that a good one is written in its place."""

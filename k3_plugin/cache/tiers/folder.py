@@ -1,8 +1,7 @@
 """A cache folder: record files and their index, shared by any number of processes.
 
-Files are written and deleted only inside an index transaction, under the folder's lock. So the
-budget is exact, and a crash leaves just two things: listed files that are gone, which read as a
-miss, and unlisted files with the next ids, which the next transaction deletes.
+Files are written and deleted only inside an index transaction, under the folder's lock. That keeps
+the budget exact, and limits what a crash can leave behind; see docs/cache-format.md.
 """
 
 import contextlib
@@ -14,49 +13,45 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from k3_plugin.cache.index import SCHEMA, Index
-from k3_plugin.cache.metrics import CacheFault, Metrics
+from k3_plugin.cache.faults import CacheError, Fault, TierLabel
+from k3_plugin.cache.metrics import Metrics
+from k3_plugin.cache.settings import CacheSettings
+from k3_plugin.cache.tiers.index import SCHEMA, Index
 from k3_plugin.cache.tiers.rebuild import list_records
 from k3_plugin.system.private_files import make_private_folder, write_private_file
 
-_CAUSES = {
-    errno.ENOSPC: "disk_full",
-    errno.EDQUOT: "disk_full",
-    errno.EFBIG: "disk_full",
-    errno.EROFS: "read_only",
-    errno.EACCES: "read_only",
-    errno.EPERM: "read_only",
-    errno.ENOENT: "gone",
-    errno.EIO: "io_error",
-    errno.EISDIR: "io_error",
+_OS_FAULTS = {
+    **dict.fromkeys([errno.ENOSPC, errno.EDQUOT, errno.EFBIG], Fault.DISK_FULL),
+    **dict.fromkeys([errno.EROFS, errno.EACCES, errno.EPERM], Fault.READ_ONLY),
+    **dict.fromkeys([errno.EIO, errno.EISDIR], Fault.IO_ERROR),
+    errno.ENOENT: Fault.GONE,
 }
-_SQLITE_CAUSES = {
-    sqlite3.SQLITE_FULL: "disk_full",
-    sqlite3.SQLITE_READONLY: "read_only",
-    sqlite3.SQLITE_CANTOPEN: "read_only",
-    sqlite3.SQLITE_CORRUPT: "damaged_index",
-    sqlite3.SQLITE_NOTADB: "damaged_index",
-    sqlite3.SQLITE_ERROR: "damaged_index",  # our queries are fixed, so a table is missing
+_SQLITE_FAULTS = {
+    **dict.fromkeys([sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN], Fault.READ_ONLY),
+    **dict.fromkeys([sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB], Fault.DAMAGED_INDEX),
+    sqlite3.SQLITE_ERROR: Fault.DAMAGED_INDEX,  # our queries are fixed, so a table is missing
+    sqlite3.SQLITE_FULL: Fault.DISK_FULL,
 }
 
 
 @contextlib.contextmanager
 def as_faults() -> Iterator[None]:
+    """Turn the errors of the file system and of SQLite into a `CacheError`."""
     try:
         yield
     except OSError as error:
-        raise CacheFault(_CAUSES.get(error.errno or 0, "unavailable"), str(error)) from error
+        raise CacheError(_OS_FAULTS.get(error.errno or 0, Fault.UNAVAILABLE), str(error)) from error
     except sqlite3.Error as error:
         code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
-        raise CacheFault(_SQLITE_CAUSES.get(code, "unavailable"), f"index: {error}") from error
+        raise CacheError(_SQLITE_FAULTS.get(code, Fault.UNAVAILABLE), f"index: {error}") from error
 
 
 class Folder:
-    def __init__(self, path: Path, metrics: Metrics, lock_timeout: float) -> None:
+    def __init__(self, settings: CacheSettings, metrics: Metrics) -> None:
         # A later format gets a folder of its own beside this one, and can migrate from it.
-        self.path = path / "v1"
+        self.path = settings.folder / "v1"
         self._index_path = self.path / "index.sqlite"
-        self._metrics, self._lock_timeout = metrics, lock_timeout
+        self._metrics, self._lock_timeout = metrics, settings.timeout
         self._idle: list[tuple[sqlite3.Connection, int]] = []
         self._damaged_inode: int | None = None
 
@@ -70,7 +65,7 @@ class Folder:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Index]:
-        """Never waits for a writer."""
+        """Open the index for reading, without waiting for any writer."""
         with as_faults():
             inode = self._index_path.stat().st_ino
         with self._connected(inode) as db:
@@ -78,7 +73,7 @@ class Folder:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Index]:
-        """One transaction. Repairs whatever a crash or damage left, first."""
+        """Open a transaction, after repairing whatever a crash or damage left."""
         with as_faults(), self._locked():
             if not self._index_is_usable():
                 self._rebuild()
@@ -102,10 +97,10 @@ class Folder:
             path.parent.rmdir()
 
     def check_index(self) -> None:
-        """Reads all of it. Damage is a fault, and the next transaction rebuilds it."""
+        """Read the whole index, and raise if it is damaged. The next transaction rebuilds it."""
         with self.reading() as index:
             if (damage := index.value("PRAGMA quick_check(1)")) != "ok":
-                raise CacheFault("damaged_index", damage)
+                raise CacheError(Fault.DAMAGED_INDEX, damage)
 
     def close(self) -> None:
         while self._idle:
@@ -113,7 +108,7 @@ class Folder:
 
     @contextlib.contextmanager
     def _connected(self, inode: int) -> Iterator[sqlite3.Connection]:
-        """From a pool. Another process may have replaced the index since a connection was made."""
+        """Lend a pooled connection to this inode, as another process may replace the index."""
         try:
             with as_faults():
                 db = self._take_idle(inode) or self._connect()
@@ -121,8 +116,8 @@ class Folder:
                     yield db
                 finally:
                     self._idle.append((db, inode))
-        except CacheFault as fault:
-            if fault.cause == "damaged_index":
+        except CacheError as error:
+            if error.fault == Fault.DAMAGED_INDEX:
                 self._damaged_inode = inode
             raise
 
@@ -141,10 +136,8 @@ class Folder:
         uri = f"{self._index_path.as_uri()}?{'immutable=1' if frozen else 'mode=rw'}"
         db = sqlite3.connect(uri, uri=True, timeout=self._lock_timeout, check_same_thread=False)
         # Nothing is synced: after a power cut, checksums catch records and the index is rebuilt.
-        db.executescript(
-            "PRAGMA synchronous = OFF; PRAGMA wal_autocheckpoint = 32; "
-            "PRAGMA journal_size_limit = 0"
-        )
+        db.executescript("PRAGMA synchronous = OFF")
+        db.executescript("PRAGMA wal_autocheckpoint = 32; PRAGMA journal_size_limit = 0")
         return db
 
     @contextlib.contextmanager
@@ -153,9 +146,12 @@ class Folder:
         lock = os.open(self.path / "lock", os.O_WRONLY | os.O_CREAT, 0o600)
         try:
             deadline = time.monotonic() + self._lock_timeout
-            while not _try_lock(lock):
+            while True:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
                 if time.monotonic() > deadline:
-                    raise CacheFault("timeout", f"another process holds {self.path / 'lock'}")
+                    raise CacheError(Fault.TIMEOUT, f"another process holds {self.path / 'lock'}")
                 time.sleep(0.002)
             yield
         finally:
@@ -167,13 +163,12 @@ class Folder:
                 finished = index.value("PRAGMA user_version") == 1
             if finished and self._index_path.stat().st_ino != self._damaged_inode:
                 return True
-        except CacheFault as fault:
-            if not fault.needs_rebuild:
+        except CacheError as error:
+            if not error.needs_rebuild:
                 raise
         if self._index_path.exists() or (self.path / "records").exists():
-            self._metrics.fault(
-                "disk", CacheFault("damaged_index", "rebuilding it from the records")
-            )
+            rebuilding = CacheError(Fault.DAMAGED_INDEX, "rebuilding it from the records")
+            self._metrics.fault(TierLabel.DISK, rebuilding)
         return False
 
     def _rebuild(self) -> None:
@@ -191,17 +186,9 @@ class Folder:
         self._damaged_inode = None
 
     def _delete_unlisted(self, index: Index) -> None:
-        """Backwards, so that a crash in here leaves no gap before the rest."""
+        """Delete files past the last listed id, backwards so that a crash leaves no gap."""
         first = end = index.next_record
         while self.record_path(end).exists():
             end += 1
         for record in reversed(range(first, end)):
             self.delete_file(record)
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

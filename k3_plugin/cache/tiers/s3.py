@@ -1,6 +1,5 @@
-"""S3, or a server that speaks it. The endpoint and keys come from the usual `AWS_*` variables."""
+"""Stores records in S3. Its client library finds the endpoint and keys in `AWS_*` variables."""
 
-import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,13 +11,11 @@ from obstore.store import S3Store
 from k3_plugin.errors import K3Error
 
 _LISTERS = 16
-_ENDPOINTS = ("AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
 
 
 class S3Client:
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, timeout: float, endpoints: Sequence[str]) -> None:
         parts, limit = urlsplit(url), timedelta(seconds=timeout)
-        endpoints = [value for name, value in os.environ.items() if name in _ENDPOINTS and value]
         if not all(re.fullmatch(r"https?://[!-~]+", endpoint) for endpoint in endpoints):
             raise K3Error("AWS_ENDPOINT_URL must be a URL that starts with https:// or http://.")
         try:

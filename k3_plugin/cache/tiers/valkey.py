@@ -1,4 +1,4 @@
-"""Valkey or Redis. A key's pieces are fields of one hash, so the server evicts them together."""
+"""Stores records in Valkey or Redis. A key's records share a hash, and are evicted together."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -14,21 +14,13 @@ from typing import Any
 
 import torch
 
-from k3_plugin.cache.identify import cache_config, identify
-from k3_plugin.cache.keys import extend_page_hashes
-from k3_plugin.cache.metrics import Metrics
-from k3_plugin.cache.pieces import PAGE_TOKENS
-from k3_plugin.cache.saver import Saver
-from k3_plugin.cache.settings import CacheSettings
-from k3_plugin.cache.store import Store
-from k3_plugin.cache.tensors import RankPart
+from k3_plugin.cache.api import CacheSettings, PageViews, TieredCache, extend_page_hashes
 from k3_plugin.checkpoint.folder import read_json
 from k3_plugin.cli.bench.engine import Engine
 from k3_plugin.cli.bench.limits import Limits
 from k3_plugin.cli.bench.rounds import Rounds
 from k3_plugin.errors import K3Error
-from k3_plugin.model.config import K3Config
-from k3_plugin.model.step import kda_slot_shapes
+from k3_plugin.serving.cache_identity import cache_config, describe_checkpoint
 
 SHORT, LONG = 3072, 32768
 _PREFILLED = 128  # the last tokens are computed, so that a prefill's memory counts too
@@ -42,7 +34,7 @@ def measure(engine: Engine, model: Path, cache: Path) -> dict[str, Any]:
     # The first is a warm-up. The third shows what any new request adds: its blocks of KDA state.
     for length in (SHORT, SHORT, SHORT, LONG):
         prompt = engine.prompt(length)
-        _plant(prompt[:-_PREFILLED], model, config, cache)
+        _plant(prompt[:-_PREFILLED], model, cache)
         with engine.sampling_memory() as samples:
             restored = engine.generate(prompt, 2).cached_tokens
         if restored != length - _PREFILLED:
@@ -70,16 +62,14 @@ def measure(engine: Engine, model: Path, cache: Path) -> dict[str, Any]:
     }
 
 
-def _plant(prompt: list[int], model: Path, config: K3Config, cache: Path) -> None:
-    identity = identify(model, config, cache, "bfloat16")
-    part = RankPart.of(config, range(config.num_layers), 0, 1)
-    rows = torch.randn(PAGE_TOKENS, config.mla.cache_width).bfloat16()
-    history, state = (torch.randn(shape) for shape in kda_slot_shapes(config))
-    hashes: list[bytes] = []
-    extend_page_hashes(hashes, prompt)
-    with closing(Store(CacheSettings(cache), identity, Metrics(logging.getLogger("k3")))) as store:
-        saver, chain = Saver(store, part), store.keys(hashes)
-        saver.save_pages(chain, lambda _: [rows] * len(part.pages.layers))
-        store.flush()
-        saver.save_state(chain, [(history.bfloat16(), state / 8)] * len(part.state.layers))
-        store.flush()
+def _plant(prompt: list[int], model: Path, folder: Path) -> None:
+    identity, layout = describe_checkpoint(model, folder, "bfloat16")
+    rows, state, history = (torch.randn(array.shape) for array in (*layout.page, *layout.snapshot))
+    count = len(layout.kda_layers)
+    page = {"rows": [rows.bfloat16()] * (layout.num_layers - count)}
+    snapshot = {"state": [state / 8] * count, "history": [history.bfloat16()] * count}
+    cache = TieredCache.open(CacheSettings(folder), identity, layout, logging.getLogger("k3"))
+    with closing(cache):
+        cache.attach(range(layout.num_layers), 0, 1, page, snapshot)
+        cache.save(chain := cache.keys(extend_page_hashes([], prompt)), PageViews(lambda _: page))
+        cache.save(chain, snapshot=snapshot, may_wait=True)

@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from k3_plugin.cache.metrics import CacheFault, Metrics
-from k3_plugin.cache.pieces import Kind, Piece
+from k3_plugin.cache.faults import CacheError, Fault
+from k3_plugin.cache.format.regions import Kind, Region
+from k3_plugin.cache.metrics import Metrics
 from k3_plugin.cache.settings import CacheSettings
 from k3_plugin.cache.tiers.folder import Folder, as_faults
 from k3_plugin.cache.tiers.remote import RemoteTier
@@ -37,12 +38,12 @@ def check_tiers() -> Iterator[Check]:
     try:
         with as_faults():
             yield _check_disk(settings)
-    except CacheFault as fault:
-        repairable = fault.needs_rebuild
+    except CacheError as error:
+        repairable = error.needs_rebuild
         remedy = "`k3 cache prune` rebuilds the index." if repairable else "Check its permissions."
-        yield Check("cache disk", "failed", f"{settings.folder}: {fault.cause} ({fault})", remedy)
+        yield Check("cache disk", "failed", f"{settings.folder}: {error.fault} ({error})", remedy)
     if settings.remote:
-        yield _check_remote(settings.remote, settings)
+        yield _check_remote(settings)
 
 
 def _check_ram(budget: int | None) -> Check:
@@ -56,7 +57,7 @@ def _check_ram(budget: int | None) -> Check:
 
 def _check_disk(settings: CacheSettings) -> Check:
     name, held = "cache disk", 0
-    with closing(Folder(settings.folder, Metrics(_logger), settings.timeout)) as folder:
+    with closing(Folder(settings, Metrics(_logger))) as folder:
         if folder.path.exists():
             folder.check_index()
             with folder.reading() as index:
@@ -84,16 +85,16 @@ def _file_system(path: Path) -> str:
     return max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype if mounts else ""
 
 
-def _check_remote(url: str, settings: CacheSettings) -> Check:
+def _check_remote(settings: CacheSettings) -> Check:
     """Writes, reads and deletes a few bytes under a random key."""
-    name, key, piece = "cache remote", os.urandom(32), Piece(Kind.PAGE, range(1))
+    name, key, region = "cache remote", os.urandom(32), Region(Kind.PAGE, range(1))
     try:
-        with closing(RemoteTier(url, settings.timeout, Metrics(_logger))) as remote:
-            remote.write(key, piece, np.frombuffer(key, np.uint8))
-            intact = remote.read(key, piece, len(key)).tobytes() == key
-            remote.discard(key, piece)
-    except (CacheFault, K3Error) as error:
-        if isinstance(error, CacheFault) and error.cause == "remote_refused":
+        with closing(RemoteTier(settings, Metrics(_logger))) as remote:
+            remote.write(key, region, np.frombuffer(key, np.uint8))
+            intact = remote.read(key, region, len(key)).tobytes() == key
+            remote.discard(key, region)
+    except (CacheError, K3Error) as error:
+        if isinstance(error, CacheError) and error.fault == Fault.REMOTE_REFUSED:
             remedy = "It can serve restores only. Check its free space and this user's rights."
             return Check(name, "warning", str(error), remedy)
         remedy = "Check that it runs, and the address and credentials in K3_CACHE_REMOTE."

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from k3_plugin.cache.pieces import ITEM_BYTES
+from k3_plugin.cache.format.arrays import ITEM_BYTES
 from k3_plugin.checkpoint.folder import read_json
 from k3_plugin.checkpoint.layout import STORED_IN_FP32, TensorSlice, tensor_slices
 from k3_plugin.errors import K3Error

@@ -6,7 +6,7 @@ from typing import Any
 
 from sglang.srt.multimodal.cache.prefix_identity import MediaPrefixIdentity
 
-from k3_plugin.cache.keys import chained_hashes
+from k3_plugin.cache.api import hash_page
 from k3_plugin.hosts.reach import patches
 
 Boundaries = Sequence[tuple[int, bytes]]  # where each image starts, and a hash of all so far
@@ -52,7 +52,7 @@ def page_hashes(
     for start in range(0, len(tokens), page_size):
         page = tokens[start : start + page_size]
         if max(page) < 2**32 and not identities.at(start + len(page) - 1):
-            (digest,) = chained_hashes(digest, page, page_size)
+            digest = hash_page(digest, page)
         else:
             wide = hashlib.sha256(digest + b"\xff")
             for position, token in enumerate(page, start):

@@ -1,1 +1,1 @@
-"""The tiered cache as a HiCache backend. It goes by SGLang's pools, whoever's model serves."""
+"""Offers the tiered cache to SGLang as a HiCache backend, for our model or for SGLang's own."""

@@ -1,32 +1,18 @@
-"""HiCache's storage interface. SGLang calls it from threads of its own, behind the forward pass."""
+"""Implements HiCache's storage interface. SGLang calls it from threads behind the forward pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from prometheus_client import Counter, Histogram
-from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
+from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.distributed import get_pp_indices
-from sglang.srt.mem_cache.hicache_storage import (
-    HiCacheStorage,
-    HiCacheStorageConfig,
-    PoolName,
-    PoolTransfer,
-    PoolTransferResult,
-)
+from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolName, PoolTransferResult
 from sglang.srt.runtime_context import get_server_args
 from torch import Tensor
 
-from k3_plugin.cache.identify import cache_config, identify
-from k3_plugin.cache.keys import Key
-from k3_plugin.cache.lookup import PendingLookup
-from k3_plugin.cache.metrics import Exporter, Metrics
-from k3_plugin.cache.pieces import PAGE_TOKENS
-from k3_plugin.cache.restore import Restore
-from k3_plugin.cache.saver import Saver
-from k3_plugin.cache.store import Store
-from k3_plugin.cache.tensors import PageViews, RankPart, check_layout
-from k3_plugin.cache.tiers import TIER_NAMES
+from k3_plugin.cache.api import PAGE_TOKENS, Exporter, Key, PageViews, Restore, TierLabel
 from k3_plugin.errors import K3Error
+from k3_plugin.serving.cache_identity import open_cache
 from k3_sglang import logger
 from k3_sglang.compat.hicache import weights_changed
 from k3_sglang.offload.pools import HostPools
@@ -36,32 +22,27 @@ _export = Exporter(Counter, Histogram)
 
 
 class K3Storage(HiCacheStorage):
-    def __init__(self, config: HiCacheStorageConfig, options: dict[str, Any]) -> None:
-        self._ranks = config
+    """SGLang moves pages through the `_v1` methods, and snapshots through the `_v2` ones."""
+
+    def __init__(self, config: Any, options: dict[str, Any]) -> None:
+        self._config = config
         self._counts_requests = config.tp_rank == config.pp_rank == 0
-        self._state_to_save: tuple[list[Key], int] | None = None
-        self._slowest_read: dict[Key, str] = {}
+        self._held_snapshot: tuple[list[Key], int] | None = None  # a chain and its slot
+        self._slowest_read: dict[Key, TierLabel] = {}  # by the last key read
 
     def on_host_pools_registered(self) -> None:
-        server_args, ranks = get_server_args(), self._ranks
-        plan = read_plan(resolving_view(server_args))
-        assert plan.cache, "the backend is named, so the plan has a cache"
-        config, self._pools = cache_config(plan.model.raw_config), HostPools(self.registered_pools)
-        dtypes = model_config_of(server_args).dtype, *self._pools.dtypes
-        identity = identify(
-            plan.model.folder, config, plan.cache.folder, *dtypes, numerics=plan.key_facts
-        )
-
-        layers = range(*get_pp_indices(config.num_layers, ranks.pp_rank, ranks.pp_size))
-        self._part = RankPart.of(config, layers, ranks.tp_rank, ranks.tp_size)
-        check_layout(identity.layout, self._part, self._pools.page(0), self._pools.slots(0))
-        self._store = Store(plan.cache, identity, Metrics(logger, _export), plan.host.ranks_here)
-        self._saver = Saver(self._store, self._part)
+        config, pools = self._config, HostPools(self.registered_pools)
+        plan = read_plan(resolving_view(get_server_args()))
+        cache = open_cache(plan, *pools.describe(config.tp_size), logger, _export)
+        layers = range(*get_pp_indices(cache.layout.num_layers, config.pp_rank, config.pp_size))
+        cache.attach(layers, config.tp_rank, config.tp_size, pools.page(0), pools.snapshot(0))
+        cache.weights_changed = weights_changed
+        self._cache, self._pools = cache, pools
         if self._counts_requests:
-            logger.info("The tiered cache is on, in %s", self._store)
+            logger.info("The tiered cache is on, in %s", cache)
 
     def close(self) -> None:
-        self._store.close()
+        self._cache.close()
 
     def batch_exists_v2(
         self, keys: list[str], pool_transfers: Any = None, extra_info: Any = None
@@ -69,105 +50,88 @@ class K3Storage(HiCacheStorage):
         if weights_changed.is_set():
             return PoolTransferResult.empty()
         chain = self._chain(keys, extra_info)
-        local = len(chain) - len(keys)
-        found = PendingLookup(self._store, chain, local).wait()
-        if not found.snapshot:
-            self._count_miss(found.miss)
+        match = self._cache.look_up(chain, local_pages := len(chain) - len(keys)).wait()
+        if match.miss:
+            if self._counts_requests:
+                self._cache.metrics.miss(match.miss)
             return PoolTransferResult.empty()
-        pages = found.snapshot - local
+        pages = match.restorable - local_pages
         return PoolTransferResult(pages, {PoolName.KV: pages, PoolName.MAMBA: pages}, [pages])
 
     def batch_get_v1(
         self, keys: list[str], host_indices: Tensor, extra_info: Any = None
     ) -> list[bool]:
-        chain, first, page = self._pages(keys, host_indices, extra_info)
-        restore = Restore(self._store, self._part, chain, range(first, len(chain)), page)
-        restored = self._finish(restore, chain[first - 1], chain[-1])
-        if restored and restore.tier != "disk":
-            # SGLang never sends these back, and what follows them is stored only after them.
-            self._saver.wait_for_room()
-            self._saver.save_pages(chain, page, first)
+        chain, pages = self._pages(keys, host_indices, extra_info)
+        restore = self._cache.restore(chain, pages)
+        restored = self._finish(restore, follows=chain[pages.first - 1], ends=chain[-1])
+        if restored and restore.slowest_tier != TierLabel.DISK:
+            # SGLang never sends these back, and later pages are stored only if these are on disk.
+            self._cache.save(chain, pages, may_wait=True)
         return [restored] * len(keys)
 
-    def batch_get_v2(
-        self, transfers: list[PoolTransfer], extra_info: Any = None
-    ) -> dict[str, list[bool]]:
+    def batch_get_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
         (transfer,) = transfers
-        chain, slots = (
-            self._chain(transfer.keys, extra_info),
-            self._pools.slots(int(transfer.host_indices)),
-        )
-        restore = Restore(self._store, self._part, chain, slots=slots)
-        restored = self._finish(restore, chain[-1], chain[-1])
-        if restored and restore.tier != "disk":
-            self._saver.save_state(chain, slots)
+        chain = self._chain(transfer.keys, extra_info)
+        snapshot = self._pools.snapshot(int(transfer.host_indices))
+        restore = self._cache.restore(chain, snapshot=snapshot)
+        restored = self._finish(restore, follows=chain[-1], ends=chain[-1])
+        if restored and restore.slowest_tier != TierLabel.DISK:
+            self._cache.save(chain, snapshot=snapshot)
         if restored and self._counts_requests:
-            self._store.metrics.hit(self._slowest_read[chain[-1]])
+            self._cache.metrics.hit(self._slowest_read[chain[-1]])
         return {transfer.name: [restored]}
 
-    def batch_set_v2(
-        self, transfers: list[PoolTransfer], extra_info: Any = None
-    ) -> dict[str, list[bool]]:
-        """A node's state comes before its pages. Its slot stays ours until they have come too."""
+    def batch_set_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
+        """Hold a snapshot until its pages come. SGLang leaves its slot alone until then."""
         (transfer,) = transfers
-        self._state_to_save = self._chain(transfer.keys, extra_info), int(transfer.host_indices)
-        if not self._part.writes_pages:
-            self._save_state()
+        self._held_snapshot = self._chain(transfer.keys, extra_info), int(transfer.host_indices)
+        if not self._cache.writes_pages:
+            self._save_held_snapshot()
         return {transfer.name: [True]}
 
     def batch_set_v1(
         self, keys: list[str], host_indices: Tensor, extra_info: Any = None
     ) -> list[bool]:
-        """Reports success even for a dropped write, which is counted, and is only a later miss."""
-        chain, first, page = self._pages(keys, host_indices, extra_info)
-        if not weights_changed.is_set():
-            self._saver.wait_for_room()
-            self._saver.save_pages(chain, page, first)
-        if self._state_to_save and self._state_to_save[0][-1] == chain[-1]:
-            self._save_state()
+        """Save pages. A dropped write also reports success, as it is only a later miss."""
+        chain, pages = self._pages(keys, host_indices, extra_info)
+        self._cache.save(chain, pages, may_wait=True)
+        if self._held_snapshot and self._held_snapshot[0][-1] == chain[-1]:
+            self._save_held_snapshot()
         return [True] * len(keys)
 
     def clear(self) -> None:
         raise K3Error("The tiered cache is shared, so it is kept. `k3 cache prune` empties it.")
 
     def exists(self, key: str) -> bool:
-        """Pages alone restore nothing."""
+        """Report no page, since a page without a snapshot restores nothing."""
         return False
 
-    def _whole_pages_only(self, *args: Any, **kwargs: Any) -> Any:
+    def _unused(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError("the k3 backend is used through interface_v1")
 
-    get = set = batch_get = batch_set = _whole_pages_only
+    get = set = batch_get = batch_set = _unused
 
     def _chain(self, hashes: Sequence[str], extra_info: Any) -> list[Key]:
-        return self._store.keys(
-            [bytes.fromhex(text) for text in (*(extra_info.prefix_keys or ()), *hashes)]
-        )
+        whole_prompt = (*(extra_info.prefix_keys or ()), *hashes)
+        return self._cache.keys([bytes.fromhex(text) for text in whole_prompt])
 
     def _pages(
-        self, hashes: Sequence[str], host_indices: Tensor, extra_info: Any
-    ) -> tuple[list[Key], int, Callable[[int], PageViews]]:
-        """The whole chain, where these pages start in it, and their views by place in the chain."""
-        chain, starts = self._chain(hashes, extra_info), host_indices[::PAGE_TOKENS].tolist()
+        self, hashes: list[str], slots: Tensor, extra_info: Any
+    ) -> tuple[list[Key], PageViews]:
+        chain, starts = self._chain(hashes, extra_info), slots[::PAGE_TOKENS].tolist()
         first = len(chain) - len(hashes)
-        return chain, first, lambda index: self._pools.page(starts[index - first])
+        return chain, PageViews(lambda index: self._pools.page(starts[index - first]), first)
 
-    def _save_state(self) -> None:
-        assert self._state_to_save
-        (chain, slot), self._state_to_save = self._state_to_save, None
-        if not weights_changed.is_set():
-            self._saver.wait_for_room()
-            self._saver.save_state(chain, self._pools.slots(slot))
+    def _save_held_snapshot(self) -> None:
+        assert self._held_snapshot
+        (chain, slot), self._held_snapshot = self._held_snapshot, None
+        self._cache.save(chain, snapshot=self._pools.snapshot(slot), may_wait=True)
 
     def _finish(self, restore: Restore, follows: Key, ends: Key) -> bool:
-        """A request's reads come one after another, and its hit counts for their slowest tier."""
-        if not restore.wait():
-            self._count_miss(restore.failure or "")
-            return False
-        tiers = restore.tier, self._slowest_read.get(follows, restore.tier)
-        self._slowest_read = {ends: max(tiers, key=TIER_NAMES.index)}
-        return True
-
-    def _count_miss(self, cause: str) -> None:
-        if self._counts_requests:
-            self._store.metrics.miss(cause)
+        """Wait for one of a request's reads. Its hit counts for the slowest tier of them all."""
+        if restore.wait():
+            earlier = self._slowest_read.get(follows, TierLabel.RAM)
+            self._slowest_read = {ends: TierLabel.slowest([earlier, restore.slowest_tier])}
+        elif restore.failure and self._counts_requests:
+            self._cache.metrics.miss(restore.failure)
+        return not restore.failure

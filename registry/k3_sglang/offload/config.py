@@ -1,4 +1,4 @@
-"""Turns HiCache on with our backend, for `K3_CACHE_DIR` or for SGLang's own storage flags."""
+"""Turns HiCache on with our backend, and refuses the flags that it cannot work with."""
 
 import json
 from typing import Any
@@ -6,10 +6,9 @@ from typing import Any
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 
-from k3_plugin.cache.identify import cache_config, refuse_index_keys_apart
-from k3_plugin.cache.pieces import PAGE_TOKENS
-from k3_plugin.cache.settings import refuse_flags
+from k3_plugin.cache.api import PAGE_TOKENS
 from k3_plugin.errors import K3Error
+from k3_plugin.serving.cache_identity import refuse_unsupported
 from k3_plugin.serving.plan import Plan
 from k3_sglang.plan import STORAGE_BACKEND
 
@@ -26,10 +25,7 @@ def enable_storage(server_args: Any, plan: Plan) -> None:
     args, options = resolving_view(server_args), plan.host.cache_options
     if not options and (args.hicache_storage_backend or args.hicache_storage_backend_extra_config):
         raise K3Error("K3_CACHE_DIR is set, but the flags name another storage backend. Drop one.")
-    config = cache_config(plan.model.raw_config)
-    if not plan.ours:
-        refuse_index_keys_apart(config, "SGLang")
-    _refuse_unsupported(args)
+    refuse_unsupported(plan, _unsupported_flags(args))
 
     options = {"prefetch_threshold": PAGE_TOKENS, **(options or {}), **_REQUIRED}
     declare_resolution(
@@ -58,15 +54,13 @@ def _defaults(args: Any, on_cpu: bool) -> dict[str, Any]:
     return defaults
 
 
-def _refuse_unsupported(args: Any) -> None:
-    asked = {
+def _unsupported_flags(args: Any) -> dict[str, object]:
+    layout, kv_dtype = args.hicache_mem_layout, args.kv_cache_dtype
+    return {
         "--disable-radix-cache": args.disable_radix_cache,
         f"--page-size {args.page_size}": args.page_size not in (None, PAGE_TOKENS),
-        f"--hicache-mem-layout {args.hicache_mem_layout}": (
-            args.hicache_mem_layout not in ("page_first", "page_first_direct")
-        ),
-        f"--kv-cache-dtype {args.kv_cache_dtype}": args.kv_cache_dtype
-        not in ("auto", "bf16", "bfloat16"),
+        f"--hicache-mem-layout {layout}": layout not in ("page_first", "page_first_direct"),
+        f"--kv-cache-dtype {kv_dtype}": kv_dtype not in ("auto", "bf16", "bfloat16"),
         # These two send states and pages in an order that the backend cannot pair up.
         "--hicache-host-memory-mode buffer_only": args.hicache_host_memory_mode == "buffer_only",
         "--hicache-write-policy write_back": args.hicache_write_policy == "write_back",
@@ -81,4 +75,3 @@ def _refuse_unsupported(args: Any) -> None:
         "--enable-lora": args.enable_lora or args.lora_paths,
         f"--quantization {args.quantization}": args.quantization,
     }
-    refuse_flags(asked)

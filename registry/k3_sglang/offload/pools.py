@@ -1,39 +1,45 @@
-"""Views of HiCache's host pools, as the pages and slots that records hold."""
+"""Describes HiCache's host pools to the tiered cache, and finds pages and snapshots in them."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from sglang.srt.mem_cache.hicache_storage import PoolName
 
-from k3_plugin.cache.pieces import PAGE_TOKENS
-from k3_plugin.cache.tensors import PageViews, StateViews, unknown_layout
+from k3_plugin.cache.api import PAGE_TOKENS, Array, UnknownLayoutError, Views
 
 
 class HostPools:
-    """SGLang itself moves data between these and the device, through pinned memory."""
+    """HiCache's pools in RAM. SGLang itself moves data between them and the device."""
 
     def __init__(self, pools: Mapping[str, Any]) -> None:
         if set(pools) != {PoolName.KV, PoolName.MAMBA}:
-            raise unknown_layout(f"its pools are {sorted(map(str, pools))}")
-        self._pages, self._states = pools[PoolName.KV], pools[PoolName.MAMBA]
+            raise UnknownLayoutError(f"its pools are {sorted(map(str, pools))}")
+        pages, states = pools[PoolName.KV], pools[PoolName.MAMBA]
         if (
-            self._pages.layout not in ("page_first", "page_first_direct")
-            or self._pages.page_size != PAGE_TOKENS
+            pages.layout not in ("page_first", "page_first_direct")
+            or pages.page_size != PAGE_TOKENS
         ):
-            raise unknown_layout(f"{self._pages.layout} pages of {self._pages.page_size} tokens")
-        if len(self._states.conv_buffer) != 1 or self._states.slot_state_buffers:
-            raise unknown_layout("a state has more parts than a history and a matrix")
-        self.dtypes = self._pages.dtype, self._states.conv_dtype, self._states.temporal_dtype
+            raise UnknownLayoutError(f"{pages.layout} pages of {pages.page_size} tokens")
+        if len(states.conv_buffer) != 1 or states.slot_state_buffers:
+            raise UnknownLayoutError("a state has more parts than a history and a matrix")
+        self._pages, self._states = pages, states
 
-    def page(self, first_token: int) -> PageViews:
+    def describe(self, ranks: int) -> tuple[list[Array], list[Array]]:
+        """Return the arrays of a page and of a snapshot, over all tensor-parallel ranks."""
+        pages, states = self._pages, self._states
+        heads, values, keys = states.temporal_state_shape
+        history_shape = (states.conv_state_shapes[0][0], 3, heads * ranks, keys)
+        rows = Array("rows", pages.dtype, (PAGE_TOKENS, pages.kv_cache_dim))
+        state = Array("state", states.temporal_dtype, (heads * ranks, values, keys), split_axis=0)
+        return [rows], [state, Array("history", states.conv_dtype, history_shape, split_axis=2)]
+
+    def page(self, first_token: int) -> Views:
         rows = self._pages.kv_buffer
         if self._pages.layout == "page_first_direct":
-            return rows[first_token // PAGE_TOKENS, :, :, 0].unbind(0)
-        return rows[first_token : first_token + PAGE_TOKENS, :, 0].unbind(1)
+            return {"rows": rows[first_token // PAGE_TOKENS, :, :, 0].unbind(0)}
+        return {"rows": rows[first_token : first_token + PAGE_TOKENS, :, 0].unbind(1)}
 
-    def slots(self, index: int) -> StateViews:
-        history, state = (
-            self._states.conv_buffer[0][index, :, 0],
-            self._states.temporal_buffer[index, :, 0],
-        )
-        return list(zip(history, state, strict=True))
+    def snapshot(self, slot: int) -> Views:
+        states = self._states.temporal_buffer[slot, :, 0]
+        history = self._states.conv_buffer[0][slot, :, 0].unflatten(2, (3, states.shape[1], -1))
+        return {"state": states.unbind(0), "history": history.unbind(0)}

@@ -1,10 +1,10 @@
-"""Readies a scheduler process whose HiCache will use our backend."""
+"""Prepares a scheduler process whose HiCache will use our backend."""
 
 from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import resolving_view
 
-from k3_plugin.cache.pieces import PAGE_TOKENS
+from k3_plugin.cache.api import PAGE_TOKENS
 from k3_sglang.compat import hicache, page_hashes, snapshots
 
 

@@ -1,1 +1,1 @@
-"""The tiered cache as a KV connector. It goes by vLLM's cache layout, whoever's model serves."""
+"""Offers the tiered cache to vLLM as a KV connector, for our model or for vLLM's own."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from prometheus_client import Counter, Histogram
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorMetadata,
     KVConnectorWorkerMetadata,
@@ -12,17 +13,16 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
-from k3_plugin.cache.keys import Key
-from k3_plugin.cache.metrics import Exporter, Sample
+from k3_plugin.cache.api import Exporter, Fault, Key, TierLabel
 
 
 class Transfer(NamedTuple):
-    """A prefix, and where it lies. Blocks are by cache group; a state group has exactly one."""
+    """A prefix to load or save, and the blocks that hold it in each of vLLM's cache groups."""
 
     request_id: str
     chain: list[Key]
     page_blocks: dict[int, list[int]]
-    state_blocks: dict[int, int]
+    state_blocks: dict[int, int]  # empty if no snapshot is to be saved
     first_page: int = 0
 
 
@@ -34,8 +34,8 @@ class Jobs(KVConnectorMetadata):
 
 class Outcome(NamedTuple):
     request_id: str
-    tier: str
-    failure: str | None
+    tier: TierLabel
+    failure: Fault | None
 
 
 @dataclass
@@ -47,10 +47,6 @@ class Outcomes(KVConnectorWorkerMetadata):
 
 
 class Stats(KVConnectorStats):
-    @classmethod
-    def of(cls, samples: list[Sample]) -> "Stats | None":
-        return cls({"samples": [tuple(sample) for sample in samples]}) if samples else None
-
     @property
     def samples(self) -> list[Any]:
         return self.data.setdefault("samples", [])
@@ -74,9 +70,9 @@ class Stats(KVConnectorStats):
 
 
 class PrometheusMetrics(KVConnectorPromMetrics):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._export = Exporter(self._counter_cls, self._histogram_cls, self._labelnames)
+    def __init__(self, vllm_config: Any, metric_types: Any, labelnames: Any, *rest: Any) -> None:
+        super().__init__(vllm_config, metric_types, labelnames, *rest)
+        self._export = Exporter(metric_types[Counter], metric_types[Histogram], labelnames)
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         self._export(transfer_stats_data["samples"], self.per_engine_labelvalues[engine_idx])

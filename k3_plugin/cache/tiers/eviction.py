@@ -1,9 +1,9 @@
-"""Which tip goes when the budget is full. The disk tier and the simulator run this same code."""
+"""Chooses what to evict when the budget is full, for the disk tier and for the simulator."""
 
-from k3_plugin.cache.index import Index
-from k3_plugin.cache.keys import Chain
-from k3_plugin.cache.metrics import CacheFault
-from k3_plugin.cache.pieces import Kind, Piece
+from k3_plugin.cache.faults import CacheError, Fault
+from k3_plugin.cache.format.keys import Chain
+from k3_plugin.cache.format.regions import Kind, Region
+from k3_plugin.cache.tiers.index import Index
 
 SUPERSEDED, NORMAL = 0, 1
 # How long pages may wait for their snapshot, which SGLang may send only when its answer ends.
@@ -15,29 +15,29 @@ def touch(index: Index, node: int, now: float) -> None:
 
 
 class Lru:
-    """The baseline: the snapshot that was stored or restored longest ago goes first."""
+    """Evicts the snapshot that was stored or restored longest ago. This is the baseline."""
 
     def __init__(self, index: Index, budget: int) -> None:
         self.index, self.budget = index, budget
 
-    def admit(self, chain: Chain, depth: int, piece: Piece, size: int, now: float) -> int | None:
-        """Make room for a record and list it. Returns its id, or None if it is already there."""
+    def admit(self, chain: Chain, depth: int, region: Region, size: int, now: float) -> int | None:
+        """Make room for a record and list it. Return its id, or None if it is already there."""
         index = self.index
-        node = index.reach(chain, depth, now)
-        if index.value("SELECT 1 FROM records WHERE node = ? AND piece = ?", node, piece.name):
+        node = index.ensure_node(chain, depth, now)
+        if index.value("SELECT 1 FROM records WHERE node = ? AND piece = ?", node, region.name):
             return None
-        if piece.kind == Kind.STATE:
+        if region.kind == Kind.STATE:
             index.mark_snapshot(node, now)
             # The first rank writes its state only once its pages are there. The others cannot tell.
-            if piece.layers.start == piece.heads.start == 0:
+            if region.layers.start == region.heads.start == 0:
                 self._on_snapshot(chain[: depth - 1], node)
         self.shrink_to(self.budget - size, keep=node)
         if index.node(chain[depth - 1]) != node:  # an inner page, whose last snapshot just went
-            return self.admit(chain, depth, piece, size, now)
+            return self.admit(chain, depth, region, size, now)
         if index.total_bytes + size > self.budget:
             index.release_subtree(node)
-            raise CacheFault("too_large", "one prefix needs more than K3_CACHE_DISK")
-        return index.add_record(node, piece, size)
+            raise CacheError(Fault.TOO_LARGE, "one prefix needs more than K3_CACHE_DISK")
+        return index.add_record(node, region, size)
 
     def shrink_to(self, size: int, keep: int = 0) -> None:
         oldest = "SELECT node FROM tips WHERE node != ? ORDER BY rank, used LIMIT 1"
@@ -53,18 +53,19 @@ class Lru:
         pass
 
 
-class Policy(Lru):
-    """LRU, but a turn's snapshot goes first once the next turn has its own.
+class ConversationLru(Lru):
+    """LRU, except that a chat turn's snapshot is evicted first once the next turn has its own.
 
-    A snapshot weighs as much as 16,000 tokens of pages, and a conversation rarely goes back. One
-    from which two different prompts have gone on is a branch point, and is never demoted. Nor is
-    the first on a chain: it often ends a document that later prompts ask about afresh.
+    A snapshot is as large as 16,000 tokens of pages, and a conversation rarely goes back. Two kinds
+    keep their normal rank, as they are likely to be used again: a snapshot that two different
+    prompts have continued, and the first on a chain, which often ends a shared document.
     """
 
     def _on_snapshot(self, before: Chain, node: int) -> None:
         db, earlier = self.index.db, next(self.index.snapshots(before), None)
-        # A snapshot with pages after it was taken where a prompt left them.
-        if not earlier or self.index.children(node, 1):
+        # If pages already follow the new snapshot, two prompts part here. Starting at one successor
+        # keeps it, like a chain's first, from being demoted by the next.
+        if not earlier or self.index.has_children(node):
             db.execute("UPDATE tips SET successors = 1 WHERE node = ?", (node,))
         else:
             db.execute(

@@ -1,15 +1,16 @@
 """What a cache folder holds, as a tree of pages in SQLite.
 
-A page lives only while it leads to a *tip*: a snapshot, or the end of pages that still wait for
-theirs. Eviction removes tips, and their pages follow, so neither outlives the other.
+Each node is a page, and its parent is the page before it in the prompt. A *tip* is a node that has
+a snapshot, or a leaf that still waits for one. Eviction removes tips, and a page is removed with
+the last tip that it leads to. The column `piece` holds a region's name.
 """
 
 import sqlite3
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from k3_plugin.cache.keys import Chain, Key
-from k3_plugin.cache.pieces import Kind, Piece
+from k3_plugin.cache.format.keys import Chain, Key
+from k3_plugin.cache.format.regions import Kind, Region
 
 SCHEMA = """
 CREATE TABLE nodes (id INTEGER PRIMARY KEY, key BLOB NOT NULL UNIQUE, parent INTEGER);
@@ -35,13 +36,13 @@ _EVICTIONS_REMEMBERED = 1000
 _BLOCK, _INDEX_BYTES_A_RECORD = 4096, 512
 
 
-def charge(size: int) -> int:
-    """What a record of this size costs the budget."""
+def disk_cost(size: int) -> int:
+    """Return what a record of this size counts against the budget, with its index rows."""
     return -(-size // _BLOCK) * _BLOCK + _INDEX_BYTES_A_RECORD
 
 
 class Index:
-    """The caller holds the transaction. `delete_file` is told of each record that leaves."""
+    """Queries and edits the tree, in the caller's transaction. Removing a record deletes it."""
 
     def __init__(self, db: sqlite3.Connection, delete_file: Callable[[int], None]) -> None:
         self.db = db
@@ -51,6 +52,9 @@ class Index:
         row = self.db.execute(query, arguments).fetchone()
         return row and row[0]
 
+    def column(self, query: str, *arguments: object) -> list[Any]:
+        return [value for (value,) in self.db.execute(query, arguments)]
+
     @property
     def total_bytes(self) -> int:
         return self.value("SELECT bytes FROM total")
@@ -59,42 +63,28 @@ class Index:
     def next_record(self) -> int:
         return (self.value("SELECT seq FROM sqlite_sequence WHERE name = 'records'") or 0) + 1
 
-    def identities(self) -> list[str]:
-        return [text for (text,) in self.db.execute("SELECT json FROM identities")]
-
     def node(self, key: Key) -> int | None:
         return self.value("SELECT id FROM nodes WHERE key = ?", key)
 
-    def children(self, node: int, limit: int = -1) -> list[int]:
-        rows = self.db.execute("SELECT id FROM nodes WHERE parent = ? LIMIT ?", (node, limit))
-        return [child for (child,) in rows]
+    def has_children(self, node: int) -> bool:
+        return bool(self.value("SELECT 1 FROM nodes WHERE parent = ? LIMIT 1", node))
 
-    def records(self, key: Key) -> dict[Piece, int]:
-        rows = self.db.execute(
-            "SELECT piece, records.id FROM nodes JOIN records ON node = nodes.id WHERE key = ?",
-            (key,),
-        )
-        return {piece: record for name, record in rows if (piece := Piece.named(name))}
+    def records(self, key: Key) -> dict[Region, int]:
+        query = "SELECT piece, records.id FROM nodes JOIN records ON node = nodes.id WHERE key = ?"
+        rows = self.db.execute(query, (key,))
+        return {region: record for name, record in rows if (region := Region.named(name))}
 
     def snapshots(self, chain: Chain) -> Iterator[tuple[int, int]]:
-        """The depth and node of each snapshot on a chain, deepest first."""
+        """Yield the depth and node of each snapshot on a chain, deepest first."""
+        query = "SELECT key, id FROM nodes CROSS JOIN tips ON node = id WHERE snapshot AND key IN"
         for end in range(len(chain), 0, -_KEYS_A_QUERY):
-            start = max(0, end - _KEYS_A_QUERY)
-            keys = chain[start:end]
-            found = dict(
-                self.db.execute(
-                    "SELECT key, id FROM nodes CROSS JOIN tips ON node = id "
-                    f"WHERE snapshot AND key IN ({','.join('?' * len(keys))})",
-                    keys,
-                )
-            )
-            if found:
-                yield from (
-                    (n, found[chain[n - 1]]) for n in range(end, start, -1) if chain[n - 1] in found
-                )
+            keys = chain[(start := max(0, end - _KEYS_A_QUERY)) : end]
+            if found := dict(self.db.execute(f"{query} ({','.join('?' * len(keys))})", keys)):
+                depths = (depth for depth in range(end, start, -1) if chain[depth - 1] in found)
+                yield from ((depth, found[chain[depth - 1]]) for depth in depths)
 
-    def reach(self, chain: Chain, depth: int, now: float) -> int:
-        """The node at `depth`, made along with any of its ancestors that are missing."""
+    def ensure_node(self, chain: Chain, depth: int, now: float) -> int:
+        """Return the node at `depth`, after making it and its ancestors if they are missing."""
         known = depth
         while known and (parent := self.node(chain[known - 1])) is None:
             known -= 1
@@ -102,15 +92,14 @@ class Index:
         if known < depth:
             self.db.execute("DELETE FROM tips WHERE node = ? AND NOT snapshot", (node,))
             for key in chain[known:depth]:
-                node = self.db.execute(
-                    "INSERT INTO nodes VALUES (NULL, ?, ?)", (key, node)
-                ).lastrowid
+                added = self.db.execute("INSERT INTO nodes VALUES (NULL, ?, ?)", (key, node))
+                node = added.lastrowid
             self.db.execute("INSERT INTO tips (node, snapshot, used) VALUES (?, 0, ?)", (node, now))
         assert node is not None
         return node
 
-    def add_record(self, node: int, piece: Piece, size: int, record: int | None = None) -> int:
-        row = (record, node, piece.name, size)
+    def add_record(self, node: int, region: Region, size: int, record: int | None = None) -> int:
+        row = (record, node, region.name, size)
         added = self.db.execute("INSERT INTO records VALUES (?, ?, ?, ?)", row).lastrowid
         assert added is not None
         return added
@@ -121,12 +110,11 @@ class Index:
 
     def mark_snapshot(self, node: int, now: float) -> None:
         if not self.value("SELECT snapshot FROM tips WHERE node = ?", node):
-            self.db.execute(
-                "REPLACE INTO tips (node, snapshot, used) VALUES (?, 1, ?)", (node, now)
-            )
+            query = "REPLACE INTO tips (node, snapshot, used) VALUES (?, 1, ?)"
+            self.db.execute(query, (node, now))
 
     def evict(self, node: int) -> None:
-        """Like `release`, but remembered for `k3 cache explain`."""
+        """Release a tip, and remember its key for `k3 cache explain`."""
         note = "INSERT INTO evicted (key) SELECT key FROM nodes WHERE id = ?"
         newest = self.db.execute(note, (node,)).lastrowid or 0
         self.db.execute("DELETE FROM evicted WHERE id <= ?", (newest - _EVICTIONS_REMEMBERED,))
@@ -145,19 +133,19 @@ class Index:
 
     def release_subtree(self, node: int) -> None:
         """Remove a page, and so every snapshot that depends on it."""
-        tips = self.db.execute(
+        tips = self.column(
             "WITH RECURSIVE below (id) AS "
             "(SELECT ? UNION SELECT nodes.id FROM nodes JOIN below ON parent = below.id) "
             "SELECT node FROM below JOIN tips ON node = below.id",
-            (node,),
-        ).fetchall()
-        for (tip,) in tips:
+            node,
+        )
+        for tip in tips:
             self.release(tip)
 
     def _is_needed(self, node: int) -> bool:
-        return bool(self.children(node, 1) or self.value("SELECT 1 FROM tips WHERE node = ?", node))
+        return self.has_children(node) or self.value("SELECT 1 FROM tips WHERE node = ?", node)
 
     def _delete_records(self, node: int, kind: Kind) -> None:
         query = "SELECT id FROM records WHERE node = ? AND piece LIKE ?"
-        for (record,) in self.db.execute(query, (node, f"{kind.name.lower()}%")).fetchall():
+        for record in self.column(query, node, f"{kind.name.lower()}%"):
             self.remove_record(record)

@@ -1,18 +1,19 @@
-"""A thread that does jobs in order, and holds only so much."""
+"""A bounded queue of jobs that one background thread runs in order."""
 
 import threading
 from collections import deque
 from collections.abc import Callable
 
-from k3_plugin.cache.metrics import CacheFault, Metrics
+from k3_plugin.cache.faults import CacheError, Fault, TierLabel
+from k3_plugin.cache.metrics import Metrics
 
 _MAX_JOBS = 4096
 
 
-class Background:
-    """A daemon, so that a stalled disk or server cannot keep the process alive."""
+class WorkQueue:
+    """Runs jobs on a daemon thread, so that a stalled tier cannot keep the process alive."""
 
-    def __init__(self, tier: str, metrics: Metrics) -> None:
+    def __init__(self, tier: TierLabel, metrics: Metrics) -> None:
         self._tier, self._metrics = tier, metrics
         self._jobs: deque[tuple[Callable[[], None], int]] = deque()
         self._changed = threading.Condition()
@@ -21,7 +22,7 @@ class Background:
     def submit(self, job: Callable[[], None], size: int = 0) -> bool:
         with self._changed:
             if len(self._jobs) >= _MAX_JOBS:
-                self._metrics.fault(self._tier, CacheFault("queue_full", "a write was dropped"))
+                self._metrics.fault(self._tier, CacheError(Fault.QUEUE_FULL, "a write was dropped"))
                 return False
             if not self._jobs:  # first, so that a failure to start leaves no job unattended
                 name = f"k3-cache-{self._tier}"
@@ -35,7 +36,7 @@ class Background:
             self._changed.notify_all()
 
     def wait(self, patience: float) -> bool:
-        """Until no job is left, or none has made progress for `patience` seconds."""
+        """Wait until no job is left, or none has made progress for `patience` seconds."""
         with self._changed:
             while self._jobs:
                 if not self._changed.wait(patience):
@@ -46,7 +47,7 @@ class Background:
         while True:
             with self._changed:
                 job, size = self._jobs[0]
-            with self._metrics.containing(self._tier):
+            with self._metrics.catching(self._tier):
                 job()
             with self._changed:
                 self._jobs.popleft()

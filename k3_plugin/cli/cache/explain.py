@@ -6,10 +6,11 @@ k3 cache explain /models/Kimi-K3 prompt.json --dir /var/cache/k3 --salt tenant-7
 import argparse
 import json
 import sys
+from contextlib import closing
 from pathlib import Path
 
 from k3_plugin.cache.metrics import Metrics
-from k3_plugin.cli.cache_common import add_folder_argument, existing_cache, logger, show
+from k3_plugin.cli.cache import add_folder_argument, existing_cache, logger, show
 from k3_plugin.errors import K3Error
 
 
@@ -26,29 +27,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     tokens = read_tokens(args.tokens)
 
-    from k3_plugin.cache.explain import explain
-    from k3_plugin.cache.identify import cache_config, identify
-    from k3_plugin.cache.store import Store
-    from k3_plugin.checkpoint.folder import locate, read_json
+    from k3_plugin.cache.admin.explain import explain
+    from k3_plugin.cache.transfer.store import Store
+    from k3_plugin.checkpoint.folder import locate
+    from k3_plugin.serving.cache_identity import describe_checkpoint
     from k3_plugin.serving.choices import choose
 
     with existing_cache(args) as (settings, _):
-        checkpoint = locate(args.model)
-        config = cache_config(read_json(checkpoint / "config.json"))
         numerics = choose("cpu").numerics.key_facts()
-        identity = identify(checkpoint, config, settings.folder, args.dtype, numerics=numerics)
-        store = Store(settings, identity, Metrics(logger), look_only=True)
-        explanation = explain(store, tokens, args.salt)
-        store.close()
+        model = describe_checkpoint(locate(args.model), settings.folder, args.dtype, numerics)
+        with closing(Store(settings, *model, Metrics(logger))) as store:
+            explanation = explain(store, tokens, args.salt)
     show(args, {"prompt_tokens": len(tokens), **explanation._asdict()})
     return 0 if explanation.restored_tokens else 1
 
 
 def read_tokens(source: str) -> list[int]:
     try:
-        content = json.loads(
-            sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
-        )
+        data = sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
+        content = json.loads(data)
     except (OSError, ValueError) as error:
         raise K3Error(f"{source} cannot be read as JSON: {error}") from None
     tokens = content.get("tokens") if isinstance(content, dict) else content

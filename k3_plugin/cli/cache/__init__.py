@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from k3_plugin.cache.metrics import CacheFault, Metrics
+from k3_plugin.cache.faults import CacheError
+from k3_plugin.cache.metrics import Metrics
 from k3_plugin.cache.settings import CacheSettings
 from k3_plugin.cli.reporting.text import readable_size
 from k3_plugin.errors import K3Error
@@ -28,18 +29,15 @@ def existing_cache(args: argparse.Namespace) -> Iterator[tuple[CacheSettings, "F
 
     if (settings := CacheSettings.from_environment(args.dir)) is None:
         raise K3Error("Name the cache folder with --dir or K3_CACHE_DIR.")
-    folder = Folder(settings.folder, Metrics(logger), settings.timeout)
+    folder = Folder(settings, Metrics(logger))
     try:
         with as_faults():
             if not folder.path.is_dir():
-                raise K3Error(
-                    f"{settings.folder} holds no cache. A server makes one when it starts."
-                )
+                raise K3Error(f"{settings.folder} holds no cache. A server makes one as it starts.")
         yield settings, folder
-    except CacheFault as fault:
-        repairable = fault.needs_rebuild
-        remedy = " `k3 cache prune` rebuilds the index." if repairable else ""
-        raise K3Error(f"{settings.folder}: {fault.cause} ({fault}).{remedy}") from None
+    except CacheError as error:
+        remedy = " `k3 cache prune` rebuilds the index." if error.needs_rebuild else ""
+        raise K3Error(f"{settings.folder}: {error.fault} ({error}).{remedy}") from None
     finally:
         folder.close()
 

@@ -14,26 +14,22 @@ from k3_plugin.cache.settings import parse_size
 from k3_plugin.cli.reporting.text import progress, readable_size
 from k3_plugin.errors import K3Error
 
-K3_BYTES_A_TOKEN, K3_SNAPSHOT_BYTES = "27648", "449372160"
+DEFAULT_SIZES = ["32GiB", "128GiB", "512GiB", "2TiB"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("trace", type=Path, help="JSON Lines, plain or gzipped; see docs/cache.md")
-    parser.add_argument(
-        "--sizes", nargs="+", default=["32GiB", "128GiB", "512GiB", "2TiB"], metavar="SIZE"
-    )
-    parser.add_argument(
-        "--token-size", default=K3_BYTES_A_TOKEN, help="MLA cache a token (default: K3's)"
-    )
-    parser.add_argument("--snapshot-size", default=K3_SNAPSHOT_BYTES, help="(default: K3's)")
+    parser.add_argument("--sizes", nargs="+", default=DEFAULT_SIZES, metavar="SIZE")
+    parser.add_argument("--token-size", default="27648", help="MLA cache a token (default: K3's)")
+    parser.add_argument("--snapshot-size", default="449372160", help="(default: K3's)")
     parser.add_argument("--seed", type=int, default=0, help="for when each conversation starts")
     parser.add_argument("--plot", type=Path, help="write a chart to this PNG, SVG or PDF file")
 
 
 def run(args: argparse.Namespace) -> int:
-    from k3_plugin.cache.eviction import Lru, Policy
-    from k3_plugin.cache.simulate import Sizes, hit_rate
-    from k3_plugin.cache.traces import PAGE_TOKENS, read_trace
+    from k3_plugin.cache.admin.simulate import Sizes, hit_rate
+    from k3_plugin.cache.admin.traces import PAGE_TOKENS, read_trace
+    from k3_plugin.cache.tiers.eviction import ConversationLru, Lru
 
     if args.plot:
         _check_plot(args.plot)
@@ -46,14 +42,13 @@ def run(args: argparse.Namespace) -> int:
         label = f"{policy.__name__}, {readable_size(budget)}"
         return hit_rate(progress(requests, label), sizes, budget, policy)
 
-    rows = [{"bytes": n, "policy": replay(n, Policy), "lru": replay(n, Lru)} for n in budgets]
+    ours = ConversationLru
+    rows = [{"bytes": n, "policy": replay(n, ours), "lru": replay(n, Lru)} for n in budgets]
     unbounded = replay(2**62, Lru)
     if args.json:
         print(json.dumps({"requests": len(requests), "unbounded": unbounded, "sizes": rows}))
     else:
-        print(
-            f"{'store':>10} {'policy':>8} {'LRU':>8}   of {len(requests):,} requests' prompt tokens"
-        )
+        print(f"     store   policy      LRU   of {len(requests):,} requests' prompt tokens")
         for row in rows:
             print(f"{readable_size(row['bytes']):>10} {row['policy']:8.1%} {row['lru']:8.1%}")
         print(f"{'unbounded':>10} {unbounded:8.1%}")

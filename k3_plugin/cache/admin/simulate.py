@@ -4,13 +4,13 @@ import sqlite3
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from k3_plugin.cache.eviction import Lru, touch
-from k3_plugin.cache.index import SCHEMA, Index
-from k3_plugin.cache.keys import Chain
-from k3_plugin.cache.lookup import longest_prefix
-from k3_plugin.cache.pieces import Kind, Piece
+from k3_plugin.cache.format.keys import Chain
+from k3_plugin.cache.format.regions import Kind, Region
+from k3_plugin.cache.tiers.eviction import Lru, touch
+from k3_plugin.cache.tiers.index import SCHEMA, Index
+from k3_plugin.cache.transfer.lookup import longest_prefix
 
-_PAGE, _STATE = Piece(Kind.PAGE, range(1)), Piece(Kind.STATE, range(1))
+_PAGE, _STATE = Region(Kind.PAGE, range(1)), Region(Kind.STATE, range(1))
 
 
 class Request(NamedTuple):
@@ -27,7 +27,7 @@ class Sizes(NamedTuple):
 def hit_rate(
     requests: Iterable[Request], sizes: Sizes, budget: int, policy_class: type[Lru]
 ) -> float:
-    """The share of prompt tokens restored, with snapshots at prompt ends and branch points."""
+    """Return the share of prompt tokens restored. Snapshots are taken where prompts end or part."""
     db = sqlite3.connect(":memory:")
     db.executescript(SCHEMA)
     index = Index(db, delete_file=lambda record: None)

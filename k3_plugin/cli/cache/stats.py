@@ -5,7 +5,7 @@ k3 cache stats --dir /var/cache/k3
 
 import argparse
 
-from k3_plugin.cli.cache_common import add_folder_argument, existing_cache, show
+from k3_plugin.cli.cache import add_folder_argument, existing_cache, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from k3_plugin.cache.maintenance import statistics
+    from k3_plugin.cache.admin.maintenance import statistics
 
     with existing_cache(args) as (_, folder):
         show(args, statistics(folder))

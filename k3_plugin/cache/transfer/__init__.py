@@ -1,0 +1,1 @@
+"""Moves records between a host's memory and the tiers, off the forward pass."""
