@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 from k3_plugin.cache.faults import CacheError, Fault, TierLabel
 from k3_plugin.cache.format.keys import Chain, Key
@@ -37,8 +38,8 @@ class Restore:
             self._tasks += [(chain[-1], region, lambda: snapshot) for region in split(memory.state)]
             with store.metrics.catching(TierLabel.DISK):
                 store.disk_queue.submit(partial(store.disk.touch, chain[-1]))
-        for region in split(memory.pages):
-            for index in range(pages.first, len(chain)) if pages else ():
+        if pages is not None:
+            for index, region in product(range(pages.first, len(chain)), split(memory.pages)):
                 self._tasks.append((chain[index], region, partial(pages.at, index)))
         self._changed = threading.Condition()
         self._reading: dict[int, tuple[float, Key, Region]] = {}
