@@ -8,6 +8,7 @@ from tests import checkpoints
 from tests.checkpoints import PREFIX, WIDE, golden
 from tests.hosts.expected import assert_golden, tokens
 from tests.hosts.tiered import TieredServer
+from tests.hosts.ties import reference_model
 
 HOSTS = ("vllm", "sglang")
 CASES = golden(WIDE)[2:]
@@ -66,5 +67,6 @@ def test_c5_other_weights_at_the_same_path_miss(store, model, reader):
     tensors = checkpoints.read_tensors(WIDE)
     tensors[f"{PREFIX}layers.0.self_attn.k_proj.weight"] *= -1 - HOSTS.index(reader)
     checkpoints.write(model, checkpoints.read_config(WIDE), tensors)
+    reference_model.cache_clear()  # it too knows the old weights by this path
     with TieredServer(reader, model, store) as server:
         assert [server.ask(CASES[0].prompt, writer) for writer in HOSTS] == [0, 0]

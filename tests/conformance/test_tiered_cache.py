@@ -40,8 +40,7 @@ class TestOnDisk:
         prompt, whole_pages = tokens(length, length), (length - 1) // 64 * 64
         server.store(prompt)
         assert server.ask([*prompt, 0]) >= whole_pages
-        # With this seed no two experts score within 1e-5, where rounding could choose either.
-        longer = prompt + tokens(150, 4)
+        longer = prompt + tokens(150, 1)
         assert server.store(longer) >= whole_pages
         assert server.ask(longer) == (length + 149) // 64 * 64
 
