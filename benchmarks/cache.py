@@ -25,18 +25,22 @@ from k3_plugin.cache.api import Array, CacheSettings, Identity, Layout, PageView
 from k3_plugin.cache.format.arrays import MAX_PAYLOAD_BYTES
 from k3_plugin.cache.metrics import Metrics
 from k3_plugin.cache.tiers.eviction import ConversationLru
-from k3_plugin.cache.tiers.folder import Folder
 from k3_plugin.cache.tiers.index import disk_cost
+from k3_plugin.cache.transfer.lookup import Lookup
+from k3_plugin.cache.transfer.store import Store
 
 STATE = Array("state", "float32", (96, 128, 128), split_axis=0)
 HISTORY = Array("history", "bfloat16", (3, 3, 96, 128), split_axis=2)
 K3 = Layout(93, range(69), [Array("rows", "bfloat16", (64, 576))], [STATE, HISTORY])
-logger = logging.getLogger()
+IDENTITY = Identity("0" * 64, {}, "bfloat16")
 
 
-def open_cache(folder: Path) -> TieredCache:
+def open_store(folder: Path) -> Store:
     settings = CacheSettings(folder, ram_bytes=0, disk_bytes=2**60)
-    return TieredCache.open(settings, Identity("0" * 64, {}, "bfloat16"), K3, logger)
+    store = Store(settings, IDENTITY, K3, Metrics(logging.getLogger()))
+    store.repair_disk()
+    store.flush()
+    return store
 
 
 def seconds(
@@ -66,11 +70,11 @@ def measure_restore(folder: Path, args: argparse.Namespace) -> None:
         "state": torch.randn(69, *STATE.shape).unbind(0),
         "history": torch.randn(69, *HISTORY.shape).bfloat16().unbind(0),
     }
-    with closing(open_cache(folder)) as cache:
+    with closing(store := open_store(folder)):
+        cache = TieredCache(store)
         cache.attach(range(93), 0, 1, pages.at(0), snapshot)
         cache.save(chain := cache.keys([os.urandom(32) for _ in rows]), pages, snapshot)
-    with closing(open_cache(folder)) as cache:
-        cache.attach(range(93), 0, 1, pages.at(0), snapshot)
+        assert store.flush()
         files = list(folder.rglob("*.k3c"))
         size, buffer = (
             sum(path.stat().st_size for path in files),
@@ -106,10 +110,7 @@ def measure_index(folder: Path, args: argparse.Namespace) -> None:
     page, state = K3.whole.values()
     regions = [*enumerate([page] * 64, 1), *((64, region) for region in K3.split(state))]
     for target in (100_000, 1_000_000):
-        with (
-            closing(Folder(CacheSettings(folder), Metrics(logger))) as disk,
-            disk.writing() as index,
-        ):
+        with closing(open_store(folder)) as store, store.disk.folder.writing() as index:
             policy = ConversationLru(index, 2**60)
             while listed < target:
                 chains.append(chain := [rng.randbytes(32) for _ in range(64)])
@@ -119,11 +120,11 @@ def measure_index(folder: Path, args: argparse.Namespace) -> None:
                     )
                 listed += len(regions)
 
-        start_up = seconds(lambda: open_cache(folder).close(), repeats=21)
-        with closing(open_cache(folder)) as cache:
+        start_up = seconds(lambda: open_store(folder).close(), repeats=21)
+        with closing(open_store(folder)) as store:
 
-            def hit(cache: TieredCache = cache) -> None:
-                assert cache.look_up(rng.choice(chains)).wait().restorable == 64
+            def hit(store: Store = store) -> None:
+                assert Lookup(store).find(rng.choice(chains)).restorable == 64
 
             look_up = seconds(hit, repeats=501)
         print(
