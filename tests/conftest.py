@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from k3_kernels.kernel_set import load_kernels
-from tests.interpreter import patch_language_once_a_launch
+from tests.interpreter import speed_up_interpreter
 
 pytest.register_assert_rewrite("tests.hosts", "tests.kernels.checks")
 
@@ -15,7 +15,7 @@ if not GPU:
     # Triton reads this when a kernel is defined.
     os.environ.setdefault("TRITON_INTERPRET", "1")
     if find_spec("triton"):
-        patch_language_once_a_launch()
+        speed_up_interpreter()
 
 
 @pytest.fixture(

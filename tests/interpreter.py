@@ -1,13 +1,18 @@
 """Makes Triton's interpreter several times faster, without changing what it computes."""
 
+from dataclasses import replace
 from functools import cache
 
 
 @cache
-def patch_language_once_a_launch():
-    """It patches all of `triton.language` at each call of a helper. Once a module will do."""
+def speed_up_interpreter():
     from triton.runtime import interpreter
 
+    # It works out whether each integer operation overflows, and only in debug mode reads the answer.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    # It patches all of `triton.language` at each call of a helper. Once a module will do.
     patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
     def patch_once(function):

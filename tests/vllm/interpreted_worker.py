@@ -3,9 +3,9 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 from k3_vllm import compat
 from k3_vllm.cpu.runner_ops import RUNNER_OPS
-from tests.interpreter import patch_language_once_a_launch
+from tests.interpreter import speed_up_interpreter
 
-patch_language_once_a_launch()
+speed_up_interpreter()
 compat.supply_runner_ops({"init_cpu_memory_env": RUNNER_OPS["init_cpu_memory_env"]})
 
 
