@@ -23,7 +23,7 @@ demo-sglang:
 
 test:
 	@+$(SET_UP) dev sglang servers
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadscope $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadscope --no-loadscope-reorder $(ARGS)
 
 test-all: export K3_TEST_EXHAUSTIVE := 1
 test-all: test

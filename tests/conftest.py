@@ -51,13 +51,26 @@ def _seed():
     torch.manual_seed(0)
 
 
+def is_exhaustive(item):
+    """Says whether only `make test-all` runs this case."""
+    if item.get_closest_marker("exhaustive"):
+        return True
+    return item.get_closest_marker("triton") and any(
+        all(item.callspec.params[name] == value for name, value in mark.kwargs.items())
+        for mark in item.iter_markers("exhaustive_on_triton")
+    )
+
+
 def pytest_collection_modifyitems(config, items):
-    """Leaves out the tests marked `exhaustive`, unless `make test-all` asks for them."""
-    if os.environ.get("K3_TEST_EXHAUSTIVE") == "1":
-        return
-    left_out = [item for item in items if item.get_closest_marker("exhaustive")]
-    items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
-    config.hook.pytest_deselected(items=left_out)
+    if os.environ.get("K3_TEST_EXHAUSTIVE") != "1":
+        config.hook.pytest_deselected(items=list(filter(is_exhaustive, items)))
+        items[:] = [item for item in items if not is_exhaustive(item)]
+
+    # Workers take files in this order. With the long ones first, both end at about the same time.
+    with_hosts = {
+        item.path for item in items if any(map(item.get_closest_marker, ("vllm", "sglang")))
+    }
+    items.sort(key=lambda item: item.path not in with_hosts)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -3,11 +3,13 @@
 import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 
 import pytest
 import uv
 
+from k3_kernels import cpu_runtime
 from tests.checkpoints import WIDE
 from tests.hosts.process import Child, host_python
 from tests.reference_data import ROOT
@@ -62,9 +64,25 @@ def run_example(python, folder):
         return child.log
 
 
-def test_from_a_wheel_built_from_the_source_distribution(repository, tmp_path):
-    call(uv.find_uv_bin(), "build", "--python", sys.executable, "--out-dir", tmp_path, repository)
-    (wheel,) = tmp_path.glob("*.whl")
+def build_wheel(repository, folder, *options):
+    """Builds a source distribution, and a wheel from that."""
+    build = [uv.find_uv_bin(), "build", "--python", sys.executable, "--out-dir", folder]
+    call(*build, *options, repository)
+    (wheel,) = folder.glob("*.whl")
+    return wheel
+
+
+def test_the_source_distribution_and_its_wheel_are_whole(repository, tmp_path):
+    """The wheel takes the C++ library that is already installed, as compiling takes a minute."""
+    library = cpu_runtime._library()._name
+    wheel = build_wheel(repository, tmp_path, "-C", f"cmake.define.K3_LIBRARY={library}")
+
+    with tarfile.open(*tmp_path.glob("*.tar.gz")) as archive:
+        packed = {name.partition("/")[2] for name in archive.getnames()}
+    sources = set(call("git", "ls-files", "kernels/csrc", cwd=repository).splitlines())
+    assert "kernels/csrc/CMakeLists.txt" in sources
+    assert sources <= packed
+
     # A top-level `kernels` would shadow Hugging Face's package, which SGLang imports.
     packages = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
     assert {name for name in packages if "-" not in name} == {
@@ -74,6 +92,13 @@ def test_from_a_wheel_built_from_the_source_distribution(repository, tmp_path):
         "k3_vllm",
     }
     python = install_beside_vllm(tmp_path / "venv", wheel)
+    code = "from k3_kernels.cpu_runtime import _library; print(_library()._name)"
+    assert call(python, "-c", code, cwd=tmp_path).startswith(str(tmp_path / "venv"))
+
+
+@pytest.mark.exhaustive
+def test_from_a_wheel_compiled_from_the_source_distribution(repository, tmp_path):
+    python = install_beside_vllm(tmp_path / "venv", build_wheel(repository, tmp_path))
     assert "with kernels: cpu (" in run_example(python, tmp_path)
 
 

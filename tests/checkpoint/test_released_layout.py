@@ -70,7 +70,9 @@ def stages(layers, count):
     return [range(*edges) for edges in pairwise(layers * n // count for n in range(count + 1))]
 
 
-@pytest.mark.parametrize("count", [1, 2, 3, 4])
+@pytest.mark.parametrize(
+    "count", [3, *(pytest.param(count, marks=pytest.mark.exhaustive) for count in (1, 2, 4))]
+)
 def test_pipeline_stages_hold_every_tensor_once(count):
     config = released_config()
     names = [

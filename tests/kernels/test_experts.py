@@ -29,6 +29,7 @@ def dense(matrix):
     [("mxfp4", 160, 96), (torch.bfloat16, 75, 50), (torch.float32, 9, 70)],
 )
 @pytest.mark.parametrize("tokens", [1, 6, 70])
+@pytest.mark.exhaustive_on_triton(tokens=6)
 def test_experts(kernels, device, dtype, form, width, inner, tokens):
     shapes = [(inner, width), (inner, width), (width, inner)]
     experts = [Expert(*(random_matrix(form, *shape) for shape in shapes)) for _ in range(5)]

@@ -100,6 +100,7 @@ class World:
 @pytest.mark.parametrize(
     ("dtype", "page_size"), [(torch.float32, 7), (torch.bfloat16, 1), (torch.bfloat16, 128)]
 )
+@pytest.mark.exhaustive_on_triton(page_size=128)
 def test_a_mixed_batch_picks_the_best_and_attends_to_them_alone(kernels, device, dtype, page_size):
     new, past, top_k = [1, 1, 0, 13, 5, 1], [0, 150, 0, 3, 131, 8], 9
     world = World(device, dtype, [n + p for n, p in zip(new, past, strict=True)], page_size)

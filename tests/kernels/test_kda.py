@@ -124,6 +124,7 @@ def test_m5_repetitive_input_stays_accurate(kernels, device, dtype, bound, decay
     ("past", "end", "count"),
     [(0, 130, 128), (5, 45, 19), (5, 9, 1), (0, 9, 2), (3, 8, 5), (6, 7, 1)],
 )
+@pytest.mark.exhaustive_on_triton(dtype=torch.bfloat16)
 def test_m9_a_snapshot_is_the_state_at_its_boundary(kernels, device, dtype, past, end, count):
     layer = Layer(kernels, device, dtype)
     prompt, other = layer.tokens(end), layer.tokens(3)

@@ -1,8 +1,8 @@
 """Every kernel compiles for each GPU, with the arguments that K3 gives it, and fits."""
 
+import ast
 import json
 import os
-import re
 import subprocess
 import sys
 from collections import Counter
@@ -30,37 +30,53 @@ ON_TENSOR_CORES = {
     "_rank_keys",
 }
 
-# The degree of tensor parallelism changes the tiles on sm_90 only. fp32 is tried where shared
-# memory is scarcest. The other combinations take minutes, and are asked for.
-EVERY_RUN = [
-    *((target, "bf16", 8) for target in TARGETS),
-    ("sm_90", "bf16", 1),
-    ("gfx942", "fp32", 8),
-]
-ON_REQUEST = pytest.mark.skipif(
-    os.environ.get("K3_TEST_ALL_TARGETS") != "1", reason="set K3_TEST_ALL_TARGETS=1"
-)
+# Each takes about a minute, so `make test` builds every op for the H100 only.
 BUILDS = [
-    pytest.param(
-        target, dtype, ranks, marks=() if (target, dtype, ranks) in EVERY_RUN else ON_REQUEST
-    )
+    pytest.param(*build, marks=() if build == ("sm_90", "bf16", 8) else pytest.mark.exhaustive)
     for target in TARGETS
-    for dtype, ranks in [("bf16", 8), ("bf16", 1), ("fp32", 8)]
+    for build in [(target, "bf16", 8), (target, "bf16", 1), (target, "fp32", 8)]
 ]
 
 
-def launched_kernels():
-    """The names of all kernels that the source launches."""
-    files = Path(k3_kernels.__file__).parent.glob("*/triton*.py")
-    source = "\n".join(file.read_text() for file in files)
-    jitted = re.findall(r"@triton\.jit[^@]*?def (\w+)", source)
-    return {name for name in jitted if re.search(rf"\b{name}\[", source)}
+def find_launches():
+    """Every `kernel[grid](...)` in the source, with the kernel's name."""
+    files = Path(k3_kernels.__file__).parent.rglob("*.py")
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_bytes()))]
+    jitted = {
+        node.name
+        for node in nodes
+        if isinstance(node, ast.FunctionDef)
+        and any(ast.unparse(line).startswith("triton.jit") for line in node.decorator_list)
+    }
+    return [
+        (name, node)
+        for node in nodes
+        if isinstance(node, ast.Call)
+        and isinstance(node.func, ast.Subscript)
+        and (name := ast.unparse(node.func.value).rpartition(".")[2]) in jitted
+    ]
+
+
+def test_every_launch_passes_its_arguments_by_keyword():
+    launches = find_launches()
+    assert {name for name, _ in launches} > ON_TENSOR_CORES
+    assert [name for name, call in launches if call.args] == []
 
 
 @pytest.mark.parametrize(("target", "dtype", "ranks"), BUILDS)
 def test_kernels_fit(target, dtype, ranks):
+    kernels = compile_and_check(target, dtype, ranks)
+    assert {kernel["kernel"] for kernel in kernels} == {name for name, _ in find_launches()}
+
+
+def test_the_ops_with_tiles_of_their_own_for_amd_fit():
+    kernels = compile_and_check("gfx942", "bf16", 8, "kda", "mla")
+    assert {kernel["op"] for kernel in kernels} == {"kda", "mla"}
+
+
+def compile_and_check(target, dtype, ranks, *ops):
     done = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.triton_compile", target, dtype, str(ranks)],
+        [sys.executable, "-m", "tests.kernels.triton_compile", target, dtype, str(ranks), *ops],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"},
         capture_output=True,
@@ -70,7 +86,6 @@ def test_kernels_fit(target, dtype, ranks):
     assert done.returncode == 0, done.stderr[-4000:]
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
 
-    assert {kernel["kernel"] for kernel in kernels} == launched_kernels()
     builds = Counter(kernel["kernel"] for kernel in kernels if kernel["op"] in ("kda", "mla"))
     assert builds - Counter(set(builds)) == {"_project_heads": 1}, "a new batch caused a recompile"
     for kernel in kernels:
@@ -79,3 +94,4 @@ def test_kernels_fit(target, dtype, ranks):
         if dtype == "bf16":
             assert kernel["spilled"] <= SPILL_BYTES, kernel
             assert kernel["tensor_cores"] == (kernel["kernel"] in ON_TENSOR_CORES), kernel
+    return kernels

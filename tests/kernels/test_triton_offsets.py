@@ -109,7 +109,20 @@ def test_m6_experts(device, make, form):
     tiles = Tiles(*(int32(v, device) for v in ([[choice] + [-1] * 15], [expert], [1])))
     values, scales = [*stacks, None][:2]
     multiply_tiles[(1,)](
-        out, rows(x), values, scales, tiles, weights, 1, None, None, 64, 128, 16, 64, 64
+        out=out,
+        x=rows(x),
+        values=values,
+        scales=scales,
+        tiles=tiles,
+        choice_weights=weights,
+        CHOICES_PER_ROW=1,
+        GATE_CAP=None,
+        UP_CAP=None,
+        N=64,
+        K=128,
+        TILE=16,
+        BLOCK_N=64,
+        BLOCK_K=64,
     )
     dense = oracles.mxfp4(*matrix) if form == "mxfp4" else exact(matrix.values)
     assert_close(out[choice], dense @ exact(x[choice]) / 2, BF16)

@@ -48,6 +48,7 @@ def test_a_small_batch_takes_one_launch_a_site(kernels, device, dtype, launches,
 
 
 @pytest.mark.parametrize(("banked", "width"), [(2, 203), (8, 2100)])
+@pytest.mark.exhaustive_on_triton(width=2100, dtype=torch.bfloat16)
 def test_two_phases(kernels, device, dtype, monkeypatch, launches, banked, width):
     monkeypatch.setattr(attn_res, "TWO_PHASE_FROM_BYTES", 0)
     stream = check_stream(kernels.residual_stream, device, dtype, BLOCKS, 2, width, banked)

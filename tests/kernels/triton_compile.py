@@ -119,8 +119,7 @@ def compile_launches(target, run):
     """Every distinct kernel that `run` would launch."""
     kernels, real_run = {}, triton.JITFunction.run
 
-    def compile_only(self, *positional, grid, warmup, **arguments):
-        assert not positional, f"{self.__name__} must be launched with keyword arguments"
+    def compile_only(self, *, grid, warmup, **arguments):
         assert max(grid[1:], default=0) < 2**16, "CUDA limits a grid's later axes"
         kernel = real_run(self, grid=grid, warmup=True, **arguments)
         kernels[kernel.hash] = kernel

@@ -6,6 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from k3_plugin.model.parallel import Placement
+from k3_plugin.serving.loading import load_model
 from k3_plugin.serving.standalone import Caches, extend, open_model
 from tests import checkpoints
 from tests.checkpoints import TINY, WIDE
@@ -21,6 +23,20 @@ def load(kernel_name, device):
     return open_on_these_kernels
 
 
+def test_tiny_prefills_and_decodes_through_every_kind_of_layer(kernels, device):
+    """Four layers hold KDA, MLA, a dense MLP and experts, and are quick even when interpreted."""
+    expected, config = load_file(TINY / "golden.safetensors"), open_model(TINY).config
+    model = load_model(TINY, config, kernels, device, torch.float32, Placement(range(4)))
+    caches, tokens = Caches(model), expected["input_ids"][:10].to(device)
+    sums = [
+        model(model.embed(part), caches.advance({0: len(part)})).running_sum.cpu()
+        for part in tokens.split(9)
+    ]
+    wanted = expected["prefix_sum_after_layer"][3, :10]
+    torch.testing.assert_close(torch.cat(sums), wanted, atol=2e-4, rtol=0)
+
+
+@pytest.mark.exhaustive_on_triton
 def test_tiny_logits_and_state(load):
     expected = load_file(TINY / "golden.safetensors")
     caches = Caches(load(TINY))
@@ -30,6 +46,7 @@ def test_tiny_logits_and_state(load):
     torch.testing.assert_close(state, expected["kda_state_layer0_vk"], atol=2e-4, rtol=0)
 
 
+@pytest.mark.exhaustive_on_triton
 def test_wide_gives_its_golden_tokens_in_one_batch(load, kernel_name, device):
     """Each token is the best after the golden ones before it, which is what greedy decoding is."""
     cases = dict(enumerate(checkpoints.golden(WIDE)))

@@ -60,20 +60,27 @@ def run_rank(rank, ranks, rendezvous, cases):
     dist.destroy_process_group()
 
 
+def run_ranks(ranks, folder, cases):
+    """Forks the ranks from one process, so that torch is imported once and not by each."""
+    mp.set_forkserver_preload([__name__])
+    arguments = ranks, folder / "rendezvous", cases
+    mp.start_processes(run_rank, arguments, nprocs=ranks, start_method="forkserver")
+
+
 def test_m7_four_ranks_with_nan_in_the_padding_of_a_log(tmp_path):
     tensors = checkpoints.read_tensors()
     for name in (name for name in tensors if name.endswith("A_log")):
         tensors[name][4:] = torch.nan
     folder = checkpoints.write(tmp_path / "model", tensors=tensors)
     cases = [(folder, 9, expert_groups, GOLDEN["logits"]) for expert_groups in (2, 4)]
-    mp.spawn(run_rank, (4, tmp_path / "rendezvous", cases), nprocs=4)
+    run_ranks(4, tmp_path, cases)
 
 
 def test_three_ranks_and_a_vocabulary_that_does_not_divide(tmp_path):
     folder = checkpoints.write(tmp_path / "model", checkpoints.read_config(**ODD))
     whole = extend(Caches(open_model(folder, torch.float32, "reference")), {0: PROMPT.tolist()})[0]
     cases = [(folder, 5, expert_groups, whole) for expert_groups in (1, 3)]
-    mp.spawn(run_rank, (3, tmp_path / "rendezvous", cases), nprocs=3)
+    run_ranks(3, tmp_path, cases)
 
 
 @pytest.mark.parametrize(
