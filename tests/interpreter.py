@@ -8,7 +8,7 @@ from functools import cache
 def speed_up_interpreter():
     from triton.runtime import interpreter
 
-    # It works out whether each integer operation overflows, and only in debug mode reads the answer.
+    # It works out whether each integer operation overflows, but only debug mode reads the answer.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
 
