@@ -1,1 +1,1 @@
-"""Each Triton op beside its peers: `python -m benchmarks.gpu`."""
+"""Times each Triton op beside other projects' kernels, its *peers*: `python -m benchmarks.gpu`."""

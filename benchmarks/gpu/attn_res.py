@@ -1,4 +1,4 @@
-"""Every mixing site of one forward pass."""
+"""Compares AttnRes kernels over every mixing site of one forward pass."""
 
 from collections.abc import Callable
 
@@ -34,7 +34,7 @@ def all_sites(make: Workloads, tokens: int, in_graph: bool) -> Case:
         return Trial(run)
 
     def peer(mix: Mix) -> Trial:
-        """After an append, the hosts adopt the next delta as the sum, which spares them a pass."""
+        """Runs the sites as the hosts do: after an append, the next delta becomes the sum."""
         bank = blank_bank.clone()
         restarts = {s + 1: deltas[(s + 1) % 2].clone() for s in range(count) if sites.appends[s]}
         restarts[0] = embedding.clone()

@@ -1,4 +1,4 @@
-"""What the harness needs to know about one comparison."""
+"""Describes one comparison between our kernel and its peers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Trial:
-    """`run` is timed. `finish` does, untimed, what a peer leaves out, so that results compare."""
+    """A call to time. `finish` then does what a peer leaves out, so that the results compare."""
 
     run: Callable[[], Tensor]
     finish: Callable[[Tensor], Tensor] = lambda result: result
@@ -16,7 +16,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Case:
-    """Each contender is built on its own copy of whatever it changes."""
+    """Our trial and the peers'. Each is built on its own copy of whatever it changes."""
 
     name: str
     ours: Callable[[], Trial]

@@ -1,4 +1,4 @@
-"""One layer's MXFP4 experts, sorting included. The bytes are those of the experts chosen."""
+"""Times one layer's MXFP4 experts, sorting included. Only the chosen experts' bytes count."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""KDA. Ours includes the convolution and the gated norm; a peer marked "core" is spared both."""
+"""Compares KDA kernels. A peer marked "core" leaves out the convolution and the gated norm."""
 
 from collections.abc import Sequence
 from copy import deepcopy

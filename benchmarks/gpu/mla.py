@@ -1,4 +1,4 @@
-"""MLA, from the query to the gated output. Decode is held against the memory's bandwidth."""
+"""Times MLA from the query to the gated output. Decode is compared with memory bandwidth."""
 
 from functools import partial
 

@@ -63,7 +63,7 @@ def with_weight(weight: Any, **attributes: Any) -> SimpleNamespace:
 
 
 class _HostFiles:
-    """Imports a host's files under `real`. Any other of its modules has `names`, and else mocks."""
+    """Imports a host's modules under `real`, and fakes the others with `names` and mocks."""
 
     def __init__(self, host: str, real: Sequence[str], names: dict[str, Any]) -> None:
         spec = PathFinder.find_spec(host)
@@ -119,7 +119,7 @@ class _Counter(int):
 
 
 def _suit_interpreter(modules: Iterable[ModuleType]) -> None:
-    """The interpreter misses aliases such as `exp = tl.exp`, and counts loops in plain ints."""
+    """Adapts peers to the interpreter, which misses `exp = tl.exp` and loops over plain ints."""
 
     def late(name: str) -> Any:
         return lambda *args, **kwargs: getattr(tl, name)(*args, **kwargs)

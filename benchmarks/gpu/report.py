@@ -1,4 +1,4 @@
-"""Runs a case's contenders, and prints a line for each."""
+"""Runs our kernel and its peers on a case, and prints a line for each."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,7 @@ Timer = Callable[[Callable[[], object], bool], float]
 
 
 def gpu_seconds(run: Callable[[], object], in_graph: bool) -> float:
-    """The median by device events, with the GPU's cache flushed before each run."""
+    """Returns the median time on the GPU, whose cache is flushed before each run."""
     if in_graph:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
@@ -25,14 +25,14 @@ def gpu_seconds(run: Callable[[], object], in_graph: bool) -> float:
 
 
 def copy_bandwidth(device: torch.device) -> float:
-    """Bytes read and written in a second."""
+    """Measures how many bytes a copy reads and writes in a second."""
     source = torch.randn(2**28, device=device)
     target = torch.empty_like(source)
     return 2 * source.nbytes / gpu_seconds(lambda: target.copy_(source), in_graph=False)
 
 
 def report(case: Case, timer: Timer | None, bandwidth: float) -> bool:
-    """Whether every peer that ran agrees with ours. With no timer, only that is reported."""
+    """Prints a case's results, and returns whether every peer that ran agrees with ours."""
     print(f"\n{case.name}{', in a graph' if case.in_graph and timer else ''}")
     ours = case.ours()
     expected = ours.run()

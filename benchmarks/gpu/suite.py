@@ -1,4 +1,4 @@
-"""The cases, built one at a time so that only one holds memory."""
+"""Lists the cases. Each is built when its turn comes, so that only one holds memory."""
 
 from collections.abc import Callable
 from functools import partial
@@ -46,7 +46,7 @@ def real_cases(device: torch.device) -> Suite:
 
 
 def tiny_cases(device: torch.device) -> Suite:
-    """In fp32, as the interpreter gets the peers' bf16 products wrong."""
+    """Lists small cases, in fp32 because the interpreter gets the peers' bf16 products wrong."""
     make = Workloads(_TINY, device, torch.float32)
     return {
         "attn_res": [partial(attn_res.all_sites, make, 2, True)],

@@ -1,4 +1,4 @@
-"""Random inputs for each op, at the shapes that one tensor-parallel rank of K3 sees."""
+"""Makes random inputs for each op, at the shapes that one tensor-parallel rank of K3 sees."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-// The C interface, and the choice of instruction set.
+// Exports the C interface, and lists the instruction sets that this CPU can run.
 #include <cstring>
 #include <new>
 #include <stdexcept>

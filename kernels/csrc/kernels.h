@@ -1,6 +1,6 @@
-// The arguments of each op, in the order in which its `cpu.py` passes them.
-// Every field is a multiple of eight bytes wide, so Python packs them with no padding.
-// The ops are specified in the Python packages of the same names.
+// Defines the arguments of each op, in the order in which its `cpu.py` passes them. Every field is
+// a multiple of eight bytes wide, so Python packs them with no padding. The ops are specified in
+// the Python packages of the same names.
 #pragma once
 
 #include "tensor.h"

@@ -1,4 +1,4 @@
-// Working memory that is kept between calls, which then pay no page faults for it.
+// Keeps working memory between calls, so that later calls take no page faults for it.
 #pragma once
 
 #include "tensor.h"

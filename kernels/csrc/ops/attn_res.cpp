@@ -1,6 +1,6 @@
-// One mixing site, in two phases. The first sums up the bank for this site, and for a few later
-// ones while the bank is in cache. The second merges the running sum into this site's summary, as
-// online softmax does. A summary has the same bits whichever site made it.
+// Runs one AttnRes site in two phases. The first reduces the bank to a *summary* for this site, and
+// for a few later ones while the bank is in cache. The second merges the running sum into the
+// summary, as online softmax does. A summary has the same bits whichever site made it.
 #include "ops/ops.h"
 #include "ops/parallel.h"
 #include "scratch.h"

@@ -1,5 +1,5 @@
-// Grouped experts. Choices are sorted by expert, so each chosen expert's weights are read once for
-// all of its tokens. A token's experts are summed in order of id, whatever the threads do.
+// Runs the routed experts. Tokens are sorted by expert, so each expert's weights are read once for
+// all of its tokens. A token's experts are summed in order of id, on any number of threads.
 #include "ops/ops.h"
 #include "ops/product.h"
 #include "scratch.h"

@@ -1,5 +1,5 @@
-// The ways in which weights are stored. Products read them a group of columns at a time, so a new
-// format needs only a struct here.
+// Decodes each format in which weights are stored. Products read a group of columns at a time, so a
+// new format needs only a struct here.
 //
 // A group decodes to 32-bit words. A word is one fp32 value or, in a *paired* format, two in bf16.
 // `column(place)` says which column the value at each place came from.

@@ -1,7 +1,7 @@
-// Kimi Delta Attention. A task is one head of one sequence, from its raw inputs to its output.
+// Computes Kimi Delta Attention. A task takes one head of one sequence from input to output.
 //
-// Prefill and decode run the same recurrence, so how a prompt is cut changes no bit. The rows of a
-// state evolve independently: a band of them stays in L1 while a chunk of tokens passes over it.
+// Prefill and decode run the same recurrence, so the result does not depend on how a prompt is
+// chunked. A state's rows are independent, so a few at a time stay in L1 for a whole chunk.
 #include "ops/ops.h"
 #include "ops/parallel.h"
 #include "scratch.h"

@@ -1,4 +1,4 @@
-// The fastest that this machine reads and multiplies, for benchmarks to time beside the ops.
+// Reads and multiplies as fast as this machine can, to give the benchmarks an upper limit.
 #include "ops/ops.h"
 #include "ops/parallel.h"
 #include "simd/tile.h"

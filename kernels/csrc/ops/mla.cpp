@@ -1,6 +1,6 @@
-// Paged MLA, with kv_b folded into the query and the output so that no head's key is ever built.
-// Tokens go through fold, attend and unfold a chunk at a time, so scratch memory does not grow with
-// the batch or the context.
+// Computes MLA over a paged cache. kv_b is folded into the query and the output, so no head's key
+// is ever built. Tokens go a chunk at a time, so scratch memory does not grow with the batch or the
+// context.
 //
 // Keys are cut into segments at fixed positions, whose results are merged in order. So a token has
 // the same bits in any batch, in prefill or decode, and however many threads share its segments.

@@ -1,4 +1,4 @@
-// Attention of some heads of one token to some cached rows, by online softmax.
+// Attends some heads of one token to some cached rows, with an online softmax.
 //
 // All heads share the cached rows, so even one token is a matrix product: lanes run along the
 // heads, and the cache is broadcast. The softmax then needs no mask and no sum across lanes.

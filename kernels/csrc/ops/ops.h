@@ -1,4 +1,4 @@
-// The entries of `Kernels`.
+// Declares the ops that the `Kernels` table points to.
 #pragma once
 
 #include "kernels.h"

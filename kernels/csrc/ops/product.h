@@ -1,9 +1,9 @@
-// One thread's share of x · weightᵀ, from which linear, the experts and MLA are built.
+// Computes one thread's part of x · weightᵀ. The linear op, the experts and MLA are built on it.
 //
-// Only the activations are rearranged: made into words of the kind and order in which the weights
-// decode. A few tokens are *streamed* past the weights. Many go through a *blocked* product, or a
-// slower *buffered* one that sums in the streamed order. Given the order, a token's result depends
-// on no other token and on no division of the work.
+// Weights stay as stored, and the activations are rearranged to match the order in which the
+// weights decode. There are three methods: *streamed* for a few tokens, *blocked* for many, and the
+// slower *buffered*, which adds many tokens' sums in the streamed order. Within one order, a
+// token's result depends neither on other tokens nor on how the work is divided.
 #pragma once
 
 #include "ops/formats.h"

@@ -1,4 +1,4 @@
-// The product for many tokens, where arithmetic is most of the cost.
+// Multiplies many tokens by a weight, where arithmetic is most of the cost.
 //
 // Lanes run along the tokens and weights are broadcast, so weights are never transposed. A block of
 // them is decoded once into L2, and each panel of tokens stays in L1 while the block passes by.

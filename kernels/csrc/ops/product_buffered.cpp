@@ -1,4 +1,4 @@
-// The streamed product's sums, bit for bit, for many tokens.
+// Multiplies many tokens, and gives exactly the bits that the streamed product would.
 //
 // A block of weights is decoded once into L2, and each band of tokens stays in L1 while the block
 // passes by. Lanes run along the columns, so an output keeps a vector of sums from block to block.

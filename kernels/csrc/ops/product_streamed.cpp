@@ -1,4 +1,4 @@
-// The product for a few tokens, where reading and decoding the weights is much of the cost.
+// Multiplies a few tokens by a weight, where reading and decoding it is much of the cost.
 //
 // Weights are decoded in registers, and lanes run along the columns. A block's rows are dealt into
 // streams of consecutive rows, so memory sees a few long sequential reads.

@@ -1,4 +1,4 @@
-// Each token's experts, best first. Of equal scores, the lower id wins.
+// Picks each token's experts, best first. Of two equal scores, the lower id wins.
 #include "ops/ops.h"
 #include "ops/parallel.h"
 #include "scratch.h"

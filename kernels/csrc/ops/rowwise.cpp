@@ -1,4 +1,4 @@
-// The ops that map one row to another.
+// Computes the RMS norm and the gated activation, which both work one row at a time.
 #include "ops/ops.h"
 #include "ops/parallel.h"
 #include "simd/math.h"

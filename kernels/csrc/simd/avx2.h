@@ -1,4 +1,4 @@
-// What simd/vec.h needs of AVX2 with FMA.
+// Implements simd/vec.h for AVX2 with FMA.
 #pragma once
 
 #include <immintrin.h>

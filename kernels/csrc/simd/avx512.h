@@ -1,4 +1,4 @@
-// What simd/vec.h needs of AVX-512. It uses the foundation instructions only.
+// Implements simd/vec.h for AVX-512, with the foundation instructions only.
 #pragma once
 
 // GCC 12 warns of the deliberately undefined registers in its own intrinsics.

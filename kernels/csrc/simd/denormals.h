@@ -4,8 +4,8 @@
 
 namespace k3::K3_ISA {
 
-// While one lives, this thread treats denormals as zero. Values that decay pass through them, and
-// many CPUs then take a hundred cycles for each operation.
+// Makes this thread treat denormals as zero, until it goes out of scope. Decaying values pass
+// through denormals, where many CPUs take a hundred cycles for each operation.
 class FlushDenormals {
  public:
   FlushDenormals() : saved_(read()) { write(saved_ | kFlush); }

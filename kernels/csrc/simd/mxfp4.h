@@ -1,4 +1,4 @@
-// The value of every MXFP4 code under every scale, worked out by the compiler.
+// Tabulates the value of every MXFP4 code under every scale, at compile time.
 #pragma once
 
 #include "tensor.h"

@@ -1,4 +1,4 @@
-// What simd/vec.h needs, in the compiler's generic vectors. These become NEON or SSE2.
+// Implements simd/vec.h with the compiler's generic vectors, which become NEON or SSE2.
 #pragma once
 
 #ifdef __aarch64__

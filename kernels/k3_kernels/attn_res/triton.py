@@ -1,7 +1,7 @@
 """Chooses, for each site, between the one-pass kernel and the two-phase schedule.
 
-In rows moved for each token, a site with n banked entries costs 4 + n in one pass, and
-6 + (n - 2) / g in a group of g. So groups pay from three entries on, once the bank is too large
+With n bank entries, one pass moves 4 + n rows for each token. When g sites share a read of the
+bank, each moves 6 + (n - 2) / g. So sharing pays from three entries on, once the bank is too large
 for the GPU's cache.
 """
 
@@ -18,7 +18,7 @@ from k3_kernels.library import library_op
 from k3_kernels.triton_layout import rows, stack
 from k3_kernels.triton_runtime import report_fallback
 
-# A smaller running sum takes one pass at every site: 585 tokens of K3 in bf16.
+# A smaller running sum takes one pass at every site: up to 585 tokens of K3 in bf16.
 TWO_PHASE_FROM_BYTES = 8 * 2**20
 # The most that blends and scores take together. Groups shrink to fit, down to single sites.
 SCRATCH_BYTES = 640 * 2**20
