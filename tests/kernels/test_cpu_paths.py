@@ -242,7 +242,7 @@ def test_mla_over_token_chunks(kernels, new):
     check_step(kernels, CPU, torch.float32, SMALL | {"value": 150}, [new], [3], 5)
 
 
-@pytest.mark.parametrize("threads", [1, 2, 5, 24])
+@pytest.mark.parametrize("threads", [1, pytest.param(2, marks=pytest.mark.exhaustive), 5, 24])
 def test_mla_splits_a_long_context(kernels, dtype, set_threads, threads):
     set_threads(threads)
     check_step(kernels, CPU, dtype, REAL, [1, 1, 1], [767, 768, 2000], 64)

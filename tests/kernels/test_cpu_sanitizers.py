@@ -12,6 +12,7 @@ from tests.reference_data import ROOT
 
 pytestmark = [
     pytest.mark.cpu_kernels,
+    pytest.mark.exhaustive,  # it repeats other files' tests, after a second build
     pytest.mark.skipif(
         sys.platform != "linux" or not (shutil.which("g++") and shutil.which("cmake")),
         reason="needs Linux, g++ and cmake",

@@ -30,6 +30,7 @@ def dense(matrix):
 )
 @pytest.mark.parametrize("tokens", [1, 6, 70])
 @pytest.mark.exhaustive_on_triton(tokens=6)
+@pytest.mark.exhaustive_on_triton(tokens=70, dtype=torch.bfloat16)
 def test_experts(kernels, device, dtype, form, width, inner, tokens):
     shapes = [(inner, width), (inner, width), (width, inner)]
     experts = [Expert(*(random_matrix(form, *shape) for shape in shapes)) for _ in range(5)]

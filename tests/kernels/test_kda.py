@@ -8,6 +8,8 @@ from k3_kernels.sequences import Sequences
 from tests.kernels import oracles
 from tests.kernels.checks import assert_close, exact, fenced, int32
 
+WIDE_VALUE = {"heads": 3, "key": 24, "value": 40}
+
 
 class Layer:
     """Random weights over a pool of slots that start as NaN, as a host may leave them (M1)."""
@@ -60,12 +62,13 @@ class Layer:
 @pytest.mark.parametrize(
     "shape",
     [
-        {"heads": 3, "key": 24, "value": 40},
+        WIDE_VALUE,
         {"heads": 1, "key": 37, "value": 5, "taps": 3, "bound": None},
         {"heads": 1, "key": 128, "value": 128, "taps": 2, "bound": -11.0},
     ],
     ids=["wide value", "softplus", "deep bound"],
 )
+@pytest.mark.exhaustive_on_triton(shape=WIDE_VALUE, dtype=torch.bfloat16)
 def test_a_ragged_batch_of_new_and_resumed_sequences(kernels, device, dtype, shape):
     layer = Layer(kernels, device, dtype, **shape)
     lengths, pasts, slots = [6, 1, 71, 2, 21, 9], [5, 0, 0, 0, 2, 8], [4, 0, 8, 2, 1, 6]
@@ -110,6 +113,7 @@ def test_m4_prefill_hands_over_to_decode_at_every_offset(kernels, device):
 @pytest.mark.parametrize(
     ("bound", "decay"), [(-5.0, -30.0), (-5.0, 30.0), (None, 30.0)], ids=["0", "-5", "unbounded"]
 )
+@pytest.mark.exhaustive_on_triton(dtype=torch.float32)
 def test_m5_repetitive_input_stays_accurate(kernels, device, dtype, bound, decay):
     layer = Layer(kernels, device, dtype, heads=1, key=32, value=32, bound=bound)
     x = layer.tokens(150)

@@ -60,6 +60,7 @@ def test_real_head_sizes(kernels, device, dtype):
     check_step(kernels, device, dtype, REAL, [1, 19], [90, 30], 48)
 
 
+@pytest.mark.exhaustive_on_triton(dtype=torch.float32)
 def test_decode_with_a_long_context_and_no_gate(kernels, device, dtype):
     shape = SMALL | {"heads": 19}
     check_step(kernels, device, dtype, shape, [1, 1, 0], [1500, 2, 0], 640, gated=False)

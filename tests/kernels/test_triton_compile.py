@@ -69,9 +69,10 @@ def test_kernels_fit(target, dtype, ranks):
     assert {kernel["kernel"] for kernel in kernels} == {name for name, _ in find_launches()}
 
 
-def test_the_ops_with_tiles_of_their_own_for_amd_fit():
-    kernels = compile_and_check("gfx942", "bf16", 8, "kda", "mla")
-    assert {kernel["op"] for kernel in kernels} == {"kda", "mla"}
+def test_mla_fits_an_amd_gpu():
+    """MLA chooses other tiles both for AMD and for a small shared memory."""
+    kernels = compile_and_check("gfx942", "bf16", 8, "mla")
+    assert {"_attend_split", "attend_window"} <= {kernel["kernel"] for kernel in kernels}
 
 
 def compile_and_check(target, dtype, ranks, *ops):

@@ -53,7 +53,11 @@ def set_threads():
 
 
 @pytest.mark.parametrize("rounded", [False, True], ids=["exact", "int8"])
-@pytest.mark.parametrize("fixture", [TINY, WIDE, None], ids=["tiny", "wide", "odd"])
+@pytest.mark.parametrize(
+    "fixture",
+    [pytest.param(TINY, marks=pytest.mark.exhaustive), WIDE, None],
+    ids=["tiny", "wide", "odd"],
+)
 def test_m10_alone_batched_rechunked_and_restored(fixture, dtype, rounded, tmp_path, set_threads):
     folder = fixture or checkpoints.write(tmp_path, checkpoints.read_config(**ODD))
     kernels = deterministic(load_kernels("cpu", CPU))

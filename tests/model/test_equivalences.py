@@ -21,7 +21,9 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
 
 
-@on_cpu_kernels
+@pytest.mark.parametrize(
+    "kernel_name", [pytest.param("reference", marks=pytest.mark.exhaustive), "cpu"]
+)
 def test_m4_cut_at_every_offset_then_decode(kernel_name):
     cuts = range(1, len(PROMPT))
     caches = Caches(open_model(TINY, torch.float32, kernel_name), len(PROMPT), len(PROMPT))
@@ -69,7 +71,9 @@ def test_other_shapes_match_mlx_lm(kernel_name, tmp_path, changes):
     assert_same(logits_of(folder, PROMPT[:40], kernel_name), expected)
 
 
-@pytest.mark.parametrize("fixture", [TINY, WIDE], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "fixture", [pytest.param(TINY, marks=pytest.mark.exhaustive), WIDE], ids=lambda path: path.name
+)
 def test_bf16_is_as_close_to_fp32_as_plain_torch(fixture):
     """By the median over tokens, since any bf16 run now and then picks another expert."""
     prompts = dict(enumerate(torch.randint(500, (24, 48)).tolist()))
