@@ -81,7 +81,7 @@ def test_pipeline_stages_hold_every_tensor_once(count):
     assert len(names) == len(set(names)) == 497_052
 
 
-@pytest.mark.parametrize("ranks", [8, 16, 32])
+@pytest.mark.parametrize("ranks", [8, pytest.param(16, marks=pytest.mark.exhaustive), 32])
 @pytest.mark.parametrize("expert_parallel", [False, True], ids=["tp", "ep"])
 def test_the_ranks_of_a_stage_hold_every_tensor_once_replicas_aside(ranks, expert_parallel):
     """The two end stages hold every kind of tensor and layer; the others repeat them."""

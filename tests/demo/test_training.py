@@ -40,6 +40,7 @@ def test_bpe_merges_the_commonest_pair_first():
     assert list(learn_ranks(["aab aab", "ab"], 258))[256:] == [b"ab", b"aab"]
 
 
+@pytest.mark.exhaustive
 def test_the_seed_gives_the_committed_vocabulary(ranks):
     assert learn_vocabulary(0) == ranks
 

@@ -44,6 +44,7 @@ def check_stream(make_stream, device, dtype, appends, tokens, width, banked_befo
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(("tokens", "width"), [(1, 64), (5, 203)])
 @pytest.mark.exhaustive_on_triton(tokens=5, dtype=torch.bfloat16)
+@pytest.mark.exhaustive_on_triton(tokens=1, dtype=torch.float32)
 def test_forms(kernels, device, dtype, form, tokens, width):
     check_stream(kernels.residual_stream, device, dtype, FORMS[form], tokens, width)
 

@@ -100,7 +100,9 @@ def test_weights_may_start_at_any_byte(kernels, dtype, tokens):
     assert torch.equal(kernels.linear(x, mapped), kernels.linear(x, weight))
 
 
-@pytest.mark.parametrize("form", ["mxfp4", torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    "form", ["mxfp4", torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.exhaustive)]
+)
 def test_experts_with_every_load_and_several_waves(kernels, dtype, form):
     loads = torch.tensor([1, 2, 0, 3, 4, 5, 6, 7, 12, 13, 20, 21, 33, 320, 321, 700])
     ids = torch.arange(len(loads)).repeat_interleave(loads)

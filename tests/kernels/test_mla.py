@@ -50,6 +50,7 @@ def check_step(kernels, device, dtype, shape, new, past, page_size, gated=True, 
 
 @pytest.mark.parametrize("page_size", [1, 7, 128])
 @pytest.mark.exhaustive_on_triton(page_size=1, dtype=torch.float32)
+@pytest.mark.exhaustive_on_triton(page_size=7, dtype=torch.bfloat16)
 @pytest.mark.exhaustive_on_triton(page_size=128, dtype=torch.float32)
 def test_a_mixed_batch(kernels, device, dtype, page_size):
     check_step(kernels, device, dtype, SMALL, [1, 1, 70, 5, 1], [0, 150, 0, 131, 6], page_size)

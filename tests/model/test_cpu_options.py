@@ -55,7 +55,7 @@ def set_threads():
 @pytest.mark.parametrize("rounded", [False, True], ids=["exact", "int8"])
 @pytest.mark.parametrize(
     "fixture",
-    [pytest.param(TINY, marks=pytest.mark.exhaustive), WIDE, None],
+    [*(pytest.param(f, marks=pytest.mark.exhaustive) for f in (TINY, WIDE)), None],
     ids=["tiny", "wide", "odd"],
 )
 def test_m10_alone_batched_rechunked_and_restored(fixture, dtype, rounded, tmp_path, set_threads):
