@@ -5,6 +5,7 @@ bank, each moves 6 + (n - 2) / g. So sharing pays from three entries on, once th
 for the GPU's cache.
 """
 
+from functools import partial
 from itertools import groupby, pairwise
 
 import torch
@@ -15,7 +16,7 @@ from k3_kernels.attn_res.triton_one_pass import mix_in_one_pass
 from k3_kernels.attn_res.triton_site import Site
 from k3_kernels.attn_res.triton_two_phase import mix_from_blend, score_entries
 from k3_kernels.library import library_op
-from k3_kernels.triton_layout import rows, stack
+from k3_kernels.triton_layout import Rows, rows, stack
 from k3_kernels.triton_runtime import report_fallback
 
 # A smaller running sum takes one pass at every site: up to 585 tokens of K3 in bf16.
@@ -44,15 +45,24 @@ class Stream:
     def mix(self, site: int, delta: Tensor | None) -> Tensor:
         sites = self.sites
         out = self.running_sum.new_empty(self.running_sum.shape)
-        tensors = out, self.running_sum, self.bank, delta
-        weights = sites.queries[site], sites.norm_weights[site]
-        settings = sites.eps, sites.banked[site], sites.appends[site]
+        launch = partial(
+            _launch,
+            out=out,
+            running_sum=self.running_sum,
+            bank=self.bank,
+            delta=delta,
+            query=sites.queries[site],
+            norm_weight=sites.norm_weights[site],
+            eps=sites.eps,
+            banked=sites.banked[site],
+            appends=sites.appends[site],
+        )
         if (group := self.groups.get(site)) is None:
-            _launch(*tensors, *weights, *settings)
+            launch()
         else:
             self._score_new_entries(site)
-            blending = self.blends, self.scores[:, site:], group.index(site), len(group)
-            _launch(*tensors, *weights, *settings, *blending)
+            scores = self.scores[:, site:]
+            launch(blends=self.blends, scores=scores, member=group.index(site), members=len(group))
         return out
 
     def _score_new_entries(self, site: int) -> None:
@@ -80,7 +90,8 @@ def _launch(
     member: int = 0,
     members: int = 1,
 ) -> None:
-    site = Site(out, rows(running_sum), stack(bank), rows(delta), query, norm_weight, eps)
+    sums = Rows(running_sum, running_sum.stride(0))
+    site = Site(out, sums, stack(bank), rows(delta), query, norm_weight, eps)
     if blends is None or scores is None:
         mix_in_one_pass(site, banked, appends)
     else:

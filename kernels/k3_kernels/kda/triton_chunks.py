@@ -22,10 +22,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from k3_kernels.kda import KdaInputs
 from k3_kernels.kda.triton_head import (
     PER_STEP,
     History,
+    Inputs,
     Weights,
     history_at,
     load_sequence,
@@ -57,7 +57,7 @@ class Chunks(NamedTuple):
 @triton.jit(do_not_specialize=[*PER_STEP, "sequences", "tokens"])
 def prepare_chunks(
     chunks: Chunks,
-    inputs: KdaInputs,
+    inputs: Inputs,
     weights: Weights,
     history: History,
     query_start: tl.tensor,

@@ -9,11 +9,11 @@ import triton.language as tl
 from torch import Tensor
 from triton import next_power_of_2
 
-from k3_kernels.kda import KdaInputs
 from k3_kernels.kda.triton_head import (
     PER_STEP,
     Batch,
     History,
+    Inputs,
     Weights,
     load_sequence,
     load_snapshot,
@@ -43,7 +43,7 @@ def decode(out: Tensor, batch: Batch) -> None:
 @triton.jit(do_not_specialize=PER_STEP)
 def _decode(
     out: tl.tensor,
-    inputs: KdaInputs,
+    inputs: Inputs,
     weights: Weights,
     history: History,
     states: Rows,

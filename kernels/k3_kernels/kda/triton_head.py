@@ -16,6 +16,15 @@ _QK_NORM_EPS = tl.constexpr(QK_NORM_EPS)
 PER_STEP = ["query_start", "lengths", "slots", "snapshot_after", "snapshot_slots"]
 
 
+class Inputs(NamedTuple):
+    q: Rows
+    k: Rows
+    v: Rows
+    decay: Rows
+    beta: Rows
+    gate: Rows
+
+
 class History(NamedTuple):
     base: tl.tensor
     slot_stride: int
@@ -40,11 +49,11 @@ class Batch(NamedTuple):
     lengths: Tensor
 
     def arguments(self) -> dict[str, Any]:
-        """Returns the arguments that every KDA kernel takes. There, each input is a `Rows`."""
+        """Returns the arguments that every KDA kernel takes."""
         inputs, weights, cache, query_start, lengths = self
         _, heads, value_size, key_size = cache.state.shape
         return {
-            "inputs": KdaInputs._make(map(rows, inputs)),
+            "inputs": Inputs._make(map(rows, inputs)),
             "weights": Weights(weights.conv, weights.a_log, weights.dt_bias, weights.norm_weight),
             "history": History(cache.history, *cache.history.stride()),
             "query_start": query_start,

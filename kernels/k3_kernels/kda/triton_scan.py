@@ -7,11 +7,11 @@ own value rows throughout, and only the output norm crosses warps.
 import triton
 import triton.language as tl
 
-from k3_kernels.kda import KdaInputs
 from k3_kernels.kda.triton_chunks import SPARE_CHUNKS, Chunks
 from k3_kernels.kda.triton_head import (
     PER_STEP,
     History,
+    Inputs,
     Weights,
     load_sequence,
     load_snapshot,
@@ -26,7 +26,7 @@ from k3_kernels.triton_numerics import dot, sigmoid, store
 def scan_chunks(
     out: tl.tensor,
     chunks: Chunks,
-    inputs: KdaInputs,
+    inputs: Inputs,
     weights: Weights,
     history: History,
     states: Rows,
