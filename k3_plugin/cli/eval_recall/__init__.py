@@ -27,9 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TOKENS",
         help="of the built-in documents (default: those of 1000 4000 16000 that fit)",
     )
-    source.add_argument(
-        "--questions", type=Path, help="your own: JSON Lines or CSV of document, question, answer"
-    )
+    source.add_argument("--questions", type=Path, help="CSV or JSON of document, question, answer")
     parser.add_argument("--turns", type=count, default=3, help="in a conversation (default: 3)")
     parser.add_argument(
         "--max-tokens",
@@ -57,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
         asked = (trial for conversation in conversations for trial in asker.converse(conversation))
         trials = list(progress(asked, "requests", sum(2 * len(c.questions) for c in conversations)))
 
-    shares = {"cold": recall(trials, warm=False), "warm": recall(trials, warm=True)}
+    shares = recall(trials)
     passed = min(shares.values()) >= args.min_recall
     report = {"passed": passed, "recall": shares, "trials": list(map(asdict, trials))}
     print(json.dumps(report) if args.json else "\n".join(as_text(trials)))

@@ -1,4 +1,4 @@
-"""What is asked, and whether a reply answers it."""
+"""Describes the questions to ask, and finds an answer in a reply or a document."""
 
 import re
 import unicodedata
@@ -14,7 +14,7 @@ class Question(NamedTuple):
 
 
 class Conversation(NamedTuple):
-    """The document comes with the first question, and each later question is a turn."""
+    """A document and its questions, one a turn. The document is sent with the first."""
 
     document: str
     questions: list[Question]
@@ -22,7 +22,7 @@ class Conversation(NamedTuple):
 
 
 def position_of(answer: str, text: str) -> float | None:
-    """From 0 to 1. Case and spacing do not count, but 417 is not in 4170, 1,417 or 417.5."""
+    """Finds `answer` as whole words, from 0 (start) to 1 (end). 417 is not in 4170 or 417.5."""
     answer, text = _plain(answer).rstrip(".") or ".", _plain(text)
     before = r"(?<![a-z0-9])" if re.match(r"[a-z0-9]", answer) else ""
     after = r"(?![a-z0-9])" if re.match(r"[a-z0-9]", answer[-1]) else ""

@@ -1,40 +1,39 @@
-"""Reads a user's own questions, from JSON Lines or CSV."""
+"""Reads a user's own questions from CSV, JSON Lines or a JSON array."""
 
 import csv
 import io
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from k3_plugin.cli.eval_recall.conversation import Conversation, Question, depth_of
+from k3_plugin.cli.reporting.files import read_input
 from k3_plugin.errors import K3Error
 
-_NEEDED, _FIELDS = ("question", "answer"), ("question", "answer", "document")
-_DELIMITERS = ",;\t|"
+_REQUIRED, _FIELDS = ("question", "answer"), ("question", "answer", "document")
+# Asking without the document would look like a model that recalls nothing, so these are refused.
+_MISNAMED_DOCUMENT = ("context", "passage", "text", "doc", "documents")
 
-Record = tuple[int, dict[str, str]]  # with the line that it starts on
-
-
-class _LineError(Exception):
-    def __init__(self, line: int, problem: str) -> None:
-        super().__init__(f"line {line}: {problem}")
+Records = Iterator[tuple[str, dict[str, Any]]]  # each with its place, as in "file, line 3"
 
 
 def read_questions(path: Path, turns: int) -> list[Conversation]:
-    """Questions on one document become conversations of up to so many turns."""
-    by_document: dict[str, list[Question]] = {}
+    """Groups the file's questions by document, into conversations of up to `turns` questions."""
+    data = read_input(path)
     try:
-        text = _text(path)
-        is_json = text.lstrip().startswith(("{", "[")) or path.suffix.lower() == ".jsonl"
-        for line, record in _json_lines(text) if is_json else _csv_rows(text):
-            if empty := [name for name in _NEEDED if not record.get(name)]:
-                raise _LineError(line, f"it has no {empty[0]}. Give one, or remove the line.")
-            document, answer = record.get("document", ""), record["answer"]
-            question = Question(record["question"], answer, depth_of(answer, document))
-            by_document.setdefault(document, []).append(question)
-    except _LineError as error:
-        raise K3Error(f"{path}, {error}") from None
+        text = io.StringIO(data.decode(json.detect_encoding(data)), newline=None).read()
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise K3Error(f"{path}, line {line}: it is not UTF-8. Save the file as UTF-8.") from None
+
+    by_document: dict[str, list[Question]] = {}
+    is_csv = text.lstrip()[:1] not in ("{", "[", "") and path.suffix.lower() != ".jsonl"
+    for place, record in _csv_records(path, text) if is_csv else _json_records(path, text):
+        question, answer, document = (_text(place, name, record.get(name)) for name in _FIELDS)
+        depth = depth_of(answer, document)
+        by_document.setdefault(document, []).append(Question(question, answer, depth))
     if not by_document:
         raise K3Error(f"{path} holds no questions.")
     return [
@@ -45,100 +44,79 @@ def read_questions(path: Path, turns: int) -> list[Conversation]:
     ]
 
 
-def _text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise K3Error(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise _LineError(line, "it is not UTF-8. Save it as UTF-8 JSON Lines or CSV.") from None
-    return io.StringIO(text, newline=None).read()
-
-
-def _json_lines(text: str) -> Iterator[Record]:
-    for line, content in enumerate(text.split("\n"), 1):
-        if not content.strip():
-            continue
-        try:
-            # Numbers stay as they were written, and a repeated key stays visible.
-            pairs = json.loads(content, parse_int=str, parse_float=str, object_pairs_hook=tuple)
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", error)
-            raise _LineError(line, f"it is not JSON ({cause}). Put one object on a line.") from None
-        if not isinstance(pairs, tuple):
-            raise _LineError(line, 'it must be one object, as {"question": …, "answer": …}.')
-        columns = _columns(line, [name for name, _ in pairs])
-        yield line, {name: _string(line, name, pairs[n][1]) for name, n in columns.items()}
-
-
-def _string(line: int, name: str, value: Any) -> str:
+def _text(place: str, name: str, value: object) -> str:
     if not isinstance(value, str | None):
-        raise _LineError(line, f"its {name} must be text or a number.")
-    try:
-        return (value or "").strip().encode().decode()
-    except UnicodeEncodeError:
-        raise _LineError(line, f"its {name} holds half of a surrogate pair.") from None
+        raise K3Error(f"{place}: its {name} must be text or a number.")
+    if not (text := (value or "").strip()) and name in _REQUIRED:
+        raise K3Error(f"{place}: it has no {name}. Give one, or remove the entry.")
+    if any("\ud800" <= character <= "\udfff" for character in set(text)):
+        raise K3Error(f"{place}: its {name} holds half of a surrogate pair.")
+    return text
 
 
-def _csv_rows(text: str) -> Iterator[Record]:
+def _json_records(path: Path, text: str) -> Records:
+    def parse(source: str, first_line: int) -> Any:
+        try:  # Numbers stay as they were written, and a repeated key stays visible.
+            return json.loads(source, parse_int=str, parse_float=str, object_pairs_hook=tuple)
+        except (ValueError, RecursionError) as error:
+            line, cause = first_line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
+            remedy = "Give one array of objects, or one object on each line."
+            raise K3Error(f"{path}, line {line}: it is not JSON ({cause}). {remedy}") from None
+
+    if text.lstrip().startswith("["):
+        items = {f"{path}, item {n}": item for n, item in enumerate(parse(text, 1), 1)}
+    else:
+        lines = enumerate(text.split("\n"), 1)
+        items = {f"{path}, line {n}": parse(line, n) for n, line in lines if line.strip()}
+    for place, pairs in items.items():
+        if not isinstance(pairs, tuple):
+            raise K3Error(f'{place}: it must be one object, as {{"question": …, "answer": …}}.')
+        names = _checked_names(place, (name for name, _ in pairs))
+        yield place, {name: value for name, (_, value) in zip(names, pairs, strict=True)}
+
+
+def _csv_records(path: Path, text: str) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # a document is one field
-    lines = text.split("\n")
-    if not text.strip():
-        return
-    start, delimiter = _find_header(lines)
-    rows = _rows(lines, start, delimiter)
-    line, header = next(rows)
-    columns = _columns(line, header)
-    named = max(n for n, name in enumerate(header, 1) if name)
-    for line, cells in rows:
-        if not any(cells) or _names(cells) == _names(header):
-            continue
-        if len(cells) < named or any(cells[named:]):
-            raise _LineError(
-                line,
-                f"it has {len(cells)} fields, but the header has {named}. "
-                f"Give every field, and put quotes around one that holds {delimiter!r}.",
-            )
-        yield line, {name: cells[n] for name, n in columns.items()}
-
-
-def _find_header(lines: Sequence[str]) -> tuple[int, str]:
-    """A title or Excel's `sep=` line may come before it."""
-    for index, line in enumerate(lines):
-        for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if set(_NEEDED) <= set(_names(cells)):
-                return index, delimiter
-    first = next(n for n, line in enumerate(lines, 1) if line.strip())
-    raise _LineError(first, "no header names the columns question and answer. Add one.")
-
-
-def _rows(lines: Sequence[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    ended = (f"{line.rstrip(' ')}\n" for line in lines[start:])
-    reader = csv.reader(ended, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = start + 1
+    lines = [f"{line.rstrip(' ')}\n" for line in text.split("\n")]
+    start, delimiter = _find_header(path, lines)
+    rows = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    place = f"{path}, line {start + 1}"
     try:
-        for cells in reader:
-            yield line, [cell.strip() for cell in cells]
-            line = start + reader.line_num + 1
+        header = _checked_names(place, next(rows))
+        width = max(n for n, name in enumerate(header, 1) if name)
+        place = f"{path}, line {start + rows.line_num + 1}"
+        for row in rows:
+            if any(cells := _folded(row)) and cells != header:
+                if len(cells) < width or any(cells[width:]):
+                    raise K3Error(
+                        f"{place}: it has {len(cells)} fields, but the header has {width}. "
+                        f"Give every field, and put quotes around one that holds {delimiter!r}."
+                    )
+                yield place, dict(zip(header, row, strict=False))
+            place = f"{path}, line {start + rows.line_num + 1}"  # a row may span several lines
     except csv.Error as error:
-        raise _LineError(
-            line, f'its quotes do not pair up ({error}). Write a quote inside a field as "".'
-        ) from None
+        remedy = 'Write a quote inside a field as "".'
+        raise K3Error(f"{place}: its quotes do not pair up ({error}). {remedy}") from None
 
 
-def _names(cells: Iterable[str]) -> list[str]:
+def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
+    """Returns the header's index and delimiter. A title or Excel's `sep=` may come before it."""
+    for (index, line), delimiter in product(enumerate(lines), ",;\t|"):
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        if set(_REQUIRED) <= set(_folded(cells)):
+            return index, delimiter
+    first = next(n for n, line in enumerate(lines, 1) if line.strip())
+    raise K3Error(f"{path}, line {first}: no header names the columns question and answer.")
+
+
+def _folded(cells: Iterable[str]) -> list[str]:
     return [cell.strip().casefold() for cell in cells]
 
 
-def _columns(line: int, header: Sequence[str]) -> dict[str, int]:
-    names = _names(header)
+def _checked_names(place: str, header: Iterable[str]) -> list[str]:
+    names = _folded(header)
     if repeated := [name for name in _FIELDS if names.count(name) > 1]:
-        raise _LineError(line, f"{repeated[0]} is given twice. Keep one.")
-    # Asking without the document would look like a model that recalls nothing.
-    others = [name for name in names if name in ("context", "passage", "text", "doc", "documents")]
-    if others and "document" not in names:
-        raise _LineError(line, f"{others[0]} would not be sent. Name it document, or remove it.")
-    return {name: names.index(name) for name in _FIELDS if name in names}
+        raise K3Error(f"{place}: {repeated[0]} is given twice. Keep one.")
+    if "document" not in names and (others := [n for n in names if n in _MISNAMED_DOCUMENT]):
+        raise K3Error(f"{place}: {others[0]} would not be sent. Name it document, or remove it.")
+    return names

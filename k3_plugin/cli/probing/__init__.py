@@ -1,1 +1,1 @@
-"""Ways to look at the model from outside: a layer at a time, or through a running server."""
+"""Runs the model for the `k3` command: a layer at a time, or through a running server."""

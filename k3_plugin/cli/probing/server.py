@@ -1,7 +1,8 @@
-"""A client of an OpenAI-compatible server. Its key never reaches a message or a report."""
+"""Calls an OpenAI-compatible server, and keeps its key out of every message and report."""
 
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import httpx
@@ -13,6 +14,8 @@ KEY_VARIABLE = "K3_API_KEY"
 # A long prompt on a CPU takes many minutes.
 _TIMEOUT = httpx.Timeout(3600, connect=10)
 
+Result = TypeVar("Result")
+
 
 class ServerError(K3Error):
     """The server was reached, but refused a request or answered it wrongly."""
@@ -20,7 +23,7 @@ class ServerError(K3Error):
 
 class Server:
     def __init__(self, url: str, model: str | None = None) -> None:
-        self.root, self.api = _addresses(url)
+        self.root = _root_address(url)
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise K3Error(f"{KEY_VARIABLE} holds a character that an HTTP header cannot.")
@@ -37,46 +40,37 @@ class Server:
         self._http.close()
 
     def version(self) -> str | None:
+        route = "server_info" if self.host == "sglang" else "version"
         try:
-            page = "server_info" if self.host == "sglang" else "version"
-            return str(self.call(f"{self.root}/{page}")["version"])
-        except (ServerError, KeyError):
+            return self.call(route, lambda reply: str(reply["version"]))
+        except ServerError:
             return None
 
-    def call(self, url: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+    def call(self, route: str, read: Callable[[Any], Result], body: object = None) -> Result:
+        """POSTs `body`, or GETs without one, and returns what `read` makes of the JSON reply."""
+        url = f"{self.root}/{route}"
         try:
             response = self._http.request("GET" if body is None else "POST", url, json=body)
         except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise K3Error(
-                f"{url} did not answer ({self._quote(str(error))}). Check that the server is up."
-            ) from None
+            cause = self._quote(str(error))
+            raise K3Error(f"{url} did not answer ({cause}). Check that the server is up.") from None
         if response.status_code in (401, 403):
             problem = "refused the key in" if self._key else "needs a key. Put it in"
             raise K3Error(f"{self.root} {problem} {KEY_VARIABLE}.")
         if not response.is_success:
-            raise ServerError(
-                f"{url} answered with status {response.status_code}: {self._quote(response.text)}"
-            )
+            status = response.status_code
+            raise ServerError(f"{url} answered with status {status}: {self._quote(response.text)}")
         try:
-            reply = response.json()
-        except ValueError:
-            reply = None
-        if not isinstance(reply, dict):
-            raise self.unexpected(url, response.text)
-        return reply
-
-    def unexpected(self, url: str, reply: object) -> ServerError:
-        return ServerError(f"{url} gave a reply of an unknown form: {self._quote(str(reply))}")
+            return read(response.json())
+        except (AttributeError, LookupError, TypeError, ValueError):
+            text = self._quote(response.text)
+            raise ServerError(f"{url} gave a reply of an unknown form: {text}") from None
 
     def _quote(self, text: str) -> str:
         return printable((text.replace(self._key, "***") if self._key else text)[:300])
 
     def _model_card(self, model: str | None) -> dict[str, Any]:
-        reply = self.call(url := f"{self.api}/models")
-        try:
-            cards = {str(card["id"]): card for card in reply["data"]}
-        except (KeyError, TypeError):
-            raise self.unexpected(url, reply) from None
+        cards = self.call("v1/models", lambda reply: {str(c["id"]): c for c in reply["data"]})
         if model is None and len(cards) == 1:
             (model,) = cards
         if model is None or model not in cards:
@@ -85,8 +79,13 @@ class Server:
         return cards[model]
 
 
-def _addresses(url: str) -> tuple[str, str]:
-    """The server's root, and that of its OpenAI API. A bad URL may hold a key, so is not shown."""
+def cached_tokens(usage: Any) -> int | None:
+    """Reads a reply's count of cached prompt tokens, which not every server gives."""
+    return (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+
+
+def _root_address(url: str) -> str:
+    """Checks `--url` and drops its `/v1`. A bad URL may hold a key, so it is never shown."""
     try:
         parts = urlsplit(url.strip())
         sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -96,5 +95,4 @@ def _addresses(url: str) -> tuple[str, str]:
         raise K3Error("--url must look like http://localhost:8000.")
     if "@" in url or parts.query or parts.fragment:
         raise K3Error(f"--url must not hold a password or a query. Put a key in {KEY_VARIABLE}.")
-    root = parts.geturl().rstrip("/").removesuffix("/v1")
-    return root, f"{root}/v1"
+    return parts.geturl().rstrip("/").removesuffix("/v1")

@@ -1,1 +1,1 @@
-"""How the `k3` command shows results: in a terminal, and as a web page."""
+"""Shows the `k3` command's results in a terminal, in a file or on a web page."""

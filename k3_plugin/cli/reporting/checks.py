@@ -1,4 +1,4 @@
-"""The outcome of one check, as `k3 doctor` and `k3 verify` report it."""
+"""Holds and prints the outcomes of the checks in `k3 doctor` and `k3 verify`."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass

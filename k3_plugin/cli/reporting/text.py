@@ -1,4 +1,4 @@
-"""Sizes, tables and progress bars for a terminal."""
+"""Formats sizes, tables and progress bars for a terminal."""
 
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
@@ -15,12 +15,12 @@ def readable_size(size: float) -> str:
 
 
 def printable(text: str) -> str:
-    """Text from a server or a file must not move the cursor."""
+    """Escapes control characters, so that text from a server or a file cannot move the cursor."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """The first column is aligned left, and the others right."""
+    """Lays out rows, with the first column aligned left and the others right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(
@@ -32,7 +32,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def progress(items: Iterable[Item], label: str, total: int | None = None) -> Iterable[Item]:
-    """The bar shows only where standard error is a terminal."""
+    """Shows a progress bar over `items`, if standard error is a terminal."""
     from tqdm import tqdm
 
     return tqdm(items, label, total, disable=None, leave=False)
