@@ -33,6 +33,8 @@ def csv_text(d=",", header=("document", "question", "answer"), gap=""):
     [
         JSONL,
         "\n" + JSONL.replace("}\n", "}\n \n"),
+        f"[{','.join(JSONL.splitlines())}]",
+        "\n[\n" + ",\n".join(JSONL.splitlines()).replace('{"', '{\n  "') + "\n]\n",
         csv_text(),
         csv_text(";"),
         csv_text("\t"),
@@ -41,7 +43,7 @@ def csv_text(d=",", header=("document", "question", "answer"), gap=""):
         csv_text(";", gap="\n;;\n"),
         "sep=;\nOur questions;;\n\n" + csv_text(";").rstrip(),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_files_as_people_save_them(tmp_path, text, encoding, newline):
     (path := tmp_path / "questions.txt").write_text(text, encoding, newline=newline)
@@ -72,7 +74,12 @@ def test_a_long_document_and_many_questions(tmp_path):
         (b"question,answer\nA,\n", "line 2: it has no answer"),
         (b"question,answer\nWho?,Zo\xeb\n", "line 2: it is not UTF-8"),
         (b'{"question": "A", "answer": "B"}\n{"question": "A",\n', "line 2: it is not JSON"),
-        (b'[{"question": "A", "answer": "B"}]', "line 1: it must be one object"),
+        (b'{"question": "A", "answer": "B"}\n["A", "B"]', "line 2: it must be one object"),
+        (b"[]", "holds no questions"),
+        (b'[{"question": "A", "answer": "B"}, ["A", "B"]]', "item 2: it must be one object"),
+        (b'[{"question": "A", "answer": "B"},\n{"question": "A"}]', "item 2: it has no answer"),
+        (b'[\n{"question": "A", "answer": "B"}\n{"question": "A"}]', "line 3: it is not JSON"),
+        (b'{"question": "\\ud800", "answer": "B"}', "line 1: its question holds half"),
         (b'{"question": "A", "answer": ["B"]}', "line 1: its answer must be text"),
         (b'{"question": "A", "answer": "B", "answer": "C"}', "line 1: answer is given twice"),
     ],

@@ -1,6 +1,7 @@
 """`test_servers.py` has the checks of a running server."""
 
 import json
+import math
 import shutil
 from dataclasses import fields
 from importlib.metadata import version
@@ -23,6 +24,7 @@ from tests.conftest import GPU
 
 CPU = torch.device("cpu")
 STORED = Path(__file__).with_name("report-1.json")
+GRID = [[1.0] * 8] * 5
 OPS = {"linear", "rms_norm", "activate", "attn_res", "kda", "kda_chunked", "mla", "route"}
 
 
@@ -172,10 +174,13 @@ def test_a_changed_config_is_located(k3, earlier, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format": 2}, "has format 2"),
-        ({"fingerprint": None}, "no checkpoint's fingerprint"),
-        ({"signatures": []}, "no signatures"),
-        ({"signatures": [{"attention": [["1"]]}]}, "damaged signature for layer 0"),
+        ({"format": 2}, "2 - at `$.format`"),
+        ({"fingerprint": None}, "got `null` - at `$.fingerprint`"),
+        ({"signatures": []}, "length >= 1 - at `$.signatures`"),
+        ({"signatures": [{"attention": GRID}]}, "length >= 2 - at `$.signatures[0]`"),
+        ({"signatures": [{"attention": GRID, "feed_forward": GRID[1:]}]}, "length >= 5"),
+        ({"signatures": [{"attention": GRID, "feed_forward": [["1"] * 8] * 5}]}, "got `str`"),
+        ({"signatures": [{"attention": GRID, "feed_forward": [[math.nan] * 8] * 5}]}, "`float` >="),
     ],
 )
 def test_an_unusable_report_is_refused(k3, earlier, tmp_path, change, cause):

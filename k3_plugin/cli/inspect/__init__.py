@@ -4,10 +4,13 @@ k3 inspect /models/Kimi-K3 --prompt "The key is under the mat." --output inside.
 """
 
 import argparse
+import codecs
 import json
+from pathlib import Path
 
 from k3_plugin.cli.arguments import output_file
 from k3_plugin.cli.reporting.files import write_output
+from k3_plugin.errors import K3Error
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,17 +29,29 @@ def run(args: argparse.Namespace) -> int:
     from k3_plugin.checkpoint.folder import locate
     from k3_plugin.cli.inspect.figures import draw
     from k3_plugin.cli.inspect.observe import observe
-    from k3_plugin.cli.inspect.prompt import tokenize
     from k3_plugin.cli.probing.device import configured_kernels
-    from k3_plugin.cli.probing.layerwise import Weights
+    from k3_plugin.cli.probing.layerwise import open_source
 
-    folder = locate(args.model)
-    weights = Weights.open(folder)
+    folder, cpu = locate(args.model), torch.device("cpu")
+    source = open_source(folder, configured_kernels(cpu), cpu)
     if args.tokens:
-        tokens, pieces = args.tokens, [f"{token} " for token in args.tokens]
+        tokens, texts = args.tokens, [f"{token} " for token in args.tokens]
     else:
-        tokens, pieces = tokenize(folder, args.prompt)
-    seen = observe(weights, tokens, configured_kernels(torch.device("cpu")))
-    write_output(args.output, draw(args.model, pieces, seen, weights.config.residual_block_size))
+        tokens, texts = _tokenize(folder, args.prompt)
+    seen = observe(source, tokens)
+    write_output(args.output, draw(args.model, texts, seen, source.config.residual_block_size))
     print(json.dumps(seen) if args.json else f"Wrote {args.output}")
     return 0
+
+
+def _tokenize(folder: Path, text: str) -> tuple[list[int], list[str]]:
+    """Returns the ids of plain text, and each id's text. A chat marker's spelling stays text."""
+    from k3_plugin.chat.vocabulary import RANKS_FILE, Vocabulary, holds_vocabulary
+
+    if not holds_vocabulary(folder):
+        raise K3Error(f"{folder} has no {RANKS_FILE}. Fetch it, or give the prompt as --tokens.")
+    vocabulary = Vocabulary.load(folder)
+    tokens = vocabulary.encode(text)
+    # A character may span several tokens, and is shown with the last of them.
+    decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
+    return tokens, list(map(decode, vocabulary.encoding.decode_tokens_bytes(tokens)))

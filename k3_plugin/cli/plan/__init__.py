@@ -5,7 +5,6 @@ k3 plan moonshotai/Kimi-K3 --memory 141GB --tp 8 --pp 2 --nodes 2 --context 1310
 
 import argparse
 import json
-from pathlib import Path
 
 from k3_plugin.cache.settings import parse_size
 from k3_plugin.cli.arguments import count
@@ -20,9 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--context", type=count, help=f"tokens a request (default: {_CONTEXT}, or the model's most)"
     )
-    parser.add_argument(
-        "--concurrency", type=count, default=1, help="such requests at once (default: 1)"
-    )
+    parser.add_argument("--concurrency", type=count, default=1, help="requests at once (default 1)")
     parser.add_argument("--tp", type=count, default=1, help="tensor-parallel size")
     parser.add_argument("--pp", type=count, default=1, help="pipeline-parallel size")
     parser.add_argument("--ep", action="store_true", help="give each tensor rank whole experts")
@@ -31,20 +28,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from k3_plugin.cli.plan.deployment import Deployment
-    from k3_plugin.cli.plan.fit import make_plan
     from k3_plugin.cli.plan.footprint import Footprint
-    from k3_plugin.cli.plan.summary import summary
+    from k3_plugin.cli.plan.report import as_text, make_report
     from k3_plugin.cli.probing.device import default_device, rank_memory
+    from k3_plugin.model.parallel import check_degrees
 
+    if (ranks := args.tp * args.pp) % args.nodes:
+        raise K3Error(f"--nodes {args.nodes} must divide the {ranks} ranks (--tp times --pp).")
     if args.memory is None:
-        memory = rank_memory(default_device(), max(args.tp * args.pp // args.nodes, 1))
+        memory = rank_memory(default_device(), ranks // args.nodes)
     elif (memory := parse_size(args.memory, "--memory")) < 64_000:
         raise K3Error(f"--memory {args.memory} is only {memory} bytes. Give a unit, as in 80GiB.")
-    model = Footprint.of(args.model, args.dtype)
-    context = args.context or min(_CONTEXT, model.longest_context or _CONTEXT)
-    wanted = Deployment(memory, context, args.concurrency, args.tp, args.pp, args.ep, args.nodes)
-    name = str(Path(args.model).parent) if Path(args.model).is_file() else args.model
-    plan = make_plan(name, model, wanted)
-    print(json.dumps(plan) if args.json else "\n".join(summary(plan, wanted)))
-    return 0 if plan["fits"] else 1
+    model = Footprint(args.model, args.dtype)
+    check_degrees(model.config, args.tp, args.tp if args.ep else 1, args.pp)
+    args.context = args.context or min(_CONTEXT, model.longest_context or _CONTEXT)
+    if (limit := model.longest_context) and args.context > limit:
+        raise K3Error(f"--context {args.context} is past the model's limit of {limit}.")
+
+    report = make_report(model, memory, args)
+    print(json.dumps(report) if args.json else "\n".join(as_text(report, args)))
+    return 0 if report["fits"] else 1

@@ -1,21 +1,86 @@
-"""What the operator asks for."""
+"""Works out whether one way to serve a model fits a rank's memory, and what else would."""
 
-from dataclasses import dataclass
+import shlex
+from abc import ABC, abstractmethod
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from k3_plugin.cli.plan.footprint import Footprint
+from k3_plugin.errors import K3Error
+from k3_plugin.model.parallel import check_degrees
 
 # The rest of a rank's memory is left for activations, graphs and the host itself.
 USABLE_SHARE = 0.9
+_SEARCH_LIMIT = 2**40
+# Tensor ranks talk at every layer, so a suggestion keeps them within a usual machine.
+_USUAL_TP = 8
 
 
 @dataclass(frozen=True)
-class Deployment:
-    memory: int  # of one rank
+class Deployment(ABC):
+    """Holds what the operator asks for. Each host's subclass adds how that host uses memory."""
+
+    model: Footprint
+    usable_bytes: int  # of one rank
     context: int
     concurrency: int
-    tp: int = 1
-    pp: int = 1
-    ep: bool = False
-    nodes: int = 1
+    tp: int
+    pp: int
+    ep: bool
+    nodes: int
 
-    @property
-    def usable(self) -> int:
-        return int(self.memory * USABLE_SHARE)
+    @abstractmethod
+    def stages(self) -> list[range]:
+        """Returns the layers of each pipeline stage."""
+
+    @abstractmethod
+    def pools(self) -> list[tuple[int, int]]:
+        """Returns the bytes that a rank of each stage reserves for KDA states and for MLA pages."""
+
+    @abstractmethod
+    def command(self, node: int) -> list[str]:
+        """Returns the words that start the host on one machine."""
+
+    def describe(self) -> dict[str, Any]:
+        fits = self.fits()
+        suggested = next((layout for layout in self._layouts() if layout.fits()), None)
+        return {
+            "fits": fits,
+            "stages": list(self._stage_bytes()),
+            "max_concurrency": self._largest("concurrency", _SEARCH_LIMIT),
+            "max_context": self._largest("context", self.model.longest_context or _SEARCH_LIMIT),
+            "suggested_layout": suggested and {"tp": suggested.tp, "pp": suggested.pp},
+            "commands": [shlex.join(self.command(n)) for n in range(self.nodes)] if fits else [],
+        }
+
+    def fits(self) -> bool:
+        return all(stage["total_bytes"] <= self.usable_bytes for stage in self._stage_bytes())
+
+    def _stage_bytes(self) -> Iterator[dict[str, int]]:
+        for layers, (kda, mla) in zip(self.stages(), self.pools(), strict=True):
+            weights = self.model.weight_bytes(layers, self.tp, self.ep)
+            yield {
+                "first_layer": layers[0],
+                "last_layer": layers[-1],
+                "weight_bytes": weights,
+                "kda_bytes": kda,
+                "mla_bytes": mla,
+                "total_bytes": weights + kda + mla,
+            }
+
+    def _largest(self, field: str, limit: int) -> int:
+        """Finds the largest value of a field that fits, or 0 if even 1 does not."""
+        values: Any = range(1, limit + 1)
+        return bisect_left(values, True, key=lambda n: not replace(self, **{field: n}).fits())
+
+    def _layouts(self) -> Iterator["Deployment"]:
+        """Yields ever larger layouts: more tensor ranks up to a machine, and then more stages."""
+        config, widest = self.model.config, 1
+        for tp in range(1, max(self.tp, _USUAL_TP) + 1):
+            with suppress(K3Error):
+                check_degrees(config, tp, tp if self.ep else 1)
+                yield replace(self, tp=(widest := tp), pp=1)
+        yield from (replace(self, tp=widest, pp=pp) for pp in range(2, config.num_layers + 1))

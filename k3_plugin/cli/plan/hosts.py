@@ -1,135 +1,114 @@
-"""How each host cuts a pipeline and rounds its caches, and the flags that size them.
+"""Reproduces how each host cuts a pipeline and sizes its caches, and writes its launch command.
 
 A host reserves more than the sequences hold: spare states for snapshots, and whole blocks.
 """
 
 from itertools import accumulate, pairwise
-from typing import NamedTuple, Protocol
+from math import ceil
 
 from k3_plugin.cli.plan.deployment import USABLE_SHARE, Deployment
-from k3_plugin.cli.plan.footprint import Footprint
 
 
-class Pools(NamedTuple):
-    """What one rank of a stage reserves, in bytes."""
-
-    kda: int
-    mla: int
-
-
-class Host(Protocol):
-    def stages(self, layers: int, pp: int) -> list[range]: ...
-
-    def pools(self, model: Footprint, wanted: Deployment) -> list[Pools]: ...
-
-    def command(self, name: str, model: Footprint, wanted: Deployment, node: int) -> list[str]: ...
-
-
-class Vllm:
-    """One pool of blocks. A block holds a page of each layer in one group of like layers."""
+class Vllm(Deployment):
+    """Models vLLM's one pool of blocks. A block holds a page for each layer of one layer group."""
 
     _BLOCK_MULTIPLE = 128
     _STATES_A_REQUEST = 3  # the running one, the last block's, and a prefill's snapshot
 
-    def stages(self, layers: int, pp: int) -> list[range]:
-        return _cut(layers, pp, longer=range(pp - 1 - layers % pp, pp - 1))
+    def stages(self) -> list[range]:
+        return _cut(self.model.config.num_layers, self.pp, last_longer_stage=self.pp - 2)
 
-    def pools(self, model: Footprint, wanted: Deployment) -> list[Pools]:
-        unit = self._BLOCK_MULTIPLE
-        block = unit * _ceil(model.state_bytes(wanted.tp), unit * model.token_bytes)
-        stages = self.stages(model.config.num_layers, wanted.pp)
-        # Each layer, as its stage's number. A stage that lacks one kind declares a spare.
-        kda, mla = (
-            [n for n, stage in enumerate(stages) for _ in model.split(stage)[kind] or [stage.start]]
-            for kind in (0, 1)
-        )
+    def pools(self) -> list[tuple[int, int]]:
+        # A page is made large enough to hold one KDA state.
+        unit, token_bytes = self._BLOCK_MULTIPLE, self.model.token_bytes
+        page_tokens = unit * ceil(self.model.state_bytes(self.tp) / (unit * token_bytes))
+        # Each layer is listed as its stage's number. A stage that lacks one kind declares a spare.
+        counts = list(enumerate(map(self.model.count_layers, self.stages())))
+        kda = [stage for stage, (count, _) in counts for _ in range(count or 1)]
+        mla = [stage for stage, (_, count) in counts for _ in range(count or 1)]
         fewer, more = sorted((len(kda), len(mla)))
         group_size = more if more < 1.5 * fewer else fewer
-        kda_groups, mla_groups = (
-            [layers[n::count] for n in range(count)]
-            for layers in (kda, mla)
-            for count in [_ceil(len(layers), group_size)]
-        )
+        kda_groups, mla_groups = _deal(kda, group_size), _deal(mla, group_size)
         # One block of the pool is never handed out.
-        kda_blocks = wanted.concurrency * len(kda_groups) * self._STATES_A_REQUEST + 1
-        mla_blocks = wanted.concurrency * len(mla_groups) * _ceil(wanted.context, block)
+        kda_blocks = self.concurrency * len(kda_groups) * self._STATES_A_REQUEST + 1
+        mla_blocks = self.concurrency * len(mla_groups) * ceil(self.context / page_tokens)
         block_bytes = (
-            max(group.count(n) for group in kda_groups + mla_groups) * block * model.token_bytes
-            for n in range(wanted.pp)
+            max(group.count(stage) for group in kda_groups + mla_groups) * page_tokens * token_bytes
+            for stage in range(self.pp)
         )
-        return [Pools(kda_blocks * size, mla_blocks * size) for size in block_bytes]
+        return [(kda_blocks * size, mla_blocks * size) for size in block_bytes]
 
-    def command(self, name: str, model: Footprint, wanted: Deployment, node: int) -> list[str]:
-        return _command(
-            ["vllm", "serve", name],
-            dtype=model.dtype,
-            tensor_parallel_size=wanted.tp > 1 and wanted.tp,
-            pipeline_parallel_size=wanted.pp > 1 and wanted.pp,
-            enable_expert_parallel=wanted.ep,
-            max_model_len=wanted.context,
-            max_num_seqs=wanted.concurrency,
-            kv_cache_memory_bytes=max(map(sum, self.pools(model, wanted))),
-            **_node_flags(wanted, node, master_addr="FIRST", headless=node > 0),
+    def command(self, node: int) -> list[str]:
+        words = ["vllm", "serve", self.model.name]
+        words += _flags(
+            dtype=self.model.dtype,
+            tensor_parallel_size=self.tp > 1 and self.tp,
+            pipeline_parallel_size=self.pp > 1 and self.pp,
+            enable_expert_parallel=self.ep,
+            max_model_len=self.context,
+            max_num_seqs=self.concurrency,
+            kv_cache_memory_bytes=max(map(sum, self.pools())),
         )
+        cluster = _flags(nnodes=self.nodes, node_rank=node, master_addr="FIRST", headless=node > 0)
+        return words + cluster if self.nodes > 1 else words
 
 
-class Sglang:
-    """A pool of states and a pool of tokens."""
+class Sglang(Deployment):
+    """Models SGLang's two pools: one of KDA states, and one of tokens."""
 
     _PAGE = 64
     _STATES_A_REQUEST = 5  # with fewer, SGLang lowers --max-running-requests
 
-    def stages(self, layers: int, pp: int) -> list[range]:
-        return _cut(layers, pp, longer=range(pp - layers % pp, pp))
+    def stages(self) -> list[range]:
+        return _cut(self.model.config.num_layers, self.pp, last_longer_stage=self.pp - 1)
 
-    def pools(self, model: Footprint, wanted: Deployment) -> list[Pools]:
+    def pools(self) -> list[tuple[int, int]]:
         # Each pool has one more slot or page, for padding.
-        states = (self._states(wanted) + 1) * model.state_bytes(wanted.tp)
-        tokens = (self._tokens(wanted) + self._PAGE) * model.token_bytes
-        stages = map(model.split, self.stages(model.config.num_layers, wanted.pp))
-        return [Pools(len(kda) * states, len(mla) * tokens) for kda, mla in stages]
+        states = (self.concurrency * self._STATES_A_REQUEST + 1) * self.model.state_bytes(self.tp)
+        tokens = (self._tokens() + self._PAGE) * self.model.token_bytes
+        counts = map(self.model.count_layers, self.stages())
+        return [(kda * states, mla * tokens) for kda, mla in counts]
 
-    def command(self, name: str, model: Footprint, wanted: Deployment, node: int) -> list[str]:
-        return _command(
-            ["sglang", "serve", "--model-path", name],
-            dtype=model.dtype,
-            tp_size=wanted.tp > 1 and wanted.tp,
-            pp_size=wanted.pp > 1 and wanted.pp,
-            ep_size=wanted.ep and wanted.tp,
-            context_length=wanted.context,
-            max_running_requests=wanted.concurrency,
-            max_total_tokens=self._tokens(wanted),
-            max_mamba_cache_size=self._states(wanted),
+    def command(self, node: int) -> list[str]:
+        words = ["sglang", "serve", "--model-path", self.model.name]
+        words += _flags(
+            dtype=self.model.dtype,
+            tp_size=self.tp > 1 and self.tp,
+            pp_size=self.pp > 1 and self.pp,
+            ep_size=self.ep and self.tp,
+            context_length=self.context,
+            max_running_requests=self.concurrency,
+            max_total_tokens=self._tokens(),
+            max_mamba_cache_size=self.concurrency * self._STATES_A_REQUEST,
             mem_fraction_static=USABLE_SHARE,
-            **_node_flags(wanted, node, dist_init_addr="FIRST:20000"),
         )
+        cluster = _flags(nnodes=self.nodes, node_rank=node, dist_init_addr="FIRST:20000")
+        return words + cluster if self.nodes > 1 else words
 
-    def _states(self, wanted: Deployment) -> int:
-        return wanted.concurrency * self._STATES_A_REQUEST
-
-    def _tokens(self, wanted: Deployment) -> int:
+    def _tokens(self) -> int:
         # SGLang admits a request only if a page more than it needs is free.
-        return wanted.concurrency * (_ceil(wanted.context, self._PAGE) + 1) * self._PAGE
+        return self.concurrency * (ceil(self.context / self._PAGE) + 1) * self._PAGE
 
 
-HOSTS: dict[str, Host] = {"vllm": Vllm(), "sglang": Sglang()}
+HOSTS = {"vllm": Vllm, "sglang": Sglang}
 
 
-def _ceil(total: int, part: int) -> int:
-    return -(-total // part)
-
-
-def _cut(layers: int, pp: int, longer: range) -> list[range]:
+def _cut(layers: int, pp: int, last_longer_stage: int) -> list[range]:
+    """Cuts the layers into even stages, and hands out the remainder backwards, one a stage."""
+    longer = range(last_longer_stage, last_longer_stage - layers % pp, -1)
     edges = accumulate((layers // pp + (stage in longer) for stage in range(pp)), initial=0)
     return [range(*pair) for pair in pairwise(edges)]
 
 
-def _node_flags(wanted: Deployment, node: int, **more: object) -> dict[str, object]:
-    return {"nnodes": wanted.nodes, "node_rank": node, **more} if wanted.nodes > 1 else {}
+def _deal(layers: list[int], group_size: int) -> list[list[int]]:
+    """Deals the layers like cards into as few groups as `group_size` allows."""
+    groups = ceil(len(layers) / group_size)
+    return [layers[n::groups] for n in range(groups)]
 
 
-def _command(words: list[str], **values: object) -> list[str]:
-    """False leaves a flag out, and True gives it with no value."""
+def _flags(**values: object) -> list[str]:
+    """Spells keywords as flags. False leaves a flag out, and True gives it with no value."""
+    words = []
     for name, value in values.items():
         if value is not False:
             words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]

@@ -1,4 +1,4 @@
-"""The device that a host would use on this machine, and its kernels."""
+"""Describes the device that a host would use on this machine."""
 
 import platform
 
@@ -24,7 +24,7 @@ def device_name(device: torch.device) -> str:
 
 
 def rank_memory(device: torch.device, ranks: int = 1) -> int:
-    """Each rank has a GPU to itself, or a share of the free RAM."""
+    """Returns the bytes that one rank can use: a whole GPU, or its share of the free RAM."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return available_bytes() // ranks

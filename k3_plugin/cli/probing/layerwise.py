@@ -1,18 +1,18 @@
 """Runs a checkpoint with one layer in memory at a time, so that any size works on one device."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from k3_kernels.attn_res import ResidualStream
 from k3_kernels.kernel_set import KernelSet
 from k3_plugin.checkpoint.folder import read_json
 from k3_plugin.checkpoint.layout import tensor_slices
 from k3_plugin.checkpoint.reader import Checkpoint
+from k3_plugin.cli.reporting.text import progress
 from k3_plugin.model.attn_res import read_sites
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import Collectives, Placement
@@ -24,76 +24,60 @@ from k3_plugin.serving.standalone import Caches
 Batch = Mapping[int, Sequence[int]]  # the tokens that one step adds to each slot
 
 
-@dataclass
-class _InFlight:
-    counts: dict[int, int]
-    stream: ResidualStream
-    delta: Tensor | None = None
+def open_source(folder: Path, kernels: KernelSet, device: torch.device) -> Source:
+    config = K3Config.from_dict(read_json(folder / "config.json"))
+    checkpoint, slices = Checkpoint(folder, config), tensor_slices(config)
+    return Source(
+        config=config,
+        placement=Placement(range(config.num_layers)),
+        collectives=Collectives(),
+        kernels=kernels,
+        device=device,
+        dtype=torch.float32,
+        read=lambda name: checkpoint.read(name, slices[name]),
+    )
 
 
-class Weights(NamedTuple):
-    checkpoint: Checkpoint
-    config: K3Config
+def load_layer(source: Source, layer: int) -> K3Model:
+    return K3Model(replace(source, placement=Placement(range(layer, layer + 1))))
 
-    @classmethod
-    def open(cls, folder: Path) -> "Weights":
-        config = K3Config.from_dict(read_json(folder / "config.json"))
-        return cls(Checkpoint(folder, config), config)
 
-    def source(
-        self, layers: range, kernels: KernelSet, device: torch.device, dtype: torch.dtype
-    ) -> Source:
-        placement = Placement(layers)
-        parts = tensor_slices(self.config, placement)
-        return Source(
-            config=self.config,
-            placement=placement,
-            collectives=Collectives(),
-            kernels=kernels,
-            device=device,
-            dtype=dtype,
-            read=lambda name: self.checkpoint.read(name, parts[name]),
-        )
+def last_logits(source: Source, tokens: Sequence[int], rows: int) -> Tensor:
+    """Runs one prompt through every layer, and returns the logits after its last `rows` tokens."""
+    run = Layerwise(source, [{0: tokens}])
+    for layer in progress(range(source.config.num_layers), "layers"):
+        run.advance(layer)
+    return run.finish(rows)[0]
 
 
 class Layerwise:
-    """Takes every step through a layer before the next layer is loaded.
+    """Takes all the steps through one layer before it loads the next.
 
-    Call `run(load(n))` for each layer in order, then `finish`. Each step keeps one AttnRes stream
-    from end to end, since the fast kernels share work among the sites of several layers.
+    Each step keeps one AttnRes stream throughout, as the fast kernels share work between layers.
     """
 
-    def __init__(
-        self,
-        weights: Weights,
-        steps: Sequence[Batch],
-        kernels: KernelSet,
-        device: torch.device,
-        dtype: torch.dtype,
-    ) -> None:
-        self._weights, self._runtime = weights, (kernels, device, dtype)
-        self._whole = weights.source(range(weights.config.num_layers), *self._runtime)
-        sites, embed = read_sites(self._whole), Embedding(self._whole)
-        self._steps = []
+    def __init__(self, source: Source, steps: Sequence[Batch]) -> None:
+        self.source = source
+        self._counts = [{slot: len(ids) for slot, ids in batch.items()} for batch in steps]
+        self._outputs: list[Tensor | None] = [None] * len(steps)  # of the latest layer
+        self._streams = []
+        sites, embed = read_sites(source), Embedding(source)
         for batch in steps:
-            x = embed(torch.tensor([t for ids in batch.values() for t in ids], device=device))
+            x = embed(torch.tensor([*chain(*batch.values())], device=source.device))
             bank = x.new_empty(len(x), sites.banked[-1], x.shape[1])
-            counts = {slot: len(ids) for slot, ids in batch.items()}
-            self._steps.append(_InFlight(counts, kernels.residual_stream(sites, x, bank)))
+            self._streams.append(source.kernels.residual_stream(sites, x, bank))
 
-    def load(self, layer: int) -> K3Model:
-        return K3Model(self._weights.source(range(layer, layer + 1), *self._runtime))
+    def advance(self, layer: int) -> None:
+        stage = load_layer(self.source, layer)
+        attention, feed_forward = stage.layers[0]
+        slots = 1 + max(max(counts) for counts in self._counts)
+        caches = Caches(stage, slots, sum(max(counts.values()) for counts in self._counts))
+        for n, (stream, counts) in enumerate(zip(self._streams, self._counts, strict=True)):
+            attended = attention(stream.mix(2 * layer, self._outputs[n]), caches.advance(counts))
+            self._outputs[n] = feed_forward(stream.mix(2 * layer + 1, attended))
 
-    def run(self, stage: K3Model) -> None:
-        ((attention, feed_forward),), site = stage.layers, 2 * stage.placement.layers.start
-        slots = 1 + max(max(step.counts) for step in self._steps)
-        caches = Caches(stage, slots, sum(max(step.counts.values()) for step in self._steps))
-        for step in self._steps:
-            delta = attention(step.stream.mix(site, step.delta), caches.advance(step.counts))
-            step.delta = feed_forward(step.stream.mix(site + 1, delta))
-
-    def finish(self, last_rows: int) -> Iterator[Tensor]:
-        """For each step, the logits after its last few tokens."""
-        head, site = Head(self._whole), 2 * self._weights.config.num_layers
-        for step in self._steps:
-            yield head(step.stream.mix(site, step.delta)[-last_rows:])
+    def finish(self, rows: int) -> list[Tensor]:
+        """Returns each step's logits after its last `rows` tokens."""
+        head, site = Head(self.source), 2 * self.source.config.num_layers
+        steps = zip(self._streams, self._outputs, strict=True)
+        return [head(stream.mix(site, output)[-rows:]) for stream, output in steps]

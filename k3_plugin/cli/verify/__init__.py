@@ -7,7 +7,7 @@ k3 verify --url http://localhost:8000
 
 import argparse
 import json
-from contextlib import ExitStack, closing
+from contextlib import closing
 from pathlib import Path
 
 from k3_plugin.cli.arguments import add_server_arguments, amount, count, output_file
@@ -21,15 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=output_file, help="write the report to this JSON file")
     parser.add_argument("--against", type=Path, help="an earlier report to compare with")
     add_server_arguments(parser, required=False)
-    parser.add_argument(
-        "--length", type=count, help="tokens in the longest prompt for the server (default: 700)"
-    )
-    parser.add_argument(
-        "--tolerance",
-        type=amount,
-        default=0.1,
-        help="for the server's log-probabilities (default: 0.1; use 0.001 for a float32 server)",
-    )
+    parser.add_argument("--length", type=count, help="of the longest prompt (default: 700 tokens)")
+    tolerance = "for the server's log-probabilities (default: 0.1; use 0.001 for a float32 server)"
+    parser.add_argument("--tolerance", type=amount, default=0.1, help=tolerance)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -38,18 +32,21 @@ def run(args: argparse.Namespace) -> int:
 
     from k3_plugin.checkpoint.folder import locate
     from k3_plugin.cli.probing.server import Server
-    from k3_plugin.cli.verify.earlier import read_report
-    from k3_plugin.cli.verify.report import Verification
+    from k3_plugin.cli.verify.earlier import EarlierReport
+    from k3_plugin.cli.verify.report import Report
     from k3_plugin.cli.verify.serving import ServingChecks
 
-    earlier, serving = args.against and read_report(args.against), None
-    with ExitStack() as stack:
-        if args.url:
-            server = stack.enter_context(closing(Server(args.url, args.served_model_name)))
-            serving = ServingChecks(server, args.length, args.tolerance)
-        verification = Verification(locate(args.model) if args.model else None, serving, earlier)
-    report = verification.report()
-    print(json.dumps(report) if args.json else "\n".join(lines(verification.checks)))
+    earlier = args.against and EarlierReport.read(args.against)
+    report, serving = Report(), None
+    if args.url:  # first, as it takes seconds where the layers may take hours
+        with closing(Server(args.url, args.served_model_name)) as server:
+            report.check_server(serving := ServingChecks(server, args.length, args.tolerance))
+    if args.model:
+        report.check_checkpoint(locate(args.model), serving)
+    if earlier:
+        report.compare_with(earlier)
+    result = report.as_dict()
+    print(json.dumps(result) if args.json else "\n".join(lines(report.checks)))
     if args.output:
-        write_output(args.output, json.dumps(report) + "\n")
-    return 0 if report["passed"] else 1
+        write_output(args.output, json.dumps(result) + "\n")
+    return 0 if result["passed"] else 1

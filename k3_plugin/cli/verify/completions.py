@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from k3_plugin.cli.probing.server import Server
+from k3_plugin.cli.probing.server import Server, ServerError, cached_tokens
 
 _TOP = 5
 
@@ -15,25 +15,20 @@ class Completion(NamedTuple):
 
 
 def complete(server: Server, prompt: list[int], count: int, salt: str) -> Completion:
-    """Greedy. Requests with different salts share nothing in the server's cache."""
+    """Decodes `count` tokens greedily. Requests with different salts share no cached prefix."""
     sampling = {"temperature": 0, "ignore_eos": True}
     body: dict[str, Any] = {"cache_salt": salt}
     if server.host == "sglang":  # its OpenAI route gives tokens only as text
-        url, read = f"{server.root}/generate", _read_sglang
         body |= {"input_ids": prompt, "sampling_params": sampling | {"max_new_tokens": count}}
         body |= {"return_logprob": True, "top_logprobs_num": _TOP}
+        answer = server.call("generate", _read_sglang, body)
     else:
-        url, read = f"{server.api}/completions", _read_vllm
         body |= {"model": server.model, "prompt": prompt, "max_tokens": count, **sampling}
         body |= {"logprobs": _TOP, "return_tokens_as_token_ids": True}
-    reply = server.call(url, body)
-    try:
-        completion = read(reply)
-    except (AttributeError, LookupError, TypeError, ValueError):
-        raise server.unexpected(url, reply) from None
-    if not len(completion.tokens) == len(completion.logprobs) == count:
-        raise server.unexpected(url, reply)
-    return completion
+        answer = server.call("v1/completions", _read_vllm, body)
+    if not len(answer.tokens) == len(answer.logprobs) == count:
+        raise ServerError(f"{server.root} did not give {count} tokens with log-probabilities.")
+    return answer
 
 
 def _read_sglang(reply: dict[str, Any]) -> Completion:
@@ -53,7 +48,7 @@ def _read_vllm(reply: dict[str, Any]) -> Completion:
     return Completion(
         list(map(token, logprobs["tokens"])),
         [{token(name): _number(v) for name, v in top.items()} for top in logprobs["top_logprobs"]],
-        (reply["usage"].get("prompt_tokens_details") or {}).get("cached_tokens"),
+        cached_tokens(reply["usage"]),
     )
 
 

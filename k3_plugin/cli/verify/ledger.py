@@ -1,4 +1,4 @@
-"""Keeps the differences between kernels, and the first that is too large."""
+"""Records how far each op is from its reference, and the first that is too far."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-# Of the worst row, relative to its size. In bf16 a result is a few roundings of 2**-9 away.
+# The relative error allowed in any row. A bf16 result has been rounded by 2**-9 a few times.
 BOUNDS = {torch.float32: 5e-5, torch.bfloat16: 2e-2}
 
 
@@ -23,7 +23,7 @@ class Disagreement:
 
 @dataclass
 class Ledger:
-    """Whoever runs the model says where it is, in `layer` and `dtype`."""
+    """Collects comparisons. The caller keeps `layer` and `dtype` set to what is running."""
 
     layer: int | None = 0
     dtype: torch.dtype = torch.float32
@@ -49,7 +49,7 @@ class Ledger:
 
 
 def row_errors(actual: Tensor, expected: Tensor) -> Tensor:
-    """Each row's distance, over its size or a typical row's, whichever is more."""
+    """Returns each row's error relative to its norm, or to the mean norm if that is larger."""
     actual, expected = actual.flatten(1).double(), expected.flatten(1).double()
     sizes = expected.norm(dim=1)
     return (actual - expected).norm(dim=1) / sizes.clamp(min=max(float(sizes.mean()), 1e-30))

@@ -18,7 +18,7 @@ _CHUNKED, _SNAPSHOT, _RECURRENT = range(3)
 def compare_with_recurrence(
     kernels: KernelSet, inputs: KdaInputs, weights: KdaWeights, like: KdaCache, ledger: Ledger
 ) -> None:
-    """`inputs` are one sequence's. A snapshot is taken inside it too, as for a prefix cache."""
+    """Runs one sequence both ways, and compares outputs, states and a snapshot taken half way."""
     device, count = inputs.q.device, len(inputs.q)
     middle, compare = (count + 1) // 2, partial(ledger.compare, OP)
 

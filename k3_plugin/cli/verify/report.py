@@ -8,11 +8,10 @@ from typing import Any
 
 from k3_plugin.checkpoint.fingerprint import fingerprint
 from k3_plugin.cli.probing.device import configured_kernels, default_device, device_name
+from k3_plugin.cli.probing.layerwise import open_source
 from k3_plugin.cli.reporting.checks import Check, all_pass
-from k3_plugin.cli.verify.earlier import FORMAT, Report, compare_reports, first_change
-from k3_plugin.cli.verify.fidelity import compare_with_checkpoint
-from k3_plugin.cli.verify.headers import open_checked
-from k3_plugin.cli.verify.layers import judge, run_layers
+from k3_plugin.cli.verify.checkpoint import check_files, judge, run_layers
+from k3_plugin.cli.verify.earlier import EarlierReport
 from k3_plugin.cli.verify.ledger import Disagreement
 from k3_plugin.cli.verify.serving import ServingChecks
 from k3_plugin.errors import K3Error
@@ -20,49 +19,52 @@ from k3_plugin.errors import K3Error
 _PACKAGES = ("k3-plugin", "torch", "triton", "vllm", "sglang", "sglang-cpu")
 
 
-class Verification:
-    def __init__(
-        self, folder: Path | None, serving: ServingChecks | None, earlier: Report | None
-    ) -> None:
+class Report:
+    def __init__(self) -> None:
         self.checks: list[Check] = []
-        self._first: Disagreement | None = None
-        versions: dict[str, str | None] = {"python": platform.python_version()}
-        versions |= {name: p.version for name in _PACKAGES for p in distributions(name=name)}
-        self._facts: dict[str, Any] = {"versions": versions, "fingerprint": None, "signatures": []}
+        self.first: Disagreement | None = None
+        self.versions = {"python": platform.python_version()}
+        self.versions |= {name: p.version for name in _PACKAGES for p in distributions(name=name)}
+        self.fingerprint: str | None = None
+        self.signatures: list[Any] = []
 
-        if serving:  # first, as it takes seconds where the layers may take hours
-            versions["server"] = f"{serving.server.host} {serving.server.version()}"
-            self.checks += serving.run()
-        if folder:
-            self._check_checkpoint(folder, serving)
-        if earlier and self._facts["fingerprint"]:
-            self.checks += compare_reports(self._facts, earlier)
-            self._first = self._first or first_change(self._facts, earlier)
+    def check_server(self, serving: ServingChecks) -> None:
+        self.versions["server"] = f"{serving.server.host} {serving.server.version()}"
+        self.checks += serving.run()
 
-    def report(self) -> dict[str, Any]:
-        return {
-            "format": FORMAT,
-            "passed": all_pass(self.checks),
-            "first_disagreement": self._first
-            and {"layer": self._first.layer, "op": self._first.op},
-            "checks": list(map(asdict, self.checks)),
-            **self._facts,
-        }
-
-    def _check_checkpoint(self, folder: Path, serving: ServingChecks | None) -> None:
+    def check_checkpoint(self, folder: Path, serving: ServingChecks | None) -> None:
         device = default_device()
         kernels = configured_kernels(device)
-        self._facts["versions"] |= {"device": device_name(device), "kernels": kernels.description}
+        self.versions |= {"device": device_name(device), "kernels": kernels.description}
         try:
-            weights, contents = open_checked(folder)
+            source = open_source(folder, kernels, device)
+            contents = check_files(folder)
         except K3Error as error:
             self.checks.append(Check("checkpoint", "failed", str(error)))
             return
-        self._facts["fingerprint"] = digest = fingerprint(folder)
+        self.fingerprint = digest = fingerprint(folder)
         self.checks.append(Check("checkpoint", "ok", f"{contents}; fingerprint {digest[:16]}"))
 
-        results = run_layers(weights, kernels, device)
-        self._first, self._facts["signatures"] = results.ledger.first, results.signatures
-        self.checks += judge(results.ledger, kernels)
-        if serving and serving.cold and not self._first:
-            self.checks.append(compare_with_checkpoint(serving, weights, kernels, device))
+        ledger, self.signatures = run_layers(source)
+        self.first = ledger.first
+        self.checks += judge(ledger, kernels)
+        if serving and serving.cold and not self.first:
+            self.checks.append(serving.compare_with_checkpoint(source))
+
+    def compare_with(self, earlier: EarlierReport) -> None:
+        if self.fingerprint:  # or the checkpoint could not be opened
+            self.checks.append(earlier.compare_versions(self.versions))
+            self.checks.append(earlier.compare_weights(self.fingerprint))
+            self.checks.append(earlier.compare_outputs(self.signatures))
+            self.first = self.first or earlier.first_change(self.signatures)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "format": 1,
+            "passed": all_pass(self.checks),
+            "first_disagreement": self.first and {"layer": self.first.layer, "op": self.first.op},
+            "checks": list(map(asdict, self.checks)),
+            "versions": self.versions,
+            "fingerprint": self.fingerprint,
+            "signatures": self.signatures,
+        }

@@ -5,16 +5,18 @@ Each way is compared with a cold, solo run of the same prompt.
 
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 from uuid import uuid4
 
+from k3_plugin.cli.probing.layerwise import last_logits
 from k3_plugin.cli.probing.server import Server, ServerError
 from k3_plugin.cli.reporting.checks import Check
 from k3_plugin.cli.reporting.text import progress
 from k3_plugin.cli.verify.completions import Completion, complete
 from k3_plugin.errors import K3Error
+from k3_plugin.model.source import Source
 
 NEW_TOKENS = 8
 _SHORTEST = 32
@@ -40,14 +42,9 @@ class ServingChecks:
         self._salts = [_salt() for _ in self.prompts]
 
     def run(self) -> Iterator[Check]:
-        ways: dict[str, Callable[[], Check]] = {
-            "cold": self._cold,
-            "warm": self._warm,
-            "chunked": self._chunked,
-            "decode": self._decode,
-            "batched": self._batched,
-        }
-        for name, way in progress(ways.items(), "server"):
+        ways = (self._cold, self._warm, self._chunked, self._decode, self._batched)
+        for way in progress(ways, "server"):
+            name = way.__name__.removeprefix("_")
             try:
                 check = way()
             except ServerError as error:
@@ -56,7 +53,18 @@ class ServingChecks:
             if name == "cold" and check.status == "failed":
                 return
 
-    def judge(self, name: str, what: str, distances: Sequence[float], remedy: str) -> Check:
+    def compare_with_checkpoint(self, source: Source) -> Check:
+        """Computes one answer here too, since a server can be consistent and still be wrong."""
+        remedy = "Check that it serves these weights, with this config, and does not quantise them."
+        answer = self.cold[-1]
+        tokens = self.prompts[-1] + answer.tokens[:-1]
+        if max(*tokens, *map(max, answer.logprobs)) >= source.config.vocab_size:
+            return Check("server weights", "failed", "it has a larger vocabulary", remedy)
+        rows = last_logits(source, tokens, NEW_TOKENS).log_softmax(-1).tolist()
+        moved = _distance(answer.logprobs, [dict(enumerate(row)) for row in rows])
+        return self._judge("weights", "running the checkpoint here in float32", [moved], remedy)
+
+    def _judge(self, name: str, what: str, distances: Sequence[float], remedy: str) -> Check:
         worst, name = max(distances), f"server {name}"
         if worst == math.inf:
             return Check(name, "failed", f"{what} gives unrelated or non-finite scores", remedy)
@@ -78,14 +86,14 @@ class ServingChecks:
         if any(answer.cached for answer in self.cold + again):
             remedy = "Something between here and the engine drops cache_salt."
             return Check("server cold", "failed", "a new salt still hit the cache", remedy)
-        return self.judge("cold", "a second cold run", self._from_cold(again), remedy)
+        return self._judge("cold", "a second cold run", self._from_cold(again), remedy)
 
     def _warm(self) -> Check:
         # Some prompts hit only from their third request.
         rounds = [list(map(self._ask, self.prompts, self._salts)) for _ in range(2)]
         distances = [distance for answers in rounds for distance in self._from_cold(answers)]
         remedy = "The prefix cache restores a wrong state. Turn it off until that is mended."
-        check = self.judge("warm", "a cache hit", distances, remedy)
+        check = self._judge("warm", "a cache hit", distances, remedy)
         return _if_resumed(check, rounds[0] + rounds[1])
 
     def _chunked(self) -> Check:
@@ -96,7 +104,7 @@ class ServingChecks:
                 self._ask(prompt[:end], salt, count=1)
             answers.append(self._ask(prompt, salt))
         remedy = "A prefill that resumes loses part of the KDA state or its convolution history."
-        check = self.judge("chunked", "prefilling in pieces", self._from_cold(answers), remedy)
+        check = self._judge("chunked", "prefilling in pieces", self._from_cold(answers), remedy)
         return _if_resumed(check, answers)
 
     def _decode(self) -> Check:
@@ -104,9 +112,9 @@ class ServingChecks:
         for prompt, cold in zip(self.prompts, self.cold, strict=True):
             steps = (1, 4, NEW_TOKENS - 1)
             prefilled = [self._ask(prompt + cold.tokens[:n], count=1).logprobs[0] for n in steps]
-            distances.append(distance(prefilled, [cold.logprobs[n] for n in steps]))
+            distances.append(_distance(prefilled, [cold.logprobs[n] for n in steps]))
         remedy = "Prefill and decode disagree, perhaps on the layout of the KDA state."
-        return self.judge("decode", "prefilling what was decoded", distances, remedy)
+        return self._judge("decode", "prefilling what was decoded", distances, remedy)
 
     def _batched(self) -> Check:
         # The short prompts are decoding by the time that the long ones are prefilled.
@@ -117,11 +125,11 @@ class ServingChecks:
         for mate, other in zip(mates, others, strict=True):
             distances.append(_apart(other.result(), self._ask(mate, count=2 * NEW_TOKENS)))
         remedy = "Requests in one batch affect each other."
-        return self.judge("batched", "sending requests together", distances, remedy)
+        return self._judge("batched", "sending requests together", distances, remedy)
 
 
-def distance(ours: Logprobs, theirs: Logprobs) -> float:
-    """The mean difference, over the tokens that both rank highly at the same position."""
+def _distance(ours: Logprobs, theirs: Logprobs) -> float:
+    """Averages the differences, over the tokens that both list at the same position."""
     differences: list[float] = []
     for one, other in zip(ours, theirs, strict=True):
         if not (shared := one.keys() & other.keys()):
@@ -131,14 +139,14 @@ def distance(ours: Logprobs, theirs: Logprobs) -> float:
 
 
 def _apart(one: Completion, other: Completion) -> float:
-    """After a near tie falls differently, the two continue different texts."""
+    """Compares two answers up to their first different token, after which the texts differ."""
     pairs = enumerate(zip(one.tokens, other.tokens, strict=True))
     end = next((n + 1 for n, (a, b) in pairs if a != b), len(one.tokens))
-    return distance(one.logprobs[:end], other.logprobs[:end])
+    return _distance(one.logprobs[:end], other.logprobs[:end])
 
 
 def _if_resumed(check: Check, answers: Sequence[Completion]) -> Check:
-    """Agreement proves nothing where the server computed it all again."""
+    """Turns a pass into a warning if nothing came from the cache, as it then proves nothing."""
     if check.status == "failed" or any(answer.cached for answer in answers):
         return check
     remedy = "Turn prefix caching on, or raise --length past the server's block size."

@@ -1,4 +1,4 @@
-"""Kernels that run the fast op, then the reference on the same inputs, and compare the two.
+"""Wraps the fast kernels, so that each call is repeated by its reference and the two are compared.
 
 The model goes on with the fast result. No error carries over from one op to the next, so the first
 op that disagrees is the one at fault.
@@ -13,9 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from k3_kernels.activation import Activation
 from k3_kernels.attn_res import Sites
-from k3_kernels.experts import Expert
 from k3_kernels.indexer import Selection, Slots
 from k3_kernels.kda import KdaCache, KdaInputs, KdaWeights
 from k3_kernels.kernel_set import KernelSet
@@ -31,6 +29,8 @@ _MOST_EXPERTS = 8
 _TIE = 2e-6
 # KDA runs again with q and k scaled by this, since only then does the ε in their norm count.
 _FAINT = 2**-6
+
+Routes = tuple[Tensor, Tensor]  # each token's experts, and their weights
 
 
 @dataclass(frozen=True)
@@ -87,60 +87,48 @@ class Shadow:
         compare("the convolution history", cache.history[slots], twin.history[slots])
         return out
 
-    def _mla(
-        self,
-        query: Tensor,
-        latent: Tensor,
-        kv_b: Tensor,
-        gate: Tensor | None,
-        cache: MlaCache,
-        sequences: Sequences,
-    ) -> Tensor:
+    def _paged(self, op: str, inputs: Sequence[Any], cache: MlaCache, *rest: Any) -> Any:
+        """Runs an op that writes MLA pages both ways, and compares what it wrote."""
         twin = replace(cache, pages=cache.pages.clone())
-        expected = self.reference.mla(query, latent, kv_b, gate, twin, sequences)
-        out = self.fast.mla(query, latent, kv_b, gate, cache, sequences)
+        expected = getattr(self.reference, op)(*inputs, twin, *rest)
+        out = getattr(self.fast, op)(*inputs, cache, *rest)
+        # Rows that were never written hold NaN.
+        ours, theirs = (c.pages.flatten(0, 1).nan_to_num(0) for c in (cache, twin))
+        self.ledger.compare(op, "the cache", ours, theirs)
+        return out, expected
+
+    def _mla(self, *arguments: Any) -> Tensor:
+        *inputs, cache, sequences = arguments
+        out, expected = self._paged("mla", inputs, cache, sequences)
         self.ledger.compare("mla", "the output", out, expected)
-        self.ledger.compare("mla", "the cache", _rows(cache), _rows(twin))
         return out
 
-    def _select(
-        self,
-        query: Tensor,
-        weights: Tensor,
-        rows: Tensor,
-        cache: MlaCache,
-        sequences: Sequences,
-        top_k: int,
-    ) -> Selection:
-        twin = replace(cache, pages=cache.pages.clone())
-        expected = self.reference.select(query, weights, rows, twin, sequences, top_k)
-        out = self.fast.select(query, weights, rows, cache, sequences, top_k)
-        keys = Slots.of(twin.pages).rows[:, 0, -query.shape[2] :].float()
+    def _select(self, query: Tensor, weights: Tensor, *arguments: Any) -> Selection:
+        rows, cache, sequences, top_k = arguments
+        out, expected = self._paged("select", (query, weights, rows), cache, sequences, top_k)
+        keys = Slots.of(cache.pages).rows[:, 0, -query.shape[2] :].float()
 
         def scores(picked: Selection) -> Tensor:
-            """Scores are compared, not places, since a tie may fall either way."""
+            """Scores the picked tokens. Positions may rightly differ, where scores tie."""
             slots = F.pad(picked.slots, (0, top_k - picked.slots.shape[1])).long()
             products = keys[slots.clamp(0, len(keys) - 1)] @ query.float().mT
             each = (products.relu() * weights.float()[:, None]).sum(-1)
             counted = torch.arange(top_k, device=each.device) < picked.counts[:, None]
             return each.where(counted, 0).sort().values
 
-        self.ledger.compare("select", "the cache", _rows(cache), _rows(twin))
         self.ledger.compare("select", "the choice of tokens", scores(out), scores(expected))
         if not out.counts.equal(expected.counts):
             self.ledger.fail("select", "it picks too many tokens, or too few")
         return out
 
-    def _route(self, logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    def _route(self, logits: Tensor, bias: Tensor, routing: Routing) -> Routes:
         chosen = self._compare_routes(logits, bias, routing)
         # Logits that all but cancel the bias, so that any rounding of it changes the choice.
         scores = 0.5 + bias.mean() - bias + 1e-3 * logits.mul(1e3).frac()
         self._compare_routes(scores.logit(1e-3), bias, routing)
         return chosen
 
-    def _compare_routes(
-        self, logits: Tensor, bias: Tensor, routing: Routing
-    ) -> tuple[Tensor, Tensor]:
+    def _compare_routes(self, logits: Tensor, bias: Tensor, routing: Routing) -> Routes:
         both = [kernels.route(logits, bias, routing) for kernels in (self.fast, self.reference)]
         actual, expected = (torch.zeros_like(logits).scatter(1, i.long(), w) for i, w in both)
         biased = logits.sigmoid() + bias
@@ -150,33 +138,21 @@ class Shadow:
         self.ledger.compare("route", "the choice of experts", actual, expected)
         return both[0]
 
-    def _run_experts(
-        self,
-        x: Tensor,
-        experts: tuple[Any, Sequence[Expert]],
-        ids: Tensor,
-        weights: Tensor,
-        activation: Activation,
-    ) -> Tensor:
+    def _run_experts(self, x: Tensor, experts: Any, ids: Tensor, *rest: Any) -> Tensor:
         packed, stored = experts
-        out = sampled = self.fast.run_experts(x, packed, ids, weights, activation)
+        out = sampled = self.fast.run_experts(x, packed, ids, *rest)
         used, loads = ids.unique(return_counts=True)
         if len(used) > _MOST_EXPERTS:
             # From the idlest to the busiest. Every kernel skips an id that it does not hold.
             ranks = torch.linspace(0, len(used) - 1, _MOST_EXPERTS, device=x.device).long()
             used = used[loads.argsort()[ranks]].sort().values
             ids = ids.where(torch.isin(ids, used), -1)
-            sampled = self.fast.run_experts(x, packed, ids, weights, activation)
+            sampled = self.fast.run_experts(x, packed, ids, *rest)
         few = self.reference.pack_experts([stored[n] for n in used.tolist()], x.device)
         renumbered = torch.searchsorted(used, ids).where(ids >= 0, -1)
-        expected = self.reference.run_experts(x, few, renumbered, weights, activation)
+        expected = self.reference.run_experts(x, few, renumbered, *rest)
         self.ledger.compare("run_experts", "the output", sampled, expected)
         return out
-
-
-def _rows(cache: MlaCache) -> Tensor:
-    """What was never written holds NaN."""
-    return cache.pages.flatten(0, 1).nan_to_num(0)
 
 
 class _Stream:
@@ -186,10 +162,8 @@ class _Stream:
 
     def mix(self, site: int, delta: Tensor | None) -> Tensor:
         running_sum, bank = self.running_sum.clone(), self.bank.clone()
-        expected = self.shadow.reference.residual_stream(self.sites, running_sum, bank).mix(
-            site, delta
-        )
-        out = self.fast.mix(site, delta)
+        reference = self.shadow.reference.residual_stream(self.sites, running_sum, bank)
+        expected, out = reference.mix(site, delta), self.fast.mix(site, delta)
         compare = partial(self.shadow.ledger.compare, "attn_res")
         compare("the output", out, expected)
         compare("the running sum", self.running_sum, running_sum)

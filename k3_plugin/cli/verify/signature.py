@@ -1,22 +1,27 @@
-"""A few of a layer's outputs for a fixed input, with which another run can be compared.
+"""Sums up a layer's output for a fixed input in a few numbers, for later runs to compare with.
 
 The input does not come from the layers before, so a change shows only in the layer that has it.
 """
 
 import random
-from collections.abc import Mapping
+from typing import Annotated, Literal, get_args
 
 import torch
+from msgspec import Meta
 
 from k3_plugin.cli.verify.ledger import row_errors
 from k3_plugin.model.stack import K3Model
 from k3_plugin.serving.standalone import Caches
 
-Signature = Mapping[str, list[list[float]]]
-
 # Reports outlive releases, so these and the input must stay as they are.
-PARTS, TOKENS, COLUMNS = ("attention", "feed_forward"), 5, 8
+Part = Literal["attention", "feed_forward"]
+PARTS, TOKENS, COLUMNS = get_args(Part), 5, 8
 TOLERANCE = 1e-3
+
+_Finite = Annotated[float, Meta(ge=-1e300, le=1e300)]
+_Row = Annotated[list[_Finite], Meta(min_length=COLUMNS, max_length=COLUMNS)]
+Grid = Annotated[list[_Row], Meta(min_length=TOKENS, max_length=TOKENS)]
+Signature = Annotated[dict[Part, Grid], Meta(min_length=len(PARTS))]
 
 
 def sign(stage: K3Model) -> Signature:
@@ -34,6 +39,6 @@ def sign(stage: K3Model) -> Signature:
     }
 
 
-def distance(now: list[list[float]], then: list[list[float]]) -> float:
-    """The second worst token's, since a tie between experts may change any one."""
+def distance(now: Grid, then: Grid) -> float:
+    """Returns the second largest error of a token, as a tie between experts may change any one."""
     return float(row_errors(torch.tensor(now), torch.tensor(then)).sort().values[-2])
