@@ -1,4 +1,4 @@
-"""The `k3` command. Each subcommand imports what it needs only when it runs."""
+"""The `k3` command. A subcommand imports heavy packages only when it runs, so --help is quick."""
 
 import argparse
 import io
@@ -47,6 +47,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`. Python would fail again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:  # a file that a flag names cannot be read or written
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error
+        print(f"k3: {cause}", file=sys.stderr)
+        return 2
 
 
 def _interrupt(number: int, _frame: object) -> None:

@@ -1,4 +1,4 @@
-"""Arguments that subcommands share. Each is checked before any long work starts."""
+"""Defines the arguments that subcommands share. Each is checked before any long work starts."""
 
 import argparse
 import math
@@ -35,3 +35,13 @@ def add_server_arguments(parser: argparse.ArgumentParser, required: bool) -> Non
         "--url", required=required, help="a running server. Its key, if any, goes in K3_API_KEY"
     )
     parser.add_argument("--served-model-name", metavar="NAME", help="where it has several models")
+
+
+def add_deterministic_argument(parser: argparse.ArgumentParser) -> None:
+    """Adds a flag for the mode that vLLM turns on with a variable, and SGLang with a flag."""
+    parser.add_argument(
+        "--deterministic",
+        action="store_true",
+        default=os.environ.get("VLLM_BATCH_INVARIANT") == "1",
+        help="use the deterministic mode (default: on with VLLM_BATCH_INVARIANT=1)",
+    )

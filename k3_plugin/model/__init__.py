@@ -1,1 +1,1 @@
-"""The text model. Kimi Linear is the same code under another config."""
+"""The K3 model, written once for both hosts. Kimi Linear is the same code with another config."""

@@ -1,4 +1,4 @@
-"""The AttnRes mixing sites of a pipeline stage: two a layer, and one before the head."""
+"""Loads the weights of a stage's AttnRes sites: two in each layer, and one before the head."""
 
 import torch
 from torch import Tensor

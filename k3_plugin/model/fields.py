@@ -1,4 +1,4 @@
-"""Typed access to one object of a config file, with errors that name the field."""
+"""Reads typed values from a config file, with errors that name the field."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from k3_plugin.errors import K3Error
 
 @dataclass(frozen=True)
 class Fields:
-    """A field that is null counts as absent."""
+    """Wraps one JSON object of the file. A field that is null counts as absent."""
 
     values: Mapping[str, Any]
     path: str = ""
@@ -61,7 +61,7 @@ class Fields:
         return value
 
     def one_of(self, name: str, *supported: Any) -> Any:
-        """The first supported value is the default."""
+        """Reads a field that must hold one of the `supported` values. The first is the default."""
         if (value := self.get(name, supported[0])) not in supported:
             self.refuse(
                 name, f"is {value!r}, but only {' or '.join(map(repr, supported))} is supported"

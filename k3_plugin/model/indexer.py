@@ -12,7 +12,7 @@ from k3_plugin.model.source import Source
 
 
 class Indexer:
-    """Every rank runs all of its heads, as all must make the same choice."""
+    """Scores and picks tokens. It is not split over ranks, as they must all pick the same ones."""
 
     def __init__(self, source: Source, config: IndexerConfig) -> None:
         self.config = config
@@ -24,7 +24,10 @@ class Indexer:
     def __call__(
         self, x: Tensor, query_latent: Tensor, latent: Tensor, cache: MlaCache, sequences: Sequences
     ) -> Selection:
-        """Caches each token's key behind its latent, so that whatever moves one moves both."""
+        """Writes the new tokens' cache rows, and returns the positions that each attends to.
+
+        A row holds the token's latent and then its key, so whatever moves one moves both.
+        """
         key, weights = self.project(x)
         key = F.layer_norm(key.float(), key.shape[1:], *self.key_norm).to(x.dtype)
         query = self.widen_query(query_latent).unflatten(1, (self.config.heads, -1))

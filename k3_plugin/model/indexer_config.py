@@ -1,4 +1,4 @@
-"""Kimi K3.1's `dsa_config`. What cannot be honoured is refused, so it never runs as dense."""
+"""Reads Kimi K3.1's `dsa_config`. It refuses what we lack, so K3.1 never silently runs dense."""
 
 from dataclasses import dataclass
 

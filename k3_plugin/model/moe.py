@@ -1,4 +1,7 @@
-"""The feed-forward layers: a gated MLP, and a mixture of experts, latent or full-width."""
+"""The feed-forward layers: a gated MLP, and a mixture of experts.
+
+K3's routed experts work in a narrower "latent" width, and Kimi Linear's in the model's own.
+"""
 
 import torch
 from torch import Tensor
@@ -71,7 +74,7 @@ class Moe:
         if not config.latent_size:
             return self.all_reduce(routed if shared is None else routed + shared)
 
-        # The norm needs the whole routed sum. The shared experts' sum rides in the same message.
+        # The norm needs the whole routed sum. One all-reduce adds up the shared experts' too.
         if shared is None:
             routed = self.all_reduce(routed)
         elif self.sharded:

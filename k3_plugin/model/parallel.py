@@ -1,4 +1,4 @@
-"""Which part of the model a rank holds, and how it talks to the others."""
+"""Describes which part of the model a rank holds, and how it exchanges data with the others."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,17 +18,17 @@ class GroupRank:
     ranks: int = 1
 
     def of(self, size: int) -> range:
-        """This rank's indices out of `size`. The last ranks get fewer if it does not divide."""
+        """Returns this rank's indices out of `size`. If it is uneven, the last ranks get fewer."""
         part = -(-size // self.ranks)
         return range(size)[self.rank * part : (self.rank + 1) * part]
 
 
 @dataclass(frozen=True)
 class Placement:
-    """A pipeline stage's layers, split over the ranks of `tensor`.
+    """Says what one rank holds: a pipeline stage's layers, split over the ranks of `tensor`.
 
-    Those same ranks form `expert_groups` groups. Each group holds its own experts, and splits each
-    of them among its members.
+    Those same ranks form `expert_groups` groups. With 4 ranks in 2 groups, ranks 0 and 1 each hold
+    half of every expert in the first half, and ranks 2 and 3 share the other experts likewise.
     """
 
     layers: range
@@ -47,13 +47,14 @@ class Placement:
 
 @dataclass(frozen=True)
 class Collectives:
-    """The host's operations over a stage's ranks. The defaults are those of a single rank."""
+    """Holds the host's all-reduce and all-gather for one stage. The defaults suit a single rank."""
 
     all_reduce: Callable[[Tensor], Tensor] = lambda x: x
     gather_columns: Callable[[Tensor], Tensor] = lambda x: x
 
 
 def check_degrees(config: K3Config, tensor: int, expert_groups: int = 1, stages: int = 1) -> None:
+    """Refuses parallel sizes that the model cannot be split into, and names those that work."""
     heads = sorted({config.kda.heads, config.mla.heads})
     by_heads = [n for n in range(1, heads[0] + 1) if all(count % n == 0 for count in heads)]
     if tensor not in by_heads:

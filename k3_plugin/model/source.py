@@ -1,4 +1,4 @@
-"""Turns a rank's checkpoint tensors into the pieces that layers are made of."""
+"""Turns a rank's checkpoint tensors into the projections and norms that layers are made of."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ _ROW_ALIGNMENT = 16
 
 @dataclass(frozen=True)
 class Source:
-    """Layers are built from their weights, so none can exist half loaded."""
+    """Supplies a layer's constructor with weights and kernels, so no layer is ever half loaded."""
 
     config: K3Config
     placement: Placement
@@ -31,6 +31,7 @@ class Source:
     read: Callable[[str], Tensor]
     prefix: str = ""
     int8: bool = False  # rounds what `linear` and `linears` read; a `matrix` stays exact
+    round_to_int8: Callable[[KernelSet, Tensor], Callable[[Tensor], Tensor]] = int8_product
 
     def __post_init__(self) -> None:
         if self.int8 and not self.maps_weights:
@@ -53,7 +54,7 @@ class Source:
         return weight if self.maps_weights else weight.to(self.device, self.dtype).contiguous()
 
     def dense_matrix(self, name: str) -> Tensor:
-        """One that every step reads whole, so that large pages waste nothing."""
+        """Reads a matrix that every step uses whole, and asks for huge pages under it."""
         weight = self.matrix(name)
         if self.maps_weights:
             prefer_huge_pages(weight)
@@ -63,12 +64,12 @@ class Source:
         weight = self.dense_matrix(name)
         if not self.int8:
             return partial(self.kernels.linear, weight=weight)
-        product = int8_product(self.kernels, weight)
+        product = self.round_to_int8(self.kernels, weight)
         release(weight)
         return product
 
     def linears(self, *names: str) -> Callable[[Tensor], Sequence[Tensor]]:
-        """Several maps of one input. Where weights are copied anyway, they become one product."""
+        """Reads several projections of one input. On a GPU they are joined into one product."""
         if self.maps_weights:
             products = [self.linear(name) for name in names]
             return lambda x: [product(x) for product in products]

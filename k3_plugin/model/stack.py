@@ -12,7 +12,7 @@ from k3_plugin.model.vocabulary import Embedding, Head
 
 
 class K3Model:
-    """The first stage has `embed`, and the last has `head`."""
+    """Runs a stage's layers. Only the first stage has `embed`, and only the last has `head`."""
 
     def __init__(self, source: Source) -> None:
         self.config = config = source.config
@@ -31,10 +31,10 @@ class K3Model:
             self.head = Head(source)
 
     def __call__(self, inputs: Tensor | Residual, step: Step | None) -> Tensor | Residual:
-        """Takes embeddings or the last stage's residual, and may overwrite them.
+        """Runs the layers on embeddings or the previous stage's residual, which it may overwrite.
 
-        Returns the input of `head`, or the next stage's residual. With no step, attention is left
-        out: hosts run the model that way to measure its memory before any cache exists.
+        The last stage returns the input of `head`, and the others a residual. With no `step`,
+        attention is skipped: hosts measure the model's memory that way, before any cache exists.
         """
         running_sum = inputs.running_sum if isinstance(inputs, Residual) else inputs
         tokens, width = running_sum.shape

@@ -1,4 +1,4 @@
-"""What a host tells the model about one forward pass."""
+"""Defines what a host tells the model about one forward pass."""
 
 from typing import NamedTuple, Protocol
 
@@ -11,7 +11,10 @@ from k3_plugin.model.config import K3Config
 
 
 class Step(Protocol):
-    """A layer asks for its cache just before it uses it, so a host may still be loading others."""
+    """Gives the batch's sequences, and each layer's cache.
+
+    A layer asks for its cache just before using it, so the host may still be loading later ones.
+    """
 
     @property
     def sequences(self) -> Sequences: ...
@@ -31,6 +34,6 @@ class Residual(NamedTuple):
 def kda_slot_shapes(
     config: K3Config, ranks: int = 1
 ) -> tuple[tuple[int, int], tuple[int, int, int]]:
-    """One sequence's convolution history and state, in one layer on one rank."""
+    """Returns the shapes of a sequence's convolution history and state, in one layer of a rank."""
     heads, size = config.kda.heads // ranks, config.kda.head_size
     return (config.kda.conv_taps - 1, 3 * heads * size), (heads, size, size)

@@ -1,4 +1,4 @@
-"""`save_pretrained` in transformers spells Kimi Linear's config in its own way."""
+"""Translates a Kimi Linear config saved by transformers back into the released field names."""
 
 from typing import Any
 

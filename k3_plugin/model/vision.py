@@ -1,4 +1,7 @@
-"""MoonViT and the projector. Every rank holds them whole, as 12 heads do not divide by 8."""
+"""Turns an image into token embeddings, with the vision tower (MoonViT) and its projector.
+
+Every rank holds all of their weights, because the tower's 12 heads do not divide among 8 ranks.
+"""
 
 from collections.abc import Callable
 
@@ -10,7 +13,7 @@ from k3_plugin.model.vision_config import MERGE, VisionConfig
 
 Grid = tuple[int, int]  # rows and columns of patches
 
-# The released code leaves it unset, and PyTorch then takes this, in bf16 too.
+# Moonshot's code gives the tower's norms no ε. PyTorch then uses this one, in bf16 too.
 TOWER_EPS = 2.0**-23
 ROTARY_BASE = 10_000
 
@@ -26,9 +29,9 @@ class VisionTower:
         self.weights = {name.removesuffix(".weight"): read(name) for name in config.tensor_shapes()}
 
     def __call__(self, patches: Tensor, grid: Grid) -> Tensor:
-        """One image's row-major [rows · columns, 3, P, P] patches, to one row a token.
+        """Encodes one image's row-major patches [rows · columns, 3, P, P] into token embeddings.
 
-        Images never share a pass, so the rows of one cannot depend on its batch mates.
+        Each image runs alone, so its result cannot depend on the other images in a batch.
         """
         x = self._project("vision_tower.patch_embed.proj", patches.flatten(1))
         x = x + self._positions(grid).to(x.dtype)
@@ -67,7 +70,7 @@ class VisionTower:
 
 
 def _rotary_turns(grid: Grid, head_size: int, device: torch.device) -> Tensor:
-    """[patches, head_size / 2]: even pairs turn with the column, and odd ones with the row."""
+    """Returns each patch's rotary factors. Even pairs encode its column, and odd pairs its row."""
     speeds = ROTARY_BASE ** -(torch.arange(0, head_size, 4, device=device) / head_size)
     patches = torch.arange(grid[0] * grid[1], device=device)
     places = torch.stack([patches % grid[1], patches // grid[1]], dim=1)

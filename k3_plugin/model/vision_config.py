@@ -1,4 +1,4 @@
-"""The tower's shape, read from config.json and checked."""
+"""Reads the vision tower's dimensions from config.json, and checks them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -61,7 +61,7 @@ class VisionConfig:
         )
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """By the checkpoint's own names."""
+        """Lists the shape of each of the tower's tensors, by its name in the checkpoint."""
         width, attention = self.width, self.heads * self.head_size
         joined, patch = MERGE * MERGE * width, self.patch_size
         block = {

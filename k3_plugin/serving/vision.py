@@ -44,7 +44,7 @@ def vision_problem(folder: Path, raw_config: Mapping[str, Any]) -> str | None:
         config = Vision.read(folder, raw_config).config
         index = read_index(folder) if (folder / INDEX).exists() else {}
         if all((folder / file).exists() for file in set(index.values())):
-            _open_tower(folder, config)
+            open_tower(folder, config)
         else:  # a hub model, whose shards the workers will download
             _require_names(config, index)
     except K3Error as error:
@@ -57,7 +57,7 @@ def load_image_encoder(folder: Path, config: VisionConfig, model: K3Model) -> Im
 
     On a CPU the weights are mapped, so they take no memory until the first image.
     """
-    shards = _open_tower(folder, config)
+    shards = open_tower(folder, config)
 
     def read(name: str) -> Tensor:
         stored = shards[name].tensor(name)
@@ -73,7 +73,7 @@ def load_image_encoder(folder: Path, config: VisionConfig, model: K3Model) -> Im
     return encode
 
 
-def _open_tower(folder: Path, config: VisionConfig) -> dict[str, Shard]:
+def open_tower(folder: Path, config: VisionConfig) -> dict[str, Shard]:
     shards = open_shards(folder, VISION_PREFIXES)
     _require_names(config, shards)
     for name, shape in config.tensor_shapes().items():

@@ -1,1 +1,1 @@
-"""The machine: its cores, memory and files."""
+"""Deals with the operating system: cores, memory, forking and private files."""

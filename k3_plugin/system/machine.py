@@ -1,4 +1,4 @@
-"""The cores and memory that this process may really use, container limits included."""
+"""Finds the cores and memory that this process may use, within any container's limits."""
 
 import os
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _CPUS = Path("/sys/devices/system/cpu")
 
 
 def thread_count(ranks: int = 1) -> int:
-    """`OMP_NUM_THREADS` if it is set, and else a rank's share of the physical cores."""
+    """Returns `OMP_NUM_THREADS` if it is set, or else one rank's share of the physical cores."""
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked) > 0:
         return int(asked)
     cores = _usable_cores()
@@ -28,7 +28,7 @@ def thread_count(ranks: int = 1) -> int:
 
 
 def available_bytes() -> int:
-    """Counts the page cache as available, as the system does."""
+    """Returns the memory that can still be used. That includes the system's page cache."""
     available = psutil.virtual_memory().available
     for group in _control_groups("memory"):
         for limit in _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes"):
@@ -37,7 +37,7 @@ def available_bytes() -> int:
 
 
 def _usable_cores() -> int:
-    """An affinity mask names hardware threads, and those of one core count once."""
+    """Counts the physical cores in the affinity mask. Two hyperthreads of a core count as one."""
     physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if not hasattr(os, "sched_getaffinity"):
         return physical
@@ -49,7 +49,7 @@ def _usable_cores() -> int:
 
 
 def _control_groups(controller: str) -> Iterator[Path]:
-    """This process's groups and their ancestors, in either version of cgroups."""
+    """Yields the folders of this process's cgroups and their ancestors, in cgroups v1 or v2."""
     for line in _text(Path("/proc/self/cgroup")).splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -58,7 +58,7 @@ def _control_groups(controller: str) -> Iterator[Path]:
 
 
 def _numbers(path: Path) -> list[int]:
-    """Empty where the file is absent or says "no limit"."""
+    """Reads the numbers in a cgroup file. There are none if it is absent or sets no limit."""
     words = _text(path).split()
     return [int(word) for word in words] if all(map(str.isdecimal, words)) else []
 

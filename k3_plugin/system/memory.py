@@ -1,4 +1,4 @@
-"""Memory that is committed only when it is used."""
+"""Allocates memory that the system commits only when it is first written."""
 
 import mmap
 
@@ -6,5 +6,5 @@ import torch
 
 
 def untouched_zeros(size: int) -> torch.Tensor:
-    """Bytes that take no memory until they are written."""
+    """Returns `size` zero bytes, which take no RAM until they are written."""
     return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)

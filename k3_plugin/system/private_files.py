@@ -1,11 +1,11 @@
-"""Files that only their owner can read, whatever the umask."""
+"""Creates files and folders that only their owner can read, whatever the umask."""
 
 import os
 from pathlib import Path
 
 
 def make_private_folder(path: Path) -> None:
-    """`mkdir(parents=True)` would give the parents the default mode."""
+    """Creates a folder and its parents. `mkdir(parents=True)` would leave the parents readable."""
     if not path.parent.exists():
         make_private_folder(path.parent)
     path.mkdir(mode=0o700, exist_ok=True)

@@ -11,6 +11,7 @@ def _plain_environment(monkeypatch):
     for name in list(os.environ):
         if name.startswith("K3_") and not name.startswith("K3_TEST_"):
             monkeypatch.delenv(name)
+    monkeypatch.delenv("VLLM_BATCH_INVARIANT", raising=False)
 
 
 @pytest.fixture

@@ -56,6 +56,21 @@ def test_a_known_decay_and_a_known_load(inspect, tmp_path):
     assert "1,000" in Page(tmp_path / "page.html").text
 
 
+def test_it_runs_with_the_servers_numerics(inspect, monkeypatch, tmp_path):
+    _, exact = inspect(TINY, "--tokens", *TOKENS)
+    monkeypatch.setenv("K3_PROJECTIONS", "int8")
+    _, rounded = inspect(TINY, "--tokens", *TOKENS, "--deterministic")
+    assert ", deterministic, int8 projections" in Page(tmp_path / "page.html").text
+    before, after = (seen["kda"][0]["retention"] for seen in (exact, rounded))
+    assert before != after == pytest.approx(before, rel=0.01)
+
+
+def test_a_full_disk_is_named(inspect, tmp_path):
+    (tmp_path / "page.html").symlink_to("/dev/full")
+    status, message = inspect(TINY, "--tokens", 1)
+    assert (status, "No space left on device" in message) == (2, True)
+
+
 def test_the_prompt_stays_text(inspect, tmp_path):
     prompt = '</div><script>alert("é 猫 🙂")</script> &amp; <img src=x onerror=y> <|end_of_msg|>'
     (folder := tmp_path / "<b>model").symlink_to(MODEL)

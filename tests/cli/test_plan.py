@@ -4,6 +4,9 @@ import json
 
 import pytest
 
+from k3_kernels.linear import int8
+from k3_plugin.serving.numerics import Numerics
+from k3_plugin.serving.standalone import open_model
 from tests import checkpoints, k31
 from tests.checkpoints import TINY
 from tests.reference_data import reference_file
@@ -75,6 +78,33 @@ def test_k31_adds_its_indexer_and_its_keys(k3, tmp_path):
     _, plan = k3("plan", config_file(tmp_path, k31.config()), "--memory", "1GB")
     assert plan["model"]["weight_bytes"] == stored_bytes(k31.tensors(), 4)
     assert plan["model"]["token_bytes"] == 3 * (32 + 8 + 24) * 2
+
+
+@pytest.mark.parametrize("sparse", [False, True], ids=["k3", "k3.1"])
+def test_int8_saves_what_a_loaded_model_saves(k3, monkeypatch, tmp_path, sparse):
+    folder, savings = k31.write(tmp_path) if sparse else TINY, []
+
+    def counting(weight, quantize=int8.quantize):
+        rounded = quantize(weight)
+        savings.append(weight.nbytes - rounded.values.nbytes - rounded.scales.nbytes)
+        return rounded
+
+    monkeypatch.setattr(int8, "quantize", counting)
+    open_model(folder, kernels="reference", numerics=Numerics(int8=True))
+    exact = k3("plan", folder, "--memory", "1GB")[1]["model"]["weight_bytes"]
+    monkeypatch.setenv("K3_PROJECTIONS", "int8")
+    _, plan = k3("plan", folder, "--memory", "1GB")
+    assert exact - plan["model"]["weight_bytes"] == sum(savings) > 0
+    assert plan["hosts"]["vllm"]["stages"][0]["weight_bytes"] == exact - sum(savings)
+
+
+def test_the_commands_carry_the_numerics(k3, monkeypatch):
+    monkeypatch.setenv("K3_PROJECTIONS", "int8")
+    _, text = k3("plan", TINY, "--memory", "1GB", "--deterministic", as_json=False)
+    assert "with int8 projections" in text
+    assert "  K3_PROJECTIONS=int8 VLLM_BATCH_INVARIANT=1 vllm serve " in text
+    assert "  K3_PROJECTIONS=int8 sglang serve " in text
+    assert text.endswith(" --enable-deterministic-inference\n")
 
 
 def test_the_released_weights(k3):

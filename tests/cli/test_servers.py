@@ -4,11 +4,14 @@ import contextlib
 import csv
 import io
 import json
+import os
 import re
 import shlex
 import shutil
 import socket
 import threading
+from unittest import mock
+from uuid import uuid4
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -18,7 +21,6 @@ from k3_plugin.cli import main
 from k3_plugin.cli.probing import server as client
 from k3_plugin.cli.verify import serving
 from tests.cli.reports import Page, check, not_ok, statuses
-from tests.conformance.conftest import HOSTS
 from tests.hosts.server import Server
 
 KEY = "key-of-the-test"
@@ -29,17 +31,38 @@ REPORTING = {
 }
 WAYS = ("cold", "warm", "chunked", "decode", "batched")
 STRICT = ("--tolerance", 0.001, "--length", 400)
+OPTIONS = {"K3_PROJECTIONS": "int8", "VLLM_BATCH_INVARIANT": "1"}
 
 
-@pytest.fixture(scope="module", params=HOSTS)
-def host(request):
+def case(host, options, *marks):
+    name = f"{host}-{'int8-deterministic' if options else 'default'}"
+    return pytest.param((host, options), id=name, marks=[getattr(pytest.mark, host), *marks])
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        case("vllm", OPTIONS),
+        case("sglang", {}),
+        case("vllm", {}, pytest.mark.exhaustive),
+        case("sglang", OPTIONS, pytest.mark.exhaustive),
+    ],
+)
+def setup(request):
+    """A host, and the variables under which the `k3` command runs."""
     return request.param
 
 
 @pytest.fixture(scope="module")
-def plan(host):
+def host(setup):
+    return setup[0]
+
+
+@pytest.fixture(scope="module")
+def plan(setup):
+    host, options = setup
     sizes = f"--memory 2GB --dtype float32 --context {CONTEXT} --concurrency {CONCURRENCY}"
-    with contextlib.redirect_stdout(io.StringIO()) as out:
+    with mock.patch.dict(os.environ, options), contextlib.redirect_stdout(io.StringIO()) as out:
         assert main(["plan", str(MODEL), *sizes.split(), "--json"]) == 0
     return json.loads(out.getvalue())["hosts"][host]
 
@@ -47,17 +70,19 @@ def plan(host):
 @pytest.fixture(scope="module")
 def server(host, plan):
     words = shlex.split(plan["commands"][0])
-    end = words.index(str(MODEL)) + 1
+    start, end = words.index(host), words.index(str(MODEL)) + 1
+    variables = dict(word.split("=") for word in words[:start])
     flags = [*words[end:], *REPORTING[host].split(), "--api-key", KEY]
-    with Server(host, MODEL, dtype=None, flags=flags) as server:
-        assert [host, *server.process.args[1:end]] == words[:end]
+    with Server(host, MODEL, variables, flags, dtype=None) as server:
+        assert server.process.args[1 : end - start] == words[start + 1 : end]
         server.http.headers["Authorization"] = f"Bearer {KEY}"
         yield server.wait_until_ready()
 
 
 @pytest.fixture
-def url(server, monkeypatch):
-    monkeypatch.setenv("K3_API_KEY", KEY)
+def url(setup, server, monkeypatch):
+    for name, value in {"K3_API_KEY": KEY, **setup[1]}.items():
+        monkeypatch.setenv(name, value)
     return str(server.http.base_url)
 
 
@@ -80,11 +105,12 @@ def test_the_host_allocates_what_was_planned(host, server, plan):
         assert state["effective_max_running_requests_per_dp"] == CONCURRENCY
 
 
-def test_verify_passes_and_keeps_the_key_out_of_the_report(k3, host, url, tmp_path):
+def test_verify_passes_and_keeps_the_key_out_of_the_report(k3, host, server, url, tmp_path):
     status, report = k3("verify", MODEL, "--url", url, *STRICT, "--output", tmp_path / "r.json")
     assert (status, not_ok(report)) == (0, {})
     assert {f"server {way}" for way in (*WAYS, "weights")} <= set(statuses(report))
     assert re.fullmatch(rf"{host} \d+\.\d+\.\d+", report["versions"]["server"])
+    assert f"with kernels: {report['versions']['kernels']}\n" in server.log
     assert json.loads((tmp_path / "r.json").read_text()) == report
     assert KEY not in json.dumps(report)
 
@@ -96,6 +122,27 @@ def test_verify_sees_that_the_server_has_other_weights(k3, url, tmp_path):
         save_file({k: v + 1 if k.endswith("A_log") else v for k, v in tensors.items()}, shard)
     status, report = k3("verify", folder, "--url", url, *STRICT)
     assert (status, not_ok(report)) == (1, {"server weights": "failed"})
+
+
+def test_verify_sees_that_the_server_has_other_projections(k3, setup, url, monkeypatch):
+    monkeypatch.setenv("K3_PROJECTIONS", "exact" if setup[1] else "int8")
+    status, report = k3("verify", MODEL, "--url", url, "--tolerance", 0.001, "--length", 40)
+    failed = [name for name, status in statuses(report).items() if status == "failed"]
+    assert (status, failed) == (1, ["server weights"])
+    assert "K3_PROJECTIONS" in check(report, "server weights")["remedy"]
+
+
+def test_only_the_deterministic_mode_fails_on_the_last_bit(k3, setup, url, monkeypatch):
+    def off_by_a_bit_in_a_batch(*arguments, complete=serving.complete):
+        answer = complete(*arguments)
+        if threading.current_thread() is not threading.main_thread():
+            answer.logprobs[0][answer.tokens[0]] -= 1e-7
+        return answer
+
+    monkeypatch.setattr(serving, "complete", off_by_a_bit_in_a_batch)
+    _, report = k3("verify", "--url", url, "--length", 40)
+    failed = [name for name, status in statuses(report).items() if status == "failed"]
+    assert failed == (["server batched"] if setup[1] else [])
 
 
 @pytest.mark.parametrize("choice", [0, 1])
@@ -122,7 +169,7 @@ def test_verify_names_the_way_in_which_a_state_is_lost(k3, host, url, monkeypatc
 
 def test_verify_does_not_vouch_for_a_cache_that_never_hit(k3, url, monkeypatch):
     complete = serving.complete
-    monkeypatch.setattr(serving, "complete", lambda *args: complete(*args[:3], serving._salt()))
+    monkeypatch.setattr(serving, "complete", lambda *args: complete(*args[:3], uuid4().hex))
     _, report = k3("verify", "--url", url, "--length", 40)
     assert not_ok(report) == {"server warm": "warning", "server chunked": "warning"}
     assert "no cache hit" in check(report, "server warm")["detail"]

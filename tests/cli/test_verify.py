@@ -11,11 +11,12 @@ import pytest
 import torch
 
 from k3_kernels.kernel_set import load_kernels
+from k3_kernels.linear import cpu as cpu_linear
 from k3_plugin.checkpoint.fingerprint import fingerprint
 from k3_plugin.cli import main
-from k3_plugin.cli.verify import report as verification
 from k3_plugin.cli.verify import shadow
 from k3_plugin.cli.verify.ledger import Ledger
+from k3_plugin.serving import choices
 from tests import checkpoints, k31
 from tests.checkpoints import PREFIX, TINY, WIDE
 from tests.cli import traps
@@ -48,7 +49,7 @@ def planted(k3, monkeypatch):
 
     def run(folder, op, fault):
         kernels = traps.plant(load_kernels("cpu", CPU), op, fault)
-        monkeypatch.setattr(verification, "configured_kernels", lambda device: kernels)
+        monkeypatch.setattr(choices, "load_kernels", lambda name, device: kernels)
         status, report = k3("verify", folder)
         assert (status, report["passed"]) == (1, False)
         return tuple(report["first_disagreement"].values())
@@ -68,6 +69,40 @@ def test_real_head_sizes_and_k31_pass(k3, sparse):
     assert not_ok(k3("verify", WIDE)[1]) == {}
     status, report = k3("verify", sparse)
     assert (status, statuses(report)["select"]) == (0, "ok")
+
+
+@pytest.mark.skipif(GPU, reason="both options are for a CPU")
+class TestNumerics:
+    def test_int8_is_checked_and_agrees_with_an_exact_report(self, k3, monkeypatch, earlier):
+        monkeypatch.setenv("K3_PROJECTIONS", "int8")
+        status, report = k3("verify", TINY, "--deterministic", "--against", earlier)
+        assert (status, not_ok(report), statuses(report)["linear_int8"]) == (0, {}, "ok")
+        assert report["versions"]["kernels"].endswith(", deterministic, int8 projections")
+
+    def test_a_fault_in_the_rounding_is_located(self, k3, monkeypatch):
+        def scales_of_the_wrong_group(weight, quantize=cpu_linear.quantize):
+            rounded = quantize(weight)
+            return rounded._replace(scales=rounded.scales.roll(1, dims=1))
+
+        monkeypatch.setenv("K3_PROJECTIONS", "int8")
+        monkeypatch.setattr(cpu_linear, "quantize", scales_of_the_wrong_group)
+        status, report = k3("verify", TINY)
+        assert (status, report["first_disagreement"]) == (1, {"layer": 0, "op": "linear_int8"})
+
+    def test_a_fault_in_the_deterministic_product_is_located(self, k3, monkeypatch):
+        def wrong_if_invariant(out, x, weight, scales, invariant, product=cpu_linear._linear):
+            product(out, x, weight, scales, invariant)
+            out *= 1.001 if invariant else 1
+
+        monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+        monkeypatch.setattr(cpu_linear, "_linear", wrong_if_invariant)
+        status, report = k3("verify", TINY)
+        assert (status, report["first_disagreement"]) == (1, {"layer": 0, "op": "linear"})
+
+    def test_a_mode_that_a_server_would_refuse_is_refused(self, k3, monkeypatch):
+        monkeypatch.setenv("K3_KERNELS", "reference")
+        status, message = k3("verify", TINY, "--deterministic")
+        assert (status, "Only the cpu kernels have a deterministic mode" in message) == (2, True)
 
 
 def test_no_op_escapes_the_comparison():
@@ -195,6 +230,7 @@ def test_an_unusable_report_is_refused(k3, earlier, tmp_path, change, cause):
         ([], "Name a checkpoint"),
         ([TINY, "--against", TINY / "config.json"], "is not a report"),
         ([TINY, "--against", TINY / "image.png"], "is not valid JSON"),
+        ([TINY, "--against", TINY / "absent.json"], "absent.json: No such file"),
         ([TINY, "--output", TINY / "absent" / "r.json"], "writable folder"),
         (["--url", "127.0.0.1:1"], "must look like"),
         (["--url", "http://me:hunter2@127.0.0.1:1"], "K3_API_KEY"),

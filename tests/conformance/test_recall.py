@@ -10,17 +10,12 @@ from k3_plugin.chat.xtml import render
 from tests.hosts.chat import ChatServer, as_released
 from tests.hosts.process import run
 
-RECALL_DOCUMENTS = 40
-
 
 @pytest.fixture
 def server(host, tmp_path):
     """Remote code is trusted here, as launch guides for K3 say, and not in test_chat.py."""
     model = as_released(tmp_path / "model")
-    options = {
-        "env": {"K3_CACHE_RAM": "0", "HF_MODULES_CACHE": str(tmp_path / "modules")},
-        "flags": ["--trust-remote-code"],
-    }
+    options = {"env": {"K3_CACHE_RAM": "0"}, "flags": ["--trust-remote-code"]}
     with ChatServer(host, model, tmp_path / "cache", **options) as server:
         yield server
 
@@ -35,9 +30,10 @@ def zero_every_record(folder):
         record.tofile(path)
 
 
-def test_recall_survives_a_restore_and_not_a_damaged_one(server):
+@pytest.mark.parametrize("documents", [10, pytest.param(40, marks=pytest.mark.exhaustive)])
+def test_recall_survives_a_restore_and_not_a_damaged_one(server, documents):
     """Each answer lies over 1,000 tokens before its question."""
-    readings = [quiz.reading(seed, 1500) for seed in range(100, 100 + RECALL_DOCUMENTS)]
+    readings = [quiz.reading(seed, 1500) for seed in range(100, 100 + documents)]
     asked = [(reading, reading.questions[number % 3]) for number, reading in enumerate(readings)]
     vocabulary = Vocabulary.load(MODEL)
     for reading, question in asked:
@@ -70,7 +66,7 @@ def test_recall_survives_a_restore_and_not_a_damaged_one(server):
 
 @pytest.mark.vllm
 def test_the_readmes_first_command():
-    status, output = run("vllm", "-m", "demo")
+    status, output = run("vllm", "-m", "demo", imported=True)
     assert status == 0, output
     before, after = output.split("Killed it")
     assert before.count("(right)") == after.count("(right)") == before.count(" 0 of 2,") == 3

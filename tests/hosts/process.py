@@ -19,9 +19,11 @@ from k3_plugin.hosts.launch import Process
 from tests.reference_data import ROOT
 
 _NOT_INHERITED = ("TRITON_INTERPRET", "PYTHONDONTWRITEBYTECODE", "K3_PLUGIN", "K3_KERNELS")
+_REMOTE_CODE = tempfile.TemporaryDirectory()  # transformers copies a checkpoint's code here
 DEFAULTS = dict.fromkeys(_NOT_INHERITED) | {
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
+    "HF_MODULES_CACHE": _REMOTE_CODE.name,
     "VLLM_HOST_IP": "127.0.0.1",
     "SGLANG_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",

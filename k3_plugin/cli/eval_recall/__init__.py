@@ -12,7 +12,6 @@ from pathlib import Path
 
 from k3_plugin.cli.arguments import add_server_arguments, amount, count, output_file
 from k3_plugin.cli.eval_recall.conversation import DEPTHS
-from k3_plugin.cli.reporting.files import write_output
 from k3_plugin.cli.reporting.text import progress
 from k3_plugin.errors import K3Error
 
@@ -20,20 +19,12 @@ from k3_plugin.errors import K3Error
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_server_arguments(parser, required=True)
     source = parser.add_mutually_exclusive_group()
-    source.add_argument(
-        "--lengths",
-        nargs="+",
-        type=count,
-        metavar="TOKENS",
-        help="of the built-in documents (default: those of 1000 4000 16000 that fit)",
-    )
+    lengths = "of the built-in documents (default: those of 1000 4000 16000 that fit)"
+    source.add_argument("--lengths", nargs="+", type=count, metavar="TOKENS", help=lengths)
     source.add_argument("--questions", type=Path, help="CSV or JSON of document, question, answer")
     parser.add_argument("--turns", type=count, default=3, help="in a conversation (default: 3)")
-    parser.add_argument(
-        "--max-tokens",
-        type=count,
-        help="of a reply, with its thinking (default: 4096, or an eighth of the context)",
-    )
+    longest = "of a reply, with its thinking (default: 4096, or an eighth of the context)"
+    parser.add_argument("--max-tokens", type=count, help=longest)
     parser.add_argument("--min-recall", type=amount, default=0.9, help="0 to 1 (default: 0.9)")
     parser.add_argument("--output", type=output_file, help="write the heat maps to this HTML file")
 
@@ -60,5 +51,5 @@ def run(args: argparse.Namespace) -> int:
     report = {"passed": passed, "recall": shares, "trials": list(map(asdict, trials))}
     print(json.dumps(report) if args.json else "\n".join(as_text(trials)))
     if args.output:
-        write_output(args.output, as_page(server.model, trials))
+        args.output.write_bytes(as_page(server.model, trials))
     return 0 if passed else 1

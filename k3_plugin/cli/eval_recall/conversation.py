@@ -6,6 +6,10 @@ from typing import NamedTuple
 
 DEPTHS = (0, 25, 50, 75, 100)  # per cent of the way through a document
 
+# An answer may not start or end inside a word, or at the point of a decimal number.
+_START = r"(?!(?<=[a-z0-9])[a-z0-9]|(?<=\d\.)\d)"
+_END = r"(?!(?<=[a-z0-9])[a-z0-9]|(?<=\d)\.\d)"
+
 
 class Question(NamedTuple):
     text: str
@@ -24,11 +28,7 @@ class Conversation(NamedTuple):
 def position_of(answer: str, text: str) -> float | None:
     """Finds `answer` as whole words, from 0 (start) to 1 (end). 417 is not in 4170 or 417.5."""
     answer, text = _plain(answer).rstrip(".") or ".", _plain(text)
-    before = r"(?<![a-z0-9])" if re.match(r"[a-z0-9]", answer) else ""
-    after = r"(?![a-z0-9])" if re.match(r"[a-z0-9]", answer[-1]) else ""
-    before += r"(?<!\d\.)" if answer[0].isdigit() else ""
-    after += r"(?!\.\d)" if answer[-1].isdigit() else ""
-    found = re.search(before + re.escape(answer) + after, text)
+    found = re.search(_START + re.escape(answer) + _END, text)
     return None if found is None else found.start() / max(len(text) - len(answer), 1)
 
 

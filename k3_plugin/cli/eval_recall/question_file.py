@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from k3_plugin.cli.eval_recall.conversation import Conversation, Question, depth_of
-from k3_plugin.cli.reporting.files import read_input
 from k3_plugin.errors import K3Error
 
 _REQUIRED, _FIELDS = ("question", "answer"), ("question", "answer", "document")
@@ -21,7 +20,7 @@ Records = Iterator[tuple[str, dict[str, Any]]]  # each with its place, as in "fi
 
 def read_questions(path: Path, turns: int) -> list[Conversation]:
     """Groups the file's questions by document, into conversations of up to `turns` questions."""
-    data = read_input(path)
+    data = path.read_bytes()
     try:
         text = io.StringIO(data.decode(json.detect_encoding(data)), newline=None).read()
     except UnicodeDecodeError as error:

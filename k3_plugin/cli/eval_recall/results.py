@@ -27,15 +27,10 @@ def as_text(trials: Sequence[Trial]) -> Iterator[str]:
     yield from _remarks(trials)
 
 
-def as_page(model: str, trials: Sequence[Trial]) -> str:
-    misses = [
-        f"{t.length:,} tokens, turn {t.turn}, {_RUNS[t.warm]}: {t.question}\n"
-        f"  wanted: {t.answer}\n  got: {t.reply}"
-        for t in trials
-        if not t.correct
-    ]
+def as_page(model: str, trials: Sequence[Trial]) -> bytes:
+    misses = [trial for trial in trials if not trial.correct]
     stacks = [[heat_map] for heat_map in _heat_maps(trials)]
-    return render_page(f"Recall of {model}", list(_remarks(trials)), stacks, misses=misses)
+    return render_page(f"Recall of {model}", remarks=_remarks(trials), stacks=stacks, misses=misses)
 
 
 def _heat_maps(trials: Sequence[Trial]) -> Iterator[HeatMap]:

@@ -8,8 +8,7 @@ import codecs
 import json
 from pathlib import Path
 
-from k3_plugin.cli.arguments import output_file
-from k3_plugin.cli.reporting.files import write_output
+from k3_plugin.cli.arguments import add_deterministic_argument, output_file
 from k3_plugin.errors import K3Error
 
 
@@ -18,28 +17,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompt = parser.add_mutually_exclusive_group(required=True)
     prompt.add_argument("--prompt", help="plain text, to which no chat format is added")
     prompt.add_argument("--tokens", nargs="+", type=int, metavar="ID", help="or else token ids")
-    parser.add_argument(
-        "--output", type=output_file, default="inspect.html", help="(default: inspect.html)"
-    )
+    page = "the HTML file to write (default: inspect.html)"
+    parser.add_argument("--output", type=output_file, default="inspect.html", help=page)
+    add_deterministic_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    import torch
-
     from k3_plugin.checkpoint.folder import locate
     from k3_plugin.cli.inspect.figures import draw
     from k3_plugin.cli.inspect.observe import observe
-    from k3_plugin.cli.probing.device import configured_kernels
     from k3_plugin.cli.probing.layerwise import open_source
+    from k3_plugin.serving.choices import choose
 
-    folder, cpu = locate(args.model), torch.device("cpu")
-    source = open_source(folder, configured_kernels(cpu), cpu)
+    folder, choices = locate(args.model), choose("cpu", args.deterministic)
+    source = open_source(folder, choices)
     if args.tokens:
         tokens, texts = args.tokens, [f"{token} " for token in args.tokens]
     else:
         tokens, texts = _tokenize(folder, args.prompt)
-    seen = observe(source, tokens)
-    write_output(args.output, draw(args.model, texts, seen, source.config.residual_block_size))
+    seen = observe(source, tokens) | {"kernels": choices.describe_kernels()}
+    args.output.write_bytes(draw(args.model, texts, seen, source.config.residual_block_size))
     print(json.dumps(seen) if args.json else f"Wrote {args.output}")
     return 0
 

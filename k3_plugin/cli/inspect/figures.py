@@ -10,13 +10,13 @@ from k3_plugin.cli.reporting.page import Cell, HeatMap, render_page
 Records = Sequence[Mapping[str, Any]]
 
 
-def draw(model: str, prompt: list[str], seen: Mapping[str, Any], block: int | None) -> str:
+def draw(model: str, prompt: list[str], seen: Mapping[str, Any], block: int | None) -> bytes:
     """Returns the page. `prompt` is each token's text, and `block` the AttnRes block size."""
     tall = [_attn_res(seen["attn_res"], block)] if block else []
     wide = [*_kda(seen["kda"])] if seen["kda"] else []
     wide += [_experts(seen["experts"])] if seen["experts"] else []
-    remark = f"The figures cover these {len(prompt):,} tokens. Hover for values."
-    return render_page(f"Inside {model}", [remark], [tall, wide], prompt=prompt)
+    remark = f"These {len(prompt):,} tokens ran with kernels: {seen['kernels']}. Hover for values."
+    return render_page(f"Inside {model}", remarks=[remark], stacks=[tall, wide], prompt=prompt)
 
 
 def _attn_res(sites: Records, block: int) -> HeatMap:

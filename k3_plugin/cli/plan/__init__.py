@@ -7,7 +7,7 @@ import argparse
 import json
 
 from k3_plugin.cache.settings import parse_size
-from k3_plugin.cli.arguments import count
+from k3_plugin.cli.arguments import add_deterministic_argument, count
 from k3_plugin.errors import K3Error
 
 _CONTEXT = 32768
@@ -16,15 +16,15 @@ _CONTEXT = 32768
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a checkpoint's folder, config.json or hub name")
     parser.add_argument("--memory", help="of each rank, such as 80GiB (default: this machine's)")
-    parser.add_argument(
-        "--context", type=count, help=f"tokens a request (default: {_CONTEXT}, or the model's most)"
-    )
+    context = f"tokens in a request (default: {_CONTEXT}, or the model's limit if that is less)"
+    parser.add_argument("--context", type=count, help=context)
     parser.add_argument("--concurrency", type=count, default=1, help="requests at once (default 1)")
     parser.add_argument("--tp", type=count, default=1, help="tensor-parallel size")
     parser.add_argument("--pp", type=count, default=1, help="pipeline-parallel size")
     parser.add_argument("--ep", action="store_true", help="give each tensor rank whole experts")
     parser.add_argument("--nodes", type=count, default=1, help="machines that share the ranks")
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"])
+    add_deterministic_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -32,6 +32,7 @@ def run(args: argparse.Namespace) -> int:
     from k3_plugin.cli.plan.report import as_text, make_report
     from k3_plugin.cli.probing.device import default_device, rank_memory
     from k3_plugin.model.parallel import check_degrees
+    from k3_plugin.serving.choices import choose
 
     if (ranks := args.tp * args.pp) % args.nodes:
         raise K3Error(f"--nodes {args.nodes} must divide the {ranks} ranks (--tp times --pp).")
@@ -39,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
         memory = rank_memory(default_device(), ranks // args.nodes)
     elif (memory := parse_size(args.memory, "--memory")) < 64_000:
         raise K3Error(f"--memory {args.memory} is only {memory} bytes. Give a unit, as in 80GiB.")
-    model = Footprint(args.model, args.dtype)
+    model = Footprint(args.model, args.dtype, choose("cpu", args.deterministic).numerics)
     check_degrees(model.config, args.tp, args.tp if args.ep else 1, args.pp)
     args.context = args.context or min(_CONTEXT, model.longest_context or _CONTEXT)
     if (limit := model.longest_context) and args.context > limit:

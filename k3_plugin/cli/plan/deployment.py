@@ -6,7 +6,8 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, ClassVar
 
 from k3_plugin.cli.plan.footprint import Footprint
 from k3_plugin.errors import K3Error
@@ -31,10 +32,7 @@ class Deployment(ABC):
     pp: int
     ep: bool
     nodes: int
-
-    @abstractmethod
-    def stages(self) -> list[range]:
-        """Returns the layers of each pipeline stage."""
+    SHORTER_LAST_STAGES: ClassVar[int]  # how many never get a left-over layer
 
     @abstractmethod
     def pools(self) -> list[tuple[int, int]]:
@@ -44,8 +42,16 @@ class Deployment(ABC):
     def command(self, node: int) -> list[str]:
         """Returns the words that start the host on one machine."""
 
+    def stages(self) -> list[range]:
+        """Cuts the layers into even stages, and gives one more to some of the later ones."""
+        size, left_over = divmod(self.model.config.num_layers, self.pp)
+        longer = range(self.pp - self.SHORTER_LAST_STAGES)[::-1][:left_over]
+        edges = accumulate((size + (stage in longer) for stage in range(self.pp)), initial=0)
+        return [range(*pair) for pair in pairwise(edges)]
+
     def describe(self) -> dict[str, Any]:
-        fits = self.fits()
+        fits, int8 = self.fits(), ["K3_PROJECTIONS=int8"] * self.model.numerics.int8
+        commands = [shlex.join(int8 + self.command(node)) for node in range(self.nodes)]
         suggested = next((layout for layout in self._layouts() if layout.fits()), None)
         return {
             "fits": fits,
@@ -53,7 +59,7 @@ class Deployment(ABC):
             "max_concurrency": self._largest("concurrency", _SEARCH_LIMIT),
             "max_context": self._largest("context", self.model.longest_context or _SEARCH_LIMIT),
             "suggested_layout": suggested and {"tp": suggested.tp, "pp": suggested.pp},
-            "commands": [shlex.join(self.command(n)) for n in range(self.nodes)] if fits else [],
+            "commands": commands if fits else [],
         }
 
     def fits(self) -> bool:

@@ -1,9 +1,8 @@
-"""Reproduces how each host cuts a pipeline and sizes its caches, and writes its launch command.
+"""Reproduces how each host sizes its caches, and writes its launch command.
 
 A host reserves more than the sequences hold: spare states for snapshots, and whole blocks.
 """
 
-from itertools import accumulate, pairwise
 from math import ceil
 
 from k3_plugin.cli.plan.deployment import USABLE_SHARE, Deployment
@@ -12,11 +11,9 @@ from k3_plugin.cli.plan.deployment import USABLE_SHARE, Deployment
 class Vllm(Deployment):
     """Models vLLM's one pool of blocks. A block holds a page for each layer of one layer group."""
 
+    SHORTER_LAST_STAGES = 1
     _BLOCK_MULTIPLE = 128
     _STATES_A_REQUEST = 3  # the running one, the last block's, and a prefill's snapshot
-
-    def stages(self) -> list[range]:
-        return _cut(self.model.config.num_layers, self.pp, last_longer_stage=self.pp - 2)
 
     def pools(self) -> list[tuple[int, int]]:
         # A page is made large enough to hold one KDA state.
@@ -39,7 +36,8 @@ class Vllm(Deployment):
         return [(kda_blocks * size, mla_blocks * size) for size in block_bytes]
 
     def command(self, node: int) -> list[str]:
-        words = ["vllm", "serve", self.model.name]
+        mode = ["VLLM_BATCH_INVARIANT=1"] if self.model.numerics.deterministic else []
+        words = [*mode, "vllm", "serve", self.model.name]
         words += _flags(
             dtype=self.model.dtype,
             tensor_parallel_size=self.tp > 1 and self.tp,
@@ -56,11 +54,9 @@ class Vllm(Deployment):
 class Sglang(Deployment):
     """Models SGLang's two pools: one of KDA states, and one of tokens."""
 
+    SHORTER_LAST_STAGES = 0
     _PAGE = 64
     _STATES_A_REQUEST = 5  # with fewer, SGLang lowers --max-running-requests
-
-    def stages(self) -> list[range]:
-        return _cut(self.model.config.num_layers, self.pp, last_longer_stage=self.pp - 1)
 
     def pools(self) -> list[tuple[int, int]]:
         # Each pool has one more slot or page, for padding.
@@ -81,6 +77,7 @@ class Sglang(Deployment):
             max_total_tokens=self._tokens(),
             max_mamba_cache_size=self.concurrency * self._STATES_A_REQUEST,
             mem_fraction_static=USABLE_SHARE,
+            enable_deterministic_inference=self.model.numerics.deterministic,
         )
         cluster = _flags(nnodes=self.nodes, node_rank=node, dist_init_addr="FIRST:20000")
         return words + cluster if self.nodes > 1 else words
@@ -91,13 +88,6 @@ class Sglang(Deployment):
 
 
 HOSTS = {"vllm": Vllm, "sglang": Sglang}
-
-
-def _cut(layers: int, pp: int, last_longer_stage: int) -> list[range]:
-    """Cuts the layers into even stages, and hands out the remainder backwards, one a stage."""
-    longer = range(last_longer_stage, last_longer_stage - layers % pp, -1)
-    edges = accumulate((layers // pp + (stage in longer) for stage in range(pp)), initial=0)
-    return [range(*pair) for pair in pairwise(edges)]
 
 
 def _deal(layers: list[int], group_size: int) -> list[list[int]]:

@@ -4,17 +4,11 @@ import platform
 
 import torch
 
-from k3_kernels.kernel_set import KernelSet
-from k3_plugin.serving.choices import choose, choose_kernels
 from k3_plugin.system.machine import available_bytes
 
 
 def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def configured_kernels(device: torch.device) -> KernelSet:
-    return choose_kernels(choose(device.type).settings.kernels, device).kernels
 
 
 def device_name(device: torch.device) -> str:

@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from k3_kernels.kernel_set import KernelSet
 from k3_plugin.checkpoint.folder import read_json
 from k3_plugin.checkpoint.layout import tensor_slices
 from k3_plugin.checkpoint.reader import Checkpoint
@@ -19,22 +18,25 @@ from k3_plugin.model.parallel import Collectives, Placement
 from k3_plugin.model.source import Source
 from k3_plugin.model.stack import K3Model
 from k3_plugin.model.vocabulary import Embedding, Head
+from k3_plugin.serving.choices import Choices
 from k3_plugin.serving.standalone import Caches
 
 Batch = Mapping[int, Sequence[int]]  # the tokens that one step adds to each slot
 
 
-def open_source(folder: Path, kernels: KernelSet, device: torch.device) -> Source:
+def open_source(folder: Path, choices: Choices) -> Source:
+    """Opens a checkpoint for an fp32 run, with the kernels and numerics that a server would use."""
     config = K3Config.from_dict(read_json(folder / "config.json"))
     checkpoint, slices = Checkpoint(folder, config), tensor_slices(config)
     return Source(
         config=config,
         placement=Placement(range(config.num_layers)),
         collectives=Collectives(),
-        kernels=kernels,
-        device=device,
+        kernels=choices.selection.kernels,
+        device=torch.device(choices.device_type),
         dtype=torch.float32,
         read=lambda name: checkpoint.read(name, slices[name]),
+        int8=choices.numerics.int8,
     )
 
 

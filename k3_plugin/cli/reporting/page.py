@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader
 
 
 class Cell(NamedTuple):
@@ -20,11 +20,7 @@ class HeatMap(NamedTuple):
     corner: str = ""
 
 
-def render_page(
-    title: str, remarks: Sequence[str], stacks: Sequence[Sequence[HeatMap]], **extras: object
-) -> str:
-    """Sets the stacks of heat maps side by side. The extras are `prompt` and `misses`."""
-    loader = PackageLoader(__package__, ".")
-    templates = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
-    page = templates.get_template("page.html")
-    return page.render(title=title, remarks=remarks, stacks=stacks, **extras)
+def render_page(title: str, **parts: object) -> bytes:
+    """Fills in the template: `remarks`, side-by-side `stacks` of heat maps, `prompt`, `misses`."""
+    templates = Environment(loader=PackageLoader(__package__, "."), autoescape=True)
+    return templates.get_template("page.html").render(parts, title=title).encode(errors="replace")

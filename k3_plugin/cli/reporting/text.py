@@ -21,14 +21,9 @@ def printable(text: str) -> str:
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     """Lays out rows, with the first column aligned left and the others right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if index == 0 else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    )
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    padded = ([label.ljust(first), *map(str.rjust, cells, others)] for label, *cells in rows)
+    return "\n".join("  ".join(cells).rstrip() for cells in padded)
 
 
 def progress(items: Iterable[Item], label: str, total: int | None = None) -> Iterable[Item]:

@@ -10,20 +10,20 @@ import json
 from contextlib import closing
 from pathlib import Path
 
-from k3_plugin.cli.arguments import add_server_arguments, amount, count, output_file
+from k3_plugin.cli import arguments
 from k3_plugin.cli.reporting.checks import lines
-from k3_plugin.cli.reporting.files import write_output
 from k3_plugin.errors import K3Error
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", help="the checkpoint's folder or hub name")
-    parser.add_argument("--output", type=output_file, help="write the report to this JSON file")
+    parser.add_argument("--output", type=arguments.output_file, help="the report's JSON file")
     parser.add_argument("--against", type=Path, help="an earlier report to compare with")
-    add_server_arguments(parser, required=False)
-    parser.add_argument("--length", type=count, help="of the longest prompt (default: 700 tokens)")
+    arguments.add_server_arguments(parser, required=False)
+    arguments.add_deterministic_argument(parser)
+    parser.add_argument("--length", type=arguments.count, help="of a prompt (default: 700 tokens)")
     tolerance = "for the server's log-probabilities (default: 0.1; use 0.001 for a float32 server)"
-    parser.add_argument("--tolerance", type=amount, default=0.1, help=tolerance)
+    parser.add_argument("--tolerance", type=arguments.amount, default=0.1, help=tolerance)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -34,19 +34,16 @@ def run(args: argparse.Namespace) -> int:
     from k3_plugin.cli.probing.server import Server
     from k3_plugin.cli.verify.earlier import EarlierReport
     from k3_plugin.cli.verify.report import Report
-    from k3_plugin.cli.verify.serving import ServingChecks
 
     earlier = args.against and EarlierReport.read(args.against)
-    report, serving = Report(), None
+    report = Report(args.deterministic)
     if args.url:  # first, as it takes seconds where the layers may take hours
         with closing(Server(args.url, args.served_model_name)) as server:
-            report.check_server(serving := ServingChecks(server, args.length, args.tolerance))
+            report.check_server(server, args.length, args.tolerance)
     if args.model:
-        report.check_checkpoint(locate(args.model), serving)
-    if earlier:
-        report.compare_with(earlier)
+        report.check_checkpoint(locate(args.model), earlier)
     result = report.as_dict()
     print(json.dumps(result) if args.json else "\n".join(lines(report.checks)))
     if args.output:
-        write_output(args.output, json.dumps(result) + "\n")
+        args.output.write_text(json.dumps(result) + "\n")
     return 0 if result["passed"] else 1

@@ -11,7 +11,6 @@ from k3_kernels.kernel_set import KernelSet, load_kernels
 from k3_plugin.checkpoint.folder import read_json
 from k3_plugin.checkpoint.index import open_shards
 from k3_plugin.checkpoint.naming import VISION_PREFIXES
-from k3_plugin.checkpoint.reader import check_tensor
 from k3_plugin.cli.probing.layerwise import Layerwise, load_layer
 from k3_plugin.cli.reporting.checks import Check
 from k3_plugin.cli.reporting.text import progress, readable_size
@@ -19,9 +18,9 @@ from k3_plugin.cli.verify import recurrence
 from k3_plugin.cli.verify.ledger import BOUNDS, Ledger
 from k3_plugin.cli.verify.shadow import Shadow
 from k3_plugin.cli.verify.signature import Signature, sign
-from k3_plugin.errors import K3Error
 from k3_plugin.model.source import Source
 from k3_plugin.model.vision_config import VisionConfig
+from k3_plugin.serving.vision import open_tower
 
 # New tokens by slot: prefills of more and less than a chunk; a decode, a one-token prompt and a
 # prefill's second chunk in one batch; and decodes alone.
@@ -34,11 +33,7 @@ def check_files(folder: Path) -> str:
     """Checks the vision tower's tensors, which loading the text model skips, and sums all up."""
     shards = open_shards(folder)
     if any(name.startswith(VISION_PREFIXES) for name in shards):
-        vision = VisionConfig.from_dict(read_json(folder / "config.json"))
-        for name, shape in vision.tensor_shapes().items():
-            if name not in shards:
-                raise K3Error(f"The checkpoint lacks tensor {name}. Fetch it again.")
-            check_tensor(shards[name], name, shape)
+        open_tower(folder, VisionConfig.from_dict(read_json(folder / "config.json")))
     sizes = [shard.path.stat().st_size for shard in set(shards.values())]
     files = f"{len(sizes)} file{'s' * (len(sizes) > 1)} ({readable_size(sum(sizes))})"
     return f"{len(shards):,} tensors in {files} fit the config"
@@ -51,7 +46,7 @@ def run_layers(source: Source) -> tuple[Ledger, list[Signature]]:
         mla = replace(config.mla, indexer=replace(indexer, top_k=min(indexer.top_k, _TOP_K)))
         config = replace(config, mla=mla)
     shadow = Shadow(source.kernels, load_kernels("reference", source.device), ledger)
-    source = replace(source, config=config, kernels=shadow.kernels())
+    source = shadow.wrap(replace(source, config=config))
     tokens = range(config.vocab_size)
     steps = [{slot: rng.choices(tokens, k=n) for slot, n in step.items()} for step in _STEPS]
     runs = {dtype: Layerwise(replace(source, dtype=dtype), steps) for dtype in BOUNDS}
@@ -60,7 +55,8 @@ def run_layers(source: Source) -> tuple[Ledger, list[Signature]]:
             ledger.layer, ledger.dtype = layer, dtype
             run.advance(layer)
             if dtype == torch.float32:
-                signatures.append(sign(load_layer(source, layer)))
+                # With exact weights, so that reports with and without int8 can be compared.
+                signatures.append(sign(load_layer(replace(source, int8=False), layer)))
             if ledger.first:
                 return ledger, signatures
     for dtype, run in runs.items():

@@ -7,20 +7,24 @@ from pathlib import Path
 from typing import Any
 
 from k3_plugin.checkpoint.fingerprint import fingerprint
-from k3_plugin.cli.probing.device import configured_kernels, default_device, device_name
+from k3_plugin.cli.probing.device import default_device, device_name
 from k3_plugin.cli.probing.layerwise import open_source
+from k3_plugin.cli.probing.server import Server
 from k3_plugin.cli.reporting.checks import Check, all_pass
 from k3_plugin.cli.verify.checkpoint import check_files, judge, run_layers
 from k3_plugin.cli.verify.earlier import EarlierReport
 from k3_plugin.cli.verify.ledger import Disagreement
 from k3_plugin.cli.verify.serving import ServingChecks
 from k3_plugin.errors import K3Error
+from k3_plugin.serving.choices import choose
 
 _PACKAGES = ("k3-plugin", "torch", "triton", "vllm", "sglang", "sglang-cpu")
 
 
 class Report:
-    def __init__(self) -> None:
+    def __init__(self, deterministic: bool) -> None:
+        self.deterministic = deterministic
+        self.serving: ServingChecks | None = None
         self.checks: list[Check] = []
         self.first: Disagreement | None = None
         self.versions = {"python": platform.python_version()}
@@ -28,17 +32,18 @@ class Report:
         self.fingerprint: str | None = None
         self.signatures: list[Any] = []
 
-    def check_server(self, serving: ServingChecks) -> None:
-        self.versions["server"] = f"{serving.server.host} {serving.server.version()}"
-        self.checks += serving.run()
+    def check_server(self, server: Server, length: int | None, tolerance: float) -> None:
+        self.serving = ServingChecks(server, length, tolerance, exact=self.deterministic)
+        self.versions["server"] = f"{server.host} {server.version()}"
+        self.checks += self.serving.run()
 
-    def check_checkpoint(self, folder: Path, serving: ServingChecks | None) -> None:
+    def check_checkpoint(self, folder: Path, earlier: EarlierReport | None) -> None:
         device = default_device()
-        kernels = configured_kernels(device)
-        self.versions |= {"device": device_name(device), "kernels": kernels.description}
+        # On a GPU the deterministic mode is the host's own, and changes none of our kernels.
+        choices = choose(device.type, self.deterministic and device.type == "cpu")
+        self.versions |= {"device": device_name(device), "kernels": choices.describe_kernels()}
         try:
-            source = open_source(folder, kernels, device)
-            contents = check_files(folder)
+            source, contents = open_source(folder, choices), check_files(folder)
         except K3Error as error:
             self.checks.append(Check("checkpoint", "failed", str(error)))
             return
@@ -46,17 +51,12 @@ class Report:
         self.checks.append(Check("checkpoint", "ok", f"{contents}; fingerprint {digest[:16]}"))
 
         ledger, self.signatures = run_layers(source)
-        self.first = ledger.first
-        self.checks += judge(ledger, kernels)
-        if serving and serving.cold and not self.first:
-            self.checks.append(serving.compare_with_checkpoint(source))
-
-    def compare_with(self, earlier: EarlierReport) -> None:
-        if self.fingerprint:  # or the checkpoint could not be opened
-            self.checks.append(earlier.compare_versions(self.versions))
-            self.checks.append(earlier.compare_weights(self.fingerprint))
-            self.checks.append(earlier.compare_outputs(self.signatures))
-            self.first = self.first or earlier.first_change(self.signatures)
+        self.checks += judge(ledger, source.kernels)
+        if self.serving and self.serving.cold and not ledger.first:
+            self.checks.append(self.serving.compare_with_checkpoint(source))
+        if earlier:
+            self.checks += earlier.compare(self.versions, digest, self.signatures)
+        self.first = ledger.first or (earlier.first_change(self.signatures) if earlier else None)
 
     def as_dict(self) -> dict[str, Any]:
         return {

@@ -1,6 +1,6 @@
 """Checks that a server's answer does not depend on how it came to be computed.
 
-Each way is compared with a cold, solo run of the same prompt.
+Each way is compared with a cold run: the same prompt, sent alone and with nothing cached.
 """
 
 import math
@@ -27,19 +27,20 @@ Logprobs = Sequence[Mapping[int, float]]
 
 
 class ServingChecks:
-    def __init__(self, server: Server, length: int | None, tolerance: float) -> None:
+    def __init__(self, server: Server, length: int | None, tolerance: float, exact: bool) -> None:
+        """With `exact`, as in the deterministic mode, the server's answers must all be equal."""
         # SGLang keeps a few positions of the context back.
         room = (server.context or math.inf) - 3 * NEW_TOKENS
         length = length or int(min(700, room))
         if not _SHORTEST <= length <= room:
             raise K3Error(f"--length must be from {_SHORTEST} to {room} for this server's context.")
         rng = random.Random(0)
-        self.server, self.tolerance = server, tolerance
+        self.server, self.tolerance, self.exact = server, tolerance, exact
         self.prompts = [
             rng.choices(range(_BYTE_TOKENS), k=int(length * share)) for share in _SHARES_OF_LENGTH
         ]
         self.cold: list[Completion] = []
-        self._salts = [_salt() for _ in self.prompts]
+        self._salts = [uuid4().hex for _ in self.prompts]
 
     def run(self) -> Iterator[Check]:
         ways = (self._cold, self._warm, self._chunked, self._decode, self._batched)
@@ -55,7 +56,7 @@ class ServingChecks:
 
     def compare_with_checkpoint(self, source: Source) -> Check:
         """Computes one answer here too, since a server can be consistent and still be wrong."""
-        remedy = "Check that it serves these weights, with this config, and does not quantise them."
+        remedy = "Check that it has these weights, this config, and the same K3_PROJECTIONS."
         answer = self.cold[-1]
         tokens = self.prompts[-1] + answer.tokens[:-1]
         if max(*tokens, *map(max, answer.logprobs)) >= source.config.vocab_size:
@@ -65,16 +66,16 @@ class ServingChecks:
         return self._judge("weights", "running the checkpoint here in float32", [moved], remedy)
 
     def _judge(self, name: str, what: str, distances: Sequence[float], remedy: str) -> Check:
-        worst, name = max(distances), f"server {name}"
-        if worst == math.inf:
-            return Check(name, "failed", f"{what} gives unrelated or non-finite scores", remedy)
-        detail = f"{what} moves log-probabilities by {worst:.2g}; {self.tolerance:g} is allowed"
-        if worst > self.tolerance:
-            return Check(name, "failed", detail, remedy)
-        return Check(name, "ok", detail)
+        allowed = 0 if self.exact and name != "weights" else self.tolerance
+        detail = f"{what} gives unrelated or non-finite scores"
+        if (worst := max(distances)) < math.inf:
+            detail = f"{what} moves log-probabilities by {worst:.2g}; {allowed:g} is allowed"
+        if worst > allowed:
+            return Check(f"server {name}", "failed", detail, remedy)
+        return Check(f"server {name}", "ok", detail)
 
     def _ask(self, prompt: list[int], salt: str = "", count: int = NEW_TOKENS) -> Completion:
-        return complete(self.server, prompt, count, salt or _salt())
+        return complete(self.server, prompt, count, salt or uuid4().hex)
 
     def _from_cold(self, answers: Sequence[Completion]) -> list[float]:
         return [_apart(answer, cold) for answer, cold in zip(answers, self.cold, strict=True)]
@@ -99,7 +100,7 @@ class ServingChecks:
     def _chunked(self) -> Check:
         answers = []
         for prompt in self.prompts:
-            salt = _salt()
+            salt = uuid4().hex
             for end in (1, len(prompt) // 3, 2 * len(prompt) // 3):
                 self._ask(prompt[:end], salt, count=1)
             answers.append(self._ask(prompt, salt))
@@ -153,7 +154,3 @@ def _if_resumed(check: Check, answers: Sequence[Completion]) -> Check:
     if all(answer.cached is None for answer in answers):
         remedy = f"vLLM reports hits only with --enable-prompt-tokens-details. Or: {remedy}"
     return Check(check.name, "warning", "the answers agree, but no cache hit was reported", remedy)
-
-
-def _salt() -> str:
-    return uuid4().hex

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from k3_kernels.attn_res import Sites
+from k3_kernels.cpu_options import int8_product
 from k3_kernels.indexer import Selection, Slots
 from k3_kernels.kda import KdaCache, KdaInputs, KdaWeights
 from k3_kernels.kernel_set import KernelSet
@@ -22,6 +23,7 @@ from k3_kernels.routing import Routing
 from k3_kernels.sequences import Sequences
 from k3_plugin.cli.verify.ledger import Ledger
 from k3_plugin.cli.verify.recurrence import compare_with_recurrence
+from k3_plugin.model.source import Source
 
 # The reference takes about a second to unpack one of K3's experts, so a call checks only so many.
 _MOST_EXPERTS = 8
@@ -30,6 +32,7 @@ _TIE = 2e-6
 # KDA runs again with q and k scaled by this, since only then does the ε in their norm count.
 _FAINT = 2**-6
 
+Op = Callable[..., Tensor]
 Routes = tuple[Tensor, Tensor]  # each token's experts, and their weights
 
 
@@ -39,29 +42,33 @@ class Shadow:
     reference: KernelSet
     ledger: Ledger
 
+    def wrap(self, source: Source) -> Source:
+        return replace(source, kernels=self.kernels(), round_to_int8=self._round_to_int8)
+
     def kernels(self) -> KernelSet:
+        fast, reference = self.fast, self.reference
         return replace(
-            self.fast,
-            linear=self._stateless("linear"),
-            rms_norm=self._stateless("rms_norm"),
-            activate=self._stateless("activate"),
+            fast,
+            linear=partial(self._both, "linear", fast.linear, reference.linear),
+            rms_norm=partial(self._both, "rms_norm", fast.rms_norm, reference.rms_norm),
+            activate=partial(self._both, "activate", fast.activate, reference.activate),
             residual_stream=partial(_Stream, self),
             kda=self._kda,
             mla=self._mla,
             select=self._select,
             route=self._route,
-            pack_experts=lambda experts, device: (self.fast.pack_experts(experts, device), experts),
+            pack_experts=lambda experts, device: (fast.pack_experts(experts, device), experts),
             run_experts=self._run_experts,
         )
 
-    def _stateless(self, op: str) -> Callable[..., Tensor]:
-        def run(*args: Any, **kwargs: Any) -> Tensor:
-            expected = getattr(self.reference, op)(*args, **kwargs)
-            out = getattr(self.fast, op)(*args, **kwargs)
-            self.ledger.compare(op, "the output", out, expected)
-            return out
+    def _both(self, op: str, fast: Op, reference: Op, *args: Any, **kwargs: Any) -> Tensor:
+        expected, out = reference(*args, **kwargs), fast(*args, **kwargs)
+        self.ledger.compare(op, "the output", out, expected)
+        return out
 
-        return run
+    def _round_to_int8(self, _: KernelSet, weight: Tensor) -> Op:
+        products = int8_product(self.fast, weight), int8_product(self.reference, weight)
+        return partial(self._both, "linear_int8", *products)
 
     def _kda(
         self, inputs: KdaInputs, weights: KdaWeights, cache: KdaCache, sequences: Sequences

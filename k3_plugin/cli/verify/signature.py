@@ -9,19 +9,17 @@ from typing import Annotated, Literal, get_args
 import torch
 from msgspec import Meta
 
-from k3_plugin.cli.verify.ledger import row_errors
 from k3_plugin.model.stack import K3Model
 from k3_plugin.serving.standalone import Caches
 
 # Reports outlive releases, so these and the input must stay as they are.
-Part = Literal["attention", "feed_forward"]
-PARTS, TOKENS, COLUMNS = get_args(Part), 5, 8
-TOLERANCE = 1e-3
+Sublayer = Literal["attention", "feed_forward"]
+SUBLAYERS, TOKENS, COLUMNS = get_args(Sublayer), 5, 8
 
 _Finite = Annotated[float, Meta(ge=-1e300, le=1e300)]
 _Row = Annotated[list[_Finite], Meta(min_length=COLUMNS, max_length=COLUMNS)]
 Grid = Annotated[list[_Row], Meta(min_length=TOKENS, max_length=TOKENS)]
-Signature = Annotated[dict[Part, Grid], Meta(min_length=len(PARTS))]
+Signature = Annotated[dict[Sublayer, Grid], Meta(min_length=len(SUBLAYERS))]
 
 
 def sign(stage: K3Model) -> Signature:
@@ -34,11 +32,6 @@ def sign(stage: K3Model) -> Signature:
     # Sums over columns, so that every output counts.
     sums = (torch.stack([c.sum(1) for c in y.tensor_split(COLUMNS, 1)], 1) for y in outputs)
     return {
-        part: [[float(f"{value:.6g}") for value in row] for row in rows.nan_to_num().tolist()]
-        for part, rows in zip(PARTS, sums, strict=True)
+        name: [[float(f"{value:.6g}") for value in row] for row in rows.nan_to_num().tolist()]
+        for name, rows in zip(SUBLAYERS, sums, strict=True)
     }
-
-
-def distance(now: Grid, then: Grid) -> float:
-    """Returns the second largest error of a token, as a tie between experts may change any one."""
-    return float(row_errors(torch.tensor(now), torch.tensor(then)).sort().values[-2])
