@@ -75,6 +75,7 @@ def test_a_long_document_and_many_questions(tmp_path):
         (b"question,answer\nWho?,Zo\xeb\n", "line 2: it is not UTF-8"),
         (b'{"question": "A", "answer": "B"}\n{"question": "A",\n', "line 2: it is not JSON"),
         (b'{"question": "A", "answer": "B"}\n["A", "B"]', "line 2: it must be one object"),
+        (b'// ours\n[{"question": "A", "answer": "B"}]', "line 1: .* JSON would start with"),
         (b"[]", "holds no questions"),
         (b'[{"question": "A", "answer": "B"}, ["A", "B"]]', "item 2: it must be one object"),
         (b'[{"question": "A", "answer": "B"},\n{"question": "A"}]', "item 2: it has no answer"),

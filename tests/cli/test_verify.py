@@ -15,6 +15,7 @@ from k3_kernels.linear import cpu as cpu_linear
 from k3_plugin.checkpoint.fingerprint import fingerprint
 from k3_plugin.cli import main
 from k3_plugin.cli.verify import shadow
+from k3_plugin.cli.verify.earlier import EarlierReport
 from k3_plugin.cli.verify.ledger import Ledger
 from k3_plugin.serving import choices
 from tests import checkpoints, k31
@@ -206,10 +207,16 @@ def test_a_changed_config_is_located(k3, earlier, tmp_path):
     assert report["first_disagreement"] == {"layer": 0, "op": "attention"}
 
 
+def test_a_report_that_another_tool_saved_again(tmp_path):
+    stored = json.loads(STORED.read_text())
+    (path := tmp_path / "r.json").write_text(json.dumps(stored | {"format": 1.0}), "utf-16")
+    assert EarlierReport.read(path).signatures == stored["signatures"]
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format": 2}, "2 - at `$.format`"),
+        ({"format": 2}, "<= 1.0 - at `$.format`"),
         ({"fingerprint": None}, "got `null` - at `$.fingerprint`"),
         ({"signatures": []}, "length >= 1 - at `$.signatures`"),
         ({"signatures": [{"attention": GRID}]}, "length >= 2 - at `$.signatures[0]`"),

@@ -105,7 +105,8 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
         if set(_REQUIRED) <= set(_folded(cells)):
             return index, delimiter
     first = next(n for n, line in enumerate(lines, 1) if line.strip())
-    raise K3Error(f"{path}, line {first}: no header names the columns question and answer.")
+    problem = "no header names the columns question and answer, and JSON would start with { or ["
+    raise K3Error(f"{path}, line {first}: {problem}.")
 
 
 def _folded(cells: Iterable[str]) -> list[str]:

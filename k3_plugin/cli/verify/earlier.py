@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 import torch
@@ -17,7 +17,7 @@ TOLERANCE = 1e-3
 
 
 class EarlierReport(msgspec.Struct):
-    format: Literal[1]
+    format: Annotated[float, msgspec.Meta(ge=1, le=1)]  # some tools save 1 as 1.0
     versions: dict[str, Any]
     fingerprint: str
     signatures: Annotated[list[Signature], msgspec.Meta(min_length=1)]
