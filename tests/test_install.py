@@ -83,6 +83,7 @@ def test_the_source_distribution_and_its_wheel_are_whole(repository, tmp_path):
     assert "kernels/csrc/CMakeLists.txt" in sources
     assert sources <= packed
 
+    assert "k3_plugin/cli/reporting/page.html" in zipfile.ZipFile(wheel).namelist()
     # A top-level `kernels` would shadow Hugging Face's package, which SGLang imports.
     packages = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
     assert {name for name in packages if "-" not in name} == {
