@@ -3,6 +3,7 @@
 import argparse
 import re
 import shlex
+from importlib.util import find_spec
 
 import pytest
 
@@ -61,7 +62,7 @@ def test_every_file_and_module_that_is_named_exists(page):
     folders = "k3_plugin|kernels|registry|tests|benchmarks|examples|demo|requirements"
     paths = re.findall(rf"(?<![\w/.-])(?:{folders})/[\w/.-]*\w", page.read_text())
     modules = re.findall(r"python -m ((?:benchmarks|demo)\.\w+)", page.read_text())
-    paths += [f"{module.replace('.', '/')}.py" for module in modules]
+    assert [module for module in modules if not find_spec(module)] == []
     # OP stands for any op.
     assert [path for path in paths if not (ROOT / path).exists() and "OP" not in path] == []
 
@@ -92,6 +93,7 @@ def test_every_flag_named_with_a_subcommand_is_its_own(command):
 def test_the_documented_variables_are_those_that_are_read():
     documented = set(re.findall(r"(?<![\w.])K3_\w*[A-Z]\b", MANUAL))
     for_tests = {name for name in documented if name.startswith("K3_TEST_")}
-    assert documented - for_tests == quoted_variables("k3_plugin", "kernels", "registry")
+    backends = {"K3_PLUGIN_KDA", "K3_PLUGIN_MLA"}  # vLLM's names for them, and not variables
+    assert documented - for_tests == quoted_variables("k3_plugin", "kernels", "registry") - backends
     by_host = {"K3_TEST_VLLM_PYTHON", "K3_TEST_SGLANG_PYTHON"}  # these names are put together
     assert for_tests - by_host <= quoted_variables("tests")
