@@ -11,6 +11,10 @@ def not_ok(report):
     return {name: status for name, status in statuses(report).items() if status != "ok"}
 
 
+def failures(report):
+    return [name for name, status in statuses(report).items() if status == "failed"]
+
+
 def check(report, name):
     (found,) = (check for check in report["checks"] if check["name"] == name)
     return found

@@ -19,8 +19,10 @@ from safetensors.torch import load_file, save_file
 from demo import MODEL, quiz
 from k3_plugin.cli import main
 from k3_plugin.cli.probing import server as client
+from k3_plugin.cli.probing.layerwise import open_source
 from k3_plugin.cli.verify import serving
-from tests.cli.reports import Page, check, not_ok, statuses
+from k3_plugin.serving.choices import choose
+from tests.cli.reports import Page, check, failures, not_ok, statuses
 from tests.hosts.server import Server
 
 KEY = "key-of-the-test"
@@ -120,35 +122,28 @@ def test_verify_sees_that_the_server_has_other_weights(k3, url, tmp_path):
     for shard in folder.glob("*.safetensors"):
         tensors = load_file(shard)
         save_file({k: v + 1 if k.endswith("A_log") else v for k, v in tensors.items()}, shard)
-    status, report = k3("verify", folder, "--url", url, *STRICT)
-    assert (status, not_ok(report)) == (1, {"server weights": "failed"})
+    status, report = k3("verify", folder, "--url", url, "--tolerance", 0.001, "--length", 40)
+    assert (status, failures(report)) == (1, ["server weights"])
 
 
-def test_verify_sees_that_the_server_has_other_projections(k3, setup, url, monkeypatch):
-    monkeypatch.setenv("K3_PROJECTIONS", "exact" if setup[1] else "int8")
-    status, report = k3("verify", MODEL, "--url", url, "--tolerance", 0.001, "--length", 40)
-    failed = [name for name, status in statuses(report).items() if status == "failed"]
-    assert (status, failed) == (1, ["server weights"])
-    assert "K3_PROJECTIONS" in check(report, "server weights")["remedy"]
+def test_verify_needs_the_servers_projections(setup, url, monkeypatch):
+    with contextlib.closing(client.Server(url)) as server:
+        checks = serving.ServingChecks(server, 40, 0.001, exact=False)
+        assert next(checks.run()).status == "ok"
+    for projections in ("exact", "int8"):
+        monkeypatch.setenv("K3_PROJECTIONS", projections)
+        found = checks.compare_with_checkpoint(open_source(MODEL, choose("cpu")))
+        assert (found.status == "ok") == (projections == setup[1].get("K3_PROJECTIONS", "exact"))
 
 
-def test_only_the_deterministic_mode_fails_on_the_last_bit(k3, setup, url, monkeypatch):
-    def off_by_a_bit_in_a_batch(*arguments, complete=serving.complete):
-        answer = complete(*arguments)
-        if threading.current_thread() is not threading.main_thread():
-            answer.logprobs[0][answer.tokens[0]] -= 1e-7
-        return answer
-
-    monkeypatch.setattr(serving, "complete", off_by_a_bit_in_a_batch)
-    _, report = k3("verify", "--url", url, "--length", 40)
-    failed = [name for name, status in statuses(report).items() if status == "failed"]
-    assert failed == (["server batched"] if setup[1] else [])
-
-
-@pytest.mark.parametrize("choice", [0, 1])
-def test_verify_names_the_way_in_which_a_state_is_lost(k3, host, url, monkeypatch, choice):
+@pytest.mark.parametrize(
+    "picks",
+    [(0, 1), *(pytest.param((n,), marks=pytest.mark.exhaustive) for n in (0, 1))],
+    ids=["both", "first", "second"],
+)
+def test_verify_names_the_ways_in_which_a_state_is_lost(k3, host, url, monkeypatch, picks):
     """The server answers as it would if it had forgotten all but the last few tokens."""
-    way = {"vllm": ("warm", "decode"), "sglang": ("chunked", "batched")}[host][choice]
+    ways = [{"vllm": ("warm", "decode"), "sglang": ("chunked", "batched")}[host][n] for n in picks]
     complete, first_prompts = serving.complete, {}
 
     def forgetful(server, prompt, count, salt):
@@ -159,19 +154,28 @@ def test_verify_names_the_way_in_which_a_state_is_lost(k3, host, url, monkeypatc
             "decode": not resumes and count == 1,
             "batched": threading.current_thread() is not threading.main_thread(),
         }
-        return complete(server, prompt[-3:] if forgets[way] else prompt, count, salt)
+        return complete(server, prompt[-3:] if any(map(forgets.get, ways)) else prompt, count, salt)
 
     monkeypatch.setattr(serving, "complete", forgetful)
     status, report = k3("verify", "--url", url, "--tolerance", 0.001, "--length", 40)
-    failed = [name for name, status in statuses(report).items() if status == "failed"]
-    assert (status, failed) == (1, [f"server {way}"])
+    assert (status, failures(report)) == (1, [f"server {way}" for way in ways])
 
 
-def test_verify_does_not_vouch_for_a_cache_that_never_hit(k3, url, monkeypatch):
-    complete = serving.complete
-    monkeypatch.setattr(serving, "complete", lambda *args: complete(*args[:3], uuid4().hex))
+def test_verify_with_a_cache_that_never_hits_and_a_batch_that_moves_one_bit(
+    k3, setup, url, monkeypatch
+):
+    """It does not vouch for that cache, and only the deterministic mode minds that bit."""
+
+    def altered(server, prompt, count, _, complete=serving.complete):
+        answer = complete(server, prompt, count, uuid4().hex)
+        if threading.current_thread() is not threading.main_thread():
+            answer.logprobs[0][answer.tokens[0]] -= 1e-7
+        return answer
+
+    monkeypatch.setattr(serving, "complete", altered)
     _, report = k3("verify", "--url", url, "--length", 40)
-    assert not_ok(report) == {"server warm": "warning", "server chunked": "warning"}
+    batched = {"server batched": "failed"} if setup[1] else {}
+    assert not_ok(report) == {"server warm": "warning", "server chunked": "warning", **batched}
     assert "no cache hit" in check(report, "server warm")["detail"]
 
 

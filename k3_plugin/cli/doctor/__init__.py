@@ -5,19 +5,14 @@ K3_CACHE_DIR=/var/cache/k3 k3 doctor
 
 import argparse
 import json
-import os
 from dataclasses import asdict
 
+from k3_plugin.cli.arguments import add_deterministic_argument
 from k3_plugin.cli.reporting.checks import all_pass, lines
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--deterministic",
-        action="store_true",
-        default=os.environ.get("VLLM_BATCH_INVARIANT") == "1",
-        help="check the deterministic mode (default: on with VLLM_BATCH_INVARIANT=1)",
-    )
+    add_deterministic_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
