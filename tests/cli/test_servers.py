@@ -34,22 +34,30 @@ REPORTING = {
 WAYS = ("cold", "warm", "chunked", "decode", "batched")
 STRICT = ("--tolerance", 0.001, "--length", 400)
 OPTIONS = {"K3_PROJECTIONS": "int8", "VLLM_BATCH_INVARIANT": "1"}
+SETUPS = [("vllm", OPTIONS), ("sglang", {}), ("vllm", {}), ("sglang", OPTIONS)]
 
 
-def case(host, options, *marks):
-    name = f"{host}-{'int8-deterministic' if options else 'default'}"
-    return pytest.param((host, options), id=name, marks=[getattr(pytest.mark, host), *marks])
+def mainly_on(host):
+    """Leaves the other host's case of a test to `make test-all`."""
+    return lambda test: setattr(test, "hosts", [host]) or test
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        case("vllm", OPTIONS),
-        case("sglang", {}),
-        case("vllm", {}, pytest.mark.exhaustive),
-        case("sglang", OPTIONS, pytest.mark.exhaustive),
-    ],
-)
+def pytest_generate_tests(metafunc):
+    """`make test` starts vLLM with both options and SGLang with neither. The rest is exhaustive."""
+    if "setup" not in metafunc.fixturenames:
+        return
+    cases = []
+    for setup, usual in zip(SETUPS, (True, True, False, False), strict=True):
+        host, options = setup
+        marks = [getattr(pytest.mark, host)]
+        if not (usual and host in getattr(metafunc.function, "hosts", [host])):
+            marks.append(pytest.mark.exhaustive)
+        name = f"{host}-{'int8-deterministic' if options else 'default'}"
+        cases.append(pytest.param(setup, id=name, marks=marks))
+    metafunc.parametrize("setup", cases, indirect=True, scope="module")
+
+
+@pytest.fixture(scope="module")
 def setup(request):
     """A host, and the variables under which the `k3` command runs."""
     return request.param
@@ -117,6 +125,7 @@ def test_verify_passes_and_keeps_the_key_out_of_the_report(k3, host, server, url
     assert KEY not in json.dumps(report)
 
 
+@mainly_on("sglang")
 def test_verify_sees_that_the_server_has_other_weights(k3, url, tmp_path):
     folder = shutil.copytree(MODEL, tmp_path / "model")
     for shard in folder.glob("*.safetensors"):
@@ -126,6 +135,7 @@ def test_verify_sees_that_the_server_has_other_weights(k3, url, tmp_path):
     assert (status, failures(report)) == (1, ["server weights"])
 
 
+@mainly_on("vllm")
 def test_verify_needs_the_servers_projections(setup, url, monkeypatch):
     with contextlib.closing(client.Server(url)) as server:
         checks = serving.ServingChecks(server, 40, 0.001, exact=False)
@@ -179,6 +189,7 @@ def test_verify_with_a_cache_that_never_hits_and_a_batch_that_moves_one_bit(
     assert "no cache hit" in check(report, "server warm")["detail"]
 
 
+@mainly_on("sglang")
 def test_recall_of_the_users_own_questions(k3, url, tmp_path):
     readings = [quiz.reading(seed, 300) for seed in (0, 1)]
     asked = [(r.document, question) for r in readings for question in r.questions[:3]]
