@@ -56,11 +56,15 @@ def undeclared(source):
     classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
     members = [member for node in classes for member in node.body]
     methods = {member.name for member in members if isinstance(member, ast.FunctionDef)}
-    read = {node.attr for node in attributes}
+    read = {node.attr for node in attributes} | {n.id for n in nodes if isinstance(n, ast.Name)}
     owned = {node.attr for node in on_self if isinstance(node.ctx, ast.Store)} | methods & read
     strings = [n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)]
     declared = {text.replace(":", ".").rpartition(".")[2] for text in strings}
-    private = {name for name in read | methods if name[0] == "_" and name[1:2] != "_"}
+    private = {
+        name
+        for name in {a.attr for a in attributes} | methods
+        if name[0] == "_" and name[1:2] != "_"
+    }
     return private - owned - declared - {"_asdict", "_replace", "_C"}  # Python's and torch's
 
 

@@ -1,5 +1,6 @@
 """The options that change the model's numbers, and so also the cache's keys."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +10,13 @@ from torch import Tensor
 from k3_kernels.cpu_options import deterministic
 from k3_kernels.cpu_runtime import invariant_isa
 from k3_kernels.kernel_set import KernelSet, KernelsUnavailableError
-from k3_plugin.checkpoint.layout import TensorSlice
+from k3_kernels.linear.int8 import GROUP_SIZE
+from k3_plugin.checkpoint.layout import ROWS, TensorSlice
 from k3_plugin.errors import K3Error
 from k3_plugin.model.parallel import Collectives
 from k3_plugin.system.machine import available_bytes
+
+_STAYS_EXACT = re.compile(r"embed_tokens|lm_head|_res_proj|kv_b_proj|\.gate\.|\.experts\.")
 
 
 def check_dtype(dtype: torch.dtype) -> None:
@@ -35,16 +39,18 @@ class Numerics:
         if self.int8:
             raise K3Error(f"K3_PROJECTIONS=int8 is for k3-plugin's model, but {host}'s own serves.")
 
-    def check_memory(self, parts: dict[str, TensorSlice]) -> None:
+    def int8_bytes(self, name: str, taken: TensorSlice) -> int:
+        """Counts the bytes of a tensor once it is rounded: none, if it stays as stored."""
+        if not self.int8 or len(taken.shape) != 2 or _STAYS_EXACT.search(name):
+            return 0
+        columns = taken.shape[1] if taken.dim == ROWS else len(taken.span)
+        # Each group of columns takes a byte for each value, and a bf16 scale.
+        return taken.held // columns * -(-columns // GROUP_SIZE) * (GROUP_SIZE + 2)
+
+    def check_memory(self, slices: dict[str, TensorSlice]) -> None:
         """Refuses int8 if it does not fit. Unlike mapped weights, it cannot be paged out."""
-        if not self.int8:
-            return
-        needed = sum(
-            part.held
-            for name, part in parts.items()
-            if name.endswith("proj.weight") and not part.packed
-        )
-        if needed > (available := available_bytes()):
+        needed = sum(self.int8_bytes(name, taken) for name, taken in slices.items())
+        if needed and needed > (available := available_bytes()):
             raise K3Error(
                 f"K3_PROJECTIONS=int8 needs {needed / 2**30:.1f} GiB of memory for this rank, and "
                 f"{available / 2**30:.1f} GiB is available. Unset it: exact weights are mapped."

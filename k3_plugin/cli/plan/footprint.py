@@ -1,7 +1,6 @@
 """Counts the bytes of a model's weights and caches, before any host rounds them up."""
 
 import math
-import re
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,9 +8,8 @@ from typing import Any
 import torch
 from huggingface_hub import hf_hub_download
 
-from k3_kernels.linear.int8 import GROUP_SIZE
 from k3_plugin.checkpoint.folder import read_json
-from k3_plugin.checkpoint.layout import ROWS, STORED_IN_FP32, TensorSlice, tensor_slices
+from k3_plugin.checkpoint.layout import STORED_IN_FP32, TensorSlice, tensor_slices
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.fields import Fields
@@ -19,9 +17,6 @@ from k3_plugin.model.parallel import GroupRank, Placement
 from k3_plugin.model.step import kda_slot_shapes
 from k3_plugin.model.vision_config import VisionConfig
 from k3_plugin.serving.numerics import Numerics
-
-# The matrices that K3_PROJECTIONS=int8 leaves as they are.
-_STAYS_EXACT = re.compile(r"embed_tokens|lm_head|_res_proj|kv_b_proj|\.gate\.|\.experts\.")
 
 
 class _FirstExpertOnly(Placement):
@@ -67,10 +62,8 @@ class Footprint:
     def _tensor_bytes(self, name: str, taken: TensorSlice) -> int:
         if taken.packed:
             return taken.held
-        if self.numerics.int8 and len(taken.shape) == 2 and not _STAYS_EXACT.search(name):
-            columns = taken.shape[1] if taken.dim == ROWS else len(taken.span)
-            # Each group of columns takes a byte for each value, and a bf16 scale.
-            return taken.held // columns * math.ceil(columns / GROUP_SIZE) * (GROUP_SIZE + 2)
+        if rounded := self.numerics.int8_bytes(name, taken):
+            return rounded
         return taken.held * (4 if name.endswith(STORED_IN_FP32) else self._item_bytes)
 
 

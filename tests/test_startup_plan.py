@@ -1,0 +1,60 @@
+"""The start-up plan follows from the environment, the checkpoint and the host's facts."""
+
+import logging
+from dataclasses import FrozenInstanceError, replace
+
+import pytest
+import torch
+
+from k3_plugin import K3Error
+from k3_plugin.checkpoint import index
+from k3_plugin.model.parallel import Collectives, Placement
+from k3_plugin.serving.loading import load_rank
+from k3_plugin.serving.plan import HostFacts, StoredModel, make_plan
+from tests import checkpoints, k31
+
+CPU = HostFacts("Host", "cpu", torch.float32)
+GPU = replace(CPU, device_type="cuda")
+K3 = StoredModel("nobody/never-downloaded", checkpoints.read_config())
+LOGGER = logging.getLogger(__name__)
+
+
+def test_a_plan_is_frozen_and_needs_no_weights(monkeypatch):
+    monkeypatch.setenv("K3_PROJECTIONS", "int8")
+    plan = make_plan(replace(CPU, deterministic=True, tensor_ranks=2, stages=3), K3)
+    monkeypatch.setenv("K3_KERNELS", "reference")
+    plan.check(LOGGER)
+    assert plan.describe_kernels().endswith("deterministic, int8 projections")
+    assert plan.key_facts["deterministic"][1:] == [2, 3, 1]
+    with pytest.raises(FrozenInstanceError):
+        plan.ours = False
+
+
+def test_a_flag_names_the_cache_folder_before_the_variable(monkeypatch, tmp_path):
+    assert make_plan(GPU, K3).cache is None
+    monkeypatch.setenv("K3_CACHE_DIR", str(tmp_path))
+    assert make_plan(GPU, K3).cache.folder == tmp_path
+    named = replace(GPU, cache_options={"dir": str(tmp_path / "flag")})
+    assert make_plan(named, K3).cache.folder == tmp_path / "flag"
+    with pytest.raises(K3Error, match="Set K3_CACHE_REMOTE"):
+        make_plan(replace(GPU, machines=2), K3)
+
+
+def test_the_plan_says_why_the_cache_is_off(monkeypatch, tmp_path):
+    monkeypatch.setenv("K3_CACHE_DIR", str(tmp_path))
+    sparse = replace(K3, raw_config=k31.config())
+    assert make_plan(CPU, sparse).cache
+    plan = make_plan(GPU, sparse)
+    assert plan.cache is None
+    assert "Host's own Kimi K3.1" in plan.cache_off_reason
+
+
+def test_a_rank_parses_the_index_once(monkeypatch, tmp_path):
+    folder = checkpoints.write(tmp_path, tensors=checkpoints.read_tensors(), shards=2)
+    parsed, parse = [], index.read_json
+    monkeypatch.setattr(index, "read_json", lambda path: parsed.append(path) or parse(path))
+    plan = make_plan(CPU, replace(K3, name=str(folder)))
+    whole = Placement(range(plan.model.config.num_layers))
+    rank = load_rank(plan, whole, torch.device("cpu"), Collectives(), LOGGER, images=True)
+    assert rank.encode_image
+    assert len(parsed) == 1
