@@ -98,19 +98,11 @@ class Shard:
 
     def _entry(self, name: str, fields: Any, data_start: int) -> Entry:
         try:
-            dtype, shape, (start, end) = (
-                fields["dtype"],
-                tuple(fields["shape"]),
-                fields["data_offsets"],
-            )
-            numbers = (*shape, start, end)
-            sound = (
-                set(map(type, numbers)) == {int}
-                and min(numbers) >= 0
-                and (
-                    dtype not in DTYPES or end - start == math.prod(shape) * DTYPES[dtype].itemsize
-                )
-            )
+            dtype, shape = fields["dtype"], tuple(fields["shape"])
+            start, end = fields["data_offsets"]
+            sound = all(type(number) is int and number >= 0 for number in (*shape, start, end))
+            if sound and dtype in DTYPES:
+                sound = end - start == math.prod(shape) * DTYPES[dtype].itemsize
         except (KeyError, TypeError, ValueError):
             sound = False
         if not sound:

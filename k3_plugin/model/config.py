@@ -12,8 +12,6 @@ from k3_plugin.model.fields import Fields
 from k3_plugin.model.indexer_config import IndexerConfig, read_indexer
 from k3_plugin.model.transformers_dialect import in_released_spelling
 
-MODEL_TYPES = ("kimi_k3", "kimi_k31", "kimi_linear")
-
 
 @dataclass(frozen=True)
 class KdaConfig:

@@ -11,7 +11,7 @@ from k3_plugin.checkpoint.fingerprint import fingerprint
 from k3_plugin.checkpoint.folder import read_json
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
-from k3_plugin.serving.plan import Plan
+from k3_plugin.serving.plan import INDEX_KEYS_APART, Plan
 
 
 def cache_config(raw: Mapping[str, Any]) -> K3Config:
@@ -33,10 +33,7 @@ def cache_config(raw: Mapping[str, Any]) -> K3Config:
 def refuse_unsupported(plan: Plan, flags: Mapping[str, object]) -> None:
     """Refuse a model that the cache cannot serve, and each of `flags` that maps to a true value."""
     if cache_config(plan.model.raw_config).mla.indexer and not plan.ours:
-        raise K3Error(
-            f"The tiered cache cannot store the index keys of {plan.host.name}'s own Kimi K3.1, "
-            "and a restore without them would be wrong. It needs K3_PLUGIN=on."
-        )
+        raise K3Error(INDEX_KEYS_APART.format(plan.host.name))
     if refused := ", ".join(flag for flag, given in flags.items() if given):
         raise K3Error(f"The tiered cache does not support {refused}. Drop that, or the cache.")
 

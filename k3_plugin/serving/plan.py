@@ -24,6 +24,11 @@ from k3_plugin.serving.choices import Choices, choose
 from k3_plugin.serving.numerics import check_dtype
 from k3_plugin.serving.support import K31
 
+INDEX_KEYS_APART = (
+    "The tiered cache cannot store the index keys of {}'s own Kimi K3.1, and a restore without "
+    "them would be wrong. It needs K3_PLUGIN=on."
+)
+
 
 @dataclass(frozen=True)
 class HostFacts:
@@ -117,11 +122,7 @@ def make_plan(host: HostFacts, model: StoredModel) -> Plan:
     if named and not cache:
         raise K3Error('The tiered cache needs K3_CACHE_DIR, or "dir" in its extra config.')
     if cache and not choices.ours and model.architecture == K31:
-        cache = None
-        off_reason = (
-            f"The tiered cache cannot store the index keys of {host.name}'s own Kimi K3.1, and a "
-            "restore without them would be wrong. It needs K3_PLUGIN=on."
-        )
+        cache, off_reason = None, INDEX_KEYS_APART.format(host.name)
         if named:
             raise K3Error(off_reason)
     if cache:

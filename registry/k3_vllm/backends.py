@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor
-from vllm.config import VllmConfig
 from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointBuilder
 from vllm.v1.attention.backend import (
     AttentionBackend,
@@ -42,14 +41,8 @@ class _Builder(AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
     reorder_batch_threshold = 1
 
-    def __init__(
-        self,
-        kv_cache_spec: Any,
-        layer_names: list[str],
-        vllm_config: VllmConfig,
-        device: torch.device,
-    ) -> None:
-        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+    def __init__(self, *args: Any) -> None:  # vLLM declares its own abstract
+        super().__init__(*args)
 
     @staticmethod
     def _sequences(common: CommonAttentionMetadata) -> Sequences:
@@ -66,39 +59,28 @@ class _Builder(AttentionMetadataBuilder):
 
 class MlaMetadataBuilder(_Builder):
     def build(
-        self,
-        common_prefix_len: int,
-        common_attn_metadata: CommonAttentionMetadata,
-        fast_build: bool = False,
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **_: Any
     ) -> MlaMetadata:
         common = common_attn_metadata
         return MlaMetadata(self._sequences(common), common.block_table_tensor[: common.num_reqs])
 
 
 class KdaMetadataBuilder(_Builder):
-    def __init__(
-        self,
-        kv_cache_spec: Any,
-        layer_names: list[str],
-        vllm_config: VllmConfig,
-        device: torch.device,
-    ) -> None:
-        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        config = self.vllm_config
         rows = max(
-            vllm_config.scheduler_config.max_num_seqs,
-            vllm_config.compilation_config.max_cudagraph_capture_size or 0,
+            config.scheduler_config.max_num_seqs,
+            config.compilation_config.max_cudagraph_capture_size or 0,
         )
-        self._slots = torch.zeros(rows, dtype=torch.int32, device=device)
+        self._slots = torch.zeros(rows, dtype=torch.int32, device=self.device)
         # The scheduler caches a snapshot's block on trust, so its own rules must place them.
         self._snapshots = MambaPrefillCheckpointBuilder(
-            vllm_config, kv_cache_spec, SNAPSHOT_ALIGNMENT
+            config, self.kv_cache_spec, SNAPSHOT_ALIGNMENT
         )
 
     def build(
-        self,
-        common_prefix_len: int,
-        common_attn_metadata: CommonAttentionMetadata,
-        fast_build: bool = False,
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **_: Any
     ) -> KdaMetadata:
         common, count = common_attn_metadata, common_attn_metadata.num_reqs
         sequences = self._sequences(common)

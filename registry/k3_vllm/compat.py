@@ -146,8 +146,6 @@ def commit_memory_on_use(_: Any, model_runner: Any) -> Any:
     """Stops vLLM from writing zeros over its cache, and over a token table of 1 GiB for K3."""
     from k3_plugin.system.memory import untouched_zeros
 
-    table = model_runner.req_states.all_token_ids
-    model_runner.req_states.all_token_ids = (
-        untouched_zeros(table.nbytes).view(table.dtype).view(table.shape)
-    )
-    return lambda size, device=None: untouched_zeros(size)
+    states = model_runner.req_states
+    states.all_token_ids = untouched_zeros(states.all_token_ids.shape, states.all_token_ids.dtype)
+    return lambda size, device=None: untouched_zeros([size])

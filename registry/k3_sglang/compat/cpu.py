@@ -63,9 +63,7 @@ class _UntouchedZeros(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is torch.zeros:
-            shape_only: dict[str, Any] = kwargs | {"device": "meta"}
-            like = torch.empty(*args, **shape_only)
-            if size := like.nbytes:
-                return untouched_zeros(size).view(like.dtype).view(like.shape)
-        return func(*args, **kwargs)
+        if func is not torch.zeros:
+            return func(*args, **kwargs)
+        like = func(*args, **kwargs | {"device": "meta"})
+        return untouched_zeros(like.shape, like.dtype)

@@ -1,10 +1,9 @@
 """What HiCache needs in order to run with our storage backend. Used only when that is on."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from k3_plugin.hosts.reach import patches, uses
@@ -51,15 +50,7 @@ def copy_without_native_kernels() -> None:
     """Runs the host pools with no CUDA pinning, no `sgl_kernel`, and no 10 GiB of RAM held back."""
     from sglang.srt.mem_cache.pool_host import base, common, mamba, mla
 
-    def allocate(dims: Sequence[int], dtype: torch.dtype, **_: Any) -> Tensor:
-        like = torch.empty(dims, dtype=dtype, device="meta")
-        return (
-            untouched_zeros(like.nbytes).view(dtype).view(dims)
-            if like.nbytes
-            else torch.empty(dims, dtype=dtype)
-        )
-
-    common.ALLOC_MEMORY_FUNCS["cpu"] = allocate
+    common.ALLOC_MEMORY_FUNCS["cpu"] = lambda dims, dtype, **_: untouched_zeros(dims, dtype)
     base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0
     for pool in (mamba, mla):  # which import these names only where `sgl_kernel` exists
         pool.transfer_kv_all_layer_direct_lf_pf = _to_host_pool
@@ -73,7 +64,7 @@ def _to_host_pool(
     dst_indices: Tensor,
     page_size: int,
 ) -> None:
-    """From one [slots, ...] tensor a layer, into [pages, layers, page_size, ...]."""
+    """Copies one [slots, ...] tensor a layer, into [pages, layers, page_size, ...]."""
     pages, offsets = dst_indices // page_size, dst_indices % page_size
     for source, target in zip(src_ptrs, dst_ptrs[0].unbind(1), strict=True):
         target[pages, offsets] = source[src_indices].reshape(len(pages), *target.shape[2:])

@@ -71,6 +71,9 @@ class KimiLinearForCausalLM(nn.Module):
         input_embeds: Tensor | None = None,
         pp_proxy_tensors: PPProxyTensors | None = None,
     ) -> LogitsProcessorOutput | PPProxyTensors:
+        prefills = not forward_batch.forward_mode.is_decode()
+        if self.takes_images and prefills and forward_batch.contains_mm_inputs():
+            input_embeds = prepare_mm_inputs(input_ids, forward_batch, self, {}, self)
         inputs: Tensor | Residual
         if not self.core.is_first:
             inputs = self._received(pp_proxy_tensors)
@@ -107,18 +110,6 @@ class _Embeddings:
 
 class KimiK3ForConditionalGeneration(KimiLinearForCausalLM):
     takes_images = True
-
-    def forward(
-        self,
-        input_ids: Tensor,
-        positions: Tensor,
-        forward_batch: ForwardBatch,
-        input_embeds: Tensor | None = None,
-        pp_proxy_tensors: PPProxyTensors | None = None,
-    ) -> LogitsProcessorOutput | PPProxyTensors:
-        if not forward_batch.forward_mode.is_decode() and forward_batch.contains_mm_inputs():
-            input_embeds = prepare_mm_inputs(input_ids, forward_batch, self, {}, self)
-        return super().forward(input_ids, positions, forward_batch, input_embeds, pp_proxy_tensors)
 
     def pad_input_ids(self, input_ids: Any, mm_inputs: Any) -> Any:
         return pad_mm_tokens(input_ids, mm_inputs)
