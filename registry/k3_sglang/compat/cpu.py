@@ -65,5 +65,5 @@ class _UntouchedZeros(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is not torch.zeros:
             return func(*args, **kwargs)
-        like = func(*args, **kwargs | {"device": "meta"})
+        like = func(*args, **dict[str, Any](kwargs, device="meta"))
         return untouched_zeros(like.shape, like.dtype)
