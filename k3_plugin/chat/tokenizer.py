@@ -1,6 +1,6 @@
-"""The vocabulary and the chat format, as the transformers tokenizer that both hosts expect."""
+"""Offers K3's vocabulary and chat format as a transformers tokenizer, which both hosts expect."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -8,7 +8,7 @@ from transformers import AddedToken, PreTrainedTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from k3_plugin.chat.segments import END_OF_MESSAGE, MEDIA_PAD
-from k3_plugin.chat.vocabulary import RANKS_FILE, SETTINGS_FILE, Vocabulary
+from k3_plugin.chat.vocabulary import RANKS_FILE, SETTINGS_FILE, TokenLimit, Vocabulary
 from k3_plugin.chat.xtml import render
 from k3_plugin.checkpoint.folder import read_json
 
@@ -19,9 +19,12 @@ _CHAT_OPTIONS = ("thinking", "thinking_effort", "tool_choice", "response_format"
 
 
 class K3Tokenizer(PreTrainedTokenizer):
-    # xgrammar knows a tiktoken vocabulary by this file's name.
+    # xgrammar recognises a tiktoken vocabulary by this file's name.
     vocab_files_names: ClassVar = {"vocab_file": RANKS_FILE}
     model_input_names: ClassVar = ["input_ids", "attention_mask"]
+
+    # Asked whenever a call brings no limit of its own. A host's adapter may set it.
+    default_limit: Callable[[], TokenLimit | None] = staticmethod(lambda: None)
 
     def __init__(self, folder: Path, **options: Any) -> None:
         self.vocabulary = Vocabulary.load(folder)
@@ -40,7 +43,7 @@ class K3Tokenizer(PreTrainedTokenizer):
         }
         super().__init__(
             added_tokens_decoder=added,
-            # The file names [EOS], which the model never writes, but which a grammar would force.
+            # The settings name [EOS]. The model never writes that, but a grammar would force it to.
             eos_token=END_OF_MESSAGE,
             **{role: settings.get(role) for role in ("bos_token", "pad_token", "unk_token")},
             extra_special_tokens=[token.content for token in added.values() if token.special],
@@ -58,13 +61,13 @@ class K3Tokenizer(PreTrainedTokenizer):
         return dict(self._ids)
 
     def encode(self, text: Any, *args: Any, add_special_tokens: bool = True, **options: Any) -> Any:
-        """A raw prompt may spell out markers. Nothing is added to it: K3 takes no BOS."""
+        """Tokenises a raw prompt, which may spell out markers. K3 takes no BOS token."""
         if isinstance(text, str) and not args and not options:
-            return self.vocabulary.encode(text, markers=True)
+            return self.vocabulary.encode(text, markers=True, limit=self.default_limit())
         return super().encode(text, *args, add_special_tokens=add_special_tokens, **options)
 
     def tokenize(self, text: str, **_: Any) -> list[str]:
-        return [self._names[id_] for id_ in self.vocabulary.encode(text, markers=True)]
+        return [self._names[id_] for id_ in self.encode(text)]
 
     def convert_tokens_to_string(self, tokens: Sequence[str]) -> str:
         return "".join(tokens).translate(_BYTES).encode("latin-1").decode(errors="replace")
@@ -76,22 +79,28 @@ class K3Tokenizer(PreTrainedTokenizer):
         *,
         tokenize: bool = False,
         add_generation_prompt: bool = True,
+        token_limit: TokenLimit | None = None,
         **options: Any,
     ) -> Any:
-        """Takes the options of Moonshot's tokenizer. Hosts pass others, meant for Jinja."""
+        """Turns a chat into a prompt, with the options that Moonshot's tokenizer takes.
+
+        Hosts also pass options that are meant for Jinja templates. Those are ignored.
+        """
+        if not isinstance(token_limit, TokenLimit):  # a client's chat_template_kwargs land here too
+            token_limit = self.default_limit()
         chosen: dict[str, Any] = {"thinking_effort": "max"}
         chosen |= {name: options[name] for name in _CHAT_OPTIONS if options.get(name) is not None}
         segments = render(
             conversation,
             tools,
             add_generation_prompt=add_generation_prompt,
-            # No text can spell this id, so none can take an image's place.
+            # A marker, so that no text in the chat can take an image's place.
             image_slot=MEDIA_PAD,
             **chosen,
         )
         if not tokenize:
             return "".join(segment.text for segment in segments)
-        ids = self.vocabulary.encode_segments(segments)
+        ids = self.vocabulary.encode_segments(segments, token_limit)
         return {"input_ids": ids} if options.get("return_dict") else ids
 
     def _convert_token_to_id(self, token: str) -> int | None:
@@ -101,7 +110,7 @@ class K3Tokenizer(PreTrainedTokenizer):
         return self._names[index] if 0 <= index < len(self._names) else None
 
     def _decode(self, token_ids: Any, skip_special_tokens: bool = False, **_: Any) -> str:
-        """Markers get no spaces around them, as the parsers match them exactly."""
+        """Decodes with no spaces around markers, because the parsers match them exactly."""
         ids = [token_ids] if isinstance(token_ids, int) else token_ids
         skipped = self.all_special_ids_set if skip_special_tokens else ()
         return self.vocabulary.decode([id_ for id_ in ids if id_ not in skipped])

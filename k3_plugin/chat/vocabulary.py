@@ -1,9 +1,16 @@
-"""K3's byte-level BPE: the ranks in `tiktoken.model`, then 256 ids for markers."""
+"""Turns text into K3's token ids, and back.
+
+The vocabulary is a byte-level BPE. Its ordinary tokens are in `tiktoken.model`. The 256 ids after
+them are for markers, the special tokens such as `<|open|>` that give a chat its structure.
+"""
 
 import base64
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import chain
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import tiktoken
 
@@ -26,10 +33,19 @@ SPLIT_PATTERN = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
-# tiktoken overflows its stack on long input. Moonshot's code cuts at these lengths, which decides
-# the ids at the cuts.
+# tiktoken overflows its stack on long input, so Moonshot's code tokenises a long text in pieces,
+# and also cuts any long run of spaces or of non-spaces. Cutting elsewhere would give other ids.
 _LONGEST_TEXT, _LONGEST_RUN = 400_000, 25_000
 _LONG_RUN = re.compile(rf"(?<!\s)\s{{{_LONGEST_RUN + 1},}}|(?<!\S)\S{{{_LONGEST_RUN + 1},}}")
+_ONE_RUN = re.compile(r"\s+|\S+")
+
+
+class TokenLimit(NamedTuple):
+    """The most tokens that a host can use, so that the rest of a long prompt need not be read."""
+
+    tokens: int
+    # Which tokens the host keeps when it truncates. None if it would refuse the prompt.
+    keep: Literal["first", "last"] | None = None
 
 
 class Vocabulary:
@@ -62,22 +78,49 @@ class Vocabulary:
     def __len__(self) -> int:
         return self.encoding.n_vocab
 
-    def encode(self, text: str, markers: bool = False) -> list[int]:
-        """Only with `markers` can the spelling of a marker give its id."""
-        ids: list[int] = []
-        for piece in _pieces(text):
-            if markers:
-                ids += self.encoding.encode(piece, allowed_special="all")
-            else:
-                ids += self.encoding.encode_ordinary(piece)
-        return ids
+    def encode(
+        self, text: str, markers: bool = False, limit: TokenLimit | None = None
+    ) -> list[int]:
+        """Tokenises text. Only with `markers` does a marker's spelling give the marker's id."""
+        return self.encode_segments([Segment(text, markers)], limit)
 
-    def encode_segments(self, segments: Iterable[Segment]) -> list[int]:
-        ids: list[int] = []
-        for text, is_marker in segments:
-            known = self.marker_ids.get(text) if is_marker else None
-            ids += self.encode(text, is_marker) if known is None else [known]
-        return ids
+    def encode_segments(
+        self, segments: Iterable[Segment], limit: TokenLimit | None = None
+    ) -> list[int]:
+        """Tokenises each segment alone, and stops early in a prompt that is far past `limit`.
+
+        It then refuses the prompt, or returns more than `limit.tokens` ids from the end that the
+        host keeps. A prompt that is only a little too long is read whole, so that the host can
+        tell the client its exact length.
+        """
+        segments = list(segments)
+        pieces = (Segment(piece, marker) for text, marker in segments for piece in _pieces(text))
+        backwards = limit is not None and limit.keep == "last"
+        length = sum(len(segment.text) for segment in segments)
+        # One character repeated is the slowest text to tokenise, but its pieces are all alike.
+        encode = lru_cache(maxsize=1)(self._encode_piece)
+        runs: list[list[int]] = []
+        read = count = 0
+        for piece in reversed(list(pieces)) if backwards else pieces:
+            if limit and count > limit.tokens and length - read > _LONGEST_TEXT:
+                if limit.keep:
+                    break
+                # Clients look for OpenAI's first sentence, to know that they must shorten a chat.
+                raise RequestError(
+                    f"This model's maximum context length is {limit.tokens} tokens. The prompt "
+                    f"has {length:,} characters, and the first {read:,} of them already make "
+                    f"{count:,} tokens. Shorten it."
+                )
+            runs.append(encode(piece))
+            read, count = read + len(piece.text), count + len(runs[-1])
+        return list(chain.from_iterable(reversed(runs) if backwards else runs))
+
+    def _encode_piece(self, piece: Segment) -> list[int]:
+        if not piece.is_marker:
+            return self.encoding.encode_ordinary(piece.text)
+        if piece.text in self.marker_ids:
+            return [self.marker_ids[piece.text]]
+        return self.encoding.encode(piece.text, allowed_special="all")
 
     def decode(self, ids: Sequence[int]) -> str:
         try:
@@ -92,7 +135,10 @@ def holds_vocabulary(folder: Path) -> bool:
 
 
 def read_ranks(path: Path) -> dict[bytes, int]:
-    """tiktoken's own reader caches by path, so it would miss a file that was replaced."""
+    """Reads the bytes and id of each ordinary token.
+
+    tiktoken's own reader caches by path, so it would not notice that a file was replaced.
+    """
     try:
         lines = path.read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines()
     except OSError as error:
@@ -117,8 +163,15 @@ def read_ranks(path: Path) -> dict[bytes, int]:
 def _pieces(text: str) -> Iterator[str]:
     for offset in range(0, len(text), _LONGEST_TEXT):
         window, start = text[offset : offset + _LONGEST_TEXT], 0
-        for run in _LONG_RUN.finditer(window) if len(window) > _LONGEST_RUN else ():
+        for run in _LONG_RUN.finditer(window) if _may_hold_long_run(window) else ():
             for cut in range(run.start() + _LONGEST_RUN, run.end(), _LONGEST_RUN):
                 yield window[start:cut]
                 start = cut
         yield window[start:]
+
+
+def _may_hold_long_run(text: str) -> bool:
+    """Rules out most text quickly: a long run fills at least one block of half its length."""
+    block = _LONGEST_RUN // 2
+    starts = range(0, len(text) - block + 1, block)
+    return any(_ONE_RUN.fullmatch(text, start, start + block) for start in starts)

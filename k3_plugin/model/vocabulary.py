@@ -11,14 +11,17 @@ class Embedding:
     def __init__(self, source: Source) -> None:
         self.table = source.matrix("embed_tokens")
         self.dtype = source.dtype
-        self.held = source.placement.tensor.of(source.config.vocab_size)
+        self.vocab_size = source.config.vocab_size
+        self.held = source.placement.tensor.of(self.vocab_size)
         self.sharded = source.placement.tensor.ranks > 1
         self.all_reduce = source.collectives.all_reduce
 
     def __call__(self, ids: Tensor) -> Tensor:
         if not self.sharded:
             return F.embedding(ids, self.table).to(self.dtype)
+        # An id that no rank holds is not masked, so that the lookup fails, as it does on one rank.
         elsewhere = (ids < self.held.start) | (ids >= self.held.stop)
+        elsewhere &= (ids >= 0) & (ids < self.vocab_size)
         rows = F.embedding((ids - self.held.start).masked_fill(elsewhere, 0), self.table)
         return self.all_reduce(rows.to(self.dtype).masked_fill(elsewhere[:, None], 0))
 

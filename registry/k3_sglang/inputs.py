@@ -1,12 +1,9 @@
 """Gives each of SGLang's processes our tokenizer, image processor and mended parser."""
 
-import json
 from typing import Any
 
-from k3_plugin.chat.instructions import check_depth
 from k3_plugin.chat.vocabulary import holds_vocabulary
 from k3_plugin.checkpoint.folder import locate
-from k3_plugin.errors import RequestError
 from k3_sglang.compat import inputs as compat
 
 
@@ -32,14 +29,3 @@ def prepare_inputs(args: Any, role: str) -> None:
         from k3_sglang.compat.parsers import mend_parser
 
         mend_parser()
-        compat.before_grammar(_check_schema)
-
-
-def _check_schema(text: str) -> None:
-    try:
-        schema = json.loads(text)
-    except RecursionError:
-        raise RequestError("The JSON schema is nested too deeply to read. Flatten it.") from None
-    except ValueError:
-        return  # SGLang reports this itself
-    check_depth(schema, "The JSON schema")

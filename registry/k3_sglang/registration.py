@@ -71,6 +71,10 @@ def _prepare_process(server_args: Any, role: str) -> None:
         from k3_sglang.inputs import prepare_inputs
 
         prepare_inputs(args, role)
+    if role == "tokenizer":
+        from k3_sglang.requests import guard_requests
+
+        guard_requests()
     if role in ("tokenizer", "scheduler"):
         hooks.register_models("k3_sglang.models")
     if role == "scheduler":

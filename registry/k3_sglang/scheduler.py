@@ -9,6 +9,7 @@ from sglang.srt.layers.attention.attention_registry import register_attention_ba
 from k3_plugin.serving.loading import reload_refused
 from k3_sglang.backends import KdaBackend, MlaBackend
 from k3_sglang.compat import determinism, hooks, snapshots
+from k3_sglang.cpu import on_our_platform
 from k3_sglang.cpu.scheduler import fit_to_cpu
 from k3_sglang.server_args import BACKEND
 
@@ -25,4 +26,5 @@ def prepare_scheduler(server_args: Any) -> None:
         fit_to_cpu(server_args)
     if args.enable_deterministic_inference:
         determinism.keep_torch_ops()
+    if args.enable_deterministic_inference or on_our_platform():
         determinism.sample_without_triton()

@@ -4,7 +4,10 @@ vLLM is imported inside each function, as one of them runs before vLLM knows its
 """
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
+
+import msgspec
 
 from k3_plugin.hosts.reach import patches, uses
 
@@ -65,6 +68,22 @@ def before_engine_args(build: Any, adjust: Callable[[Any], None]) -> Any:
         return build.__func__(cls, args)
 
     return classmethod(adjust_and_build)
+
+
+@cache
+@patches("vllm.v1.engine.async_llm:AsyncLLM._add_request")
+def refuse_unsendable_requests(add: Any) -> Any:
+    """Answers 400, not 500, to what msgpack cannot carry, such as half of a surrogate pair."""
+    from vllm.exceptions import VLLMValidationError
+
+    async def check_and_add(engine: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            msgspec.msgpack.encode(request, enc_hook=lambda _: None)
+        except (UnicodeEncodeError, OverflowError) as error:
+            raise VLLMValidationError(f"A field of the request is malformed: {error}") from None
+        return await add(engine, request, *args, **kwargs)
+
+    return check_and_add
 
 
 @patches("vllm.v1.worker.gpu_worker:Worker.reload_weights")

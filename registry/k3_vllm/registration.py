@@ -46,7 +46,7 @@ def _configure(vllm_config: Any) -> None:
 
 def _register_chat() -> None:
     TokenizerRegistry.register(TOKENIZER_MODE, "k3_vllm.tokenizer", "Loader")
-    RENDERER_REGISTRY.register(TOKENIZER_MODE, "vllm.renderers.kimi_k3", "KimiK3Renderer")
+    RENDERER_REGISTRY.register(TOKENIZER_MODE, "k3_vllm.renderer", "Renderer")
     ReasoningParserManager.register_lazy_module(PARSER, "k3_vllm.parsers", "ReasoningParser")
     ToolParserManager.register_lazy_module(PARSER, "k3_vllm.parsers", "ToolParser")
     compat.before_engine_args(default_to_parsers)

@@ -19,6 +19,7 @@ from k3_plugin.hosts.launch import Process
 from tests.reference_data import ROOT
 
 _NOT_INHERITED = ("TRITON_INTERPRET", "PYTHONDONTWRITEBYTECODE", "K3_PLUGIN", "K3_KERNELS")
+_NOT_INHERITED += ("EXA_API_KEY",)  # with it, a request could make SGLang search the web
 _REMOTE_CODE = tempfile.TemporaryDirectory()  # transformers copies a checkpoint's code here
 DEFAULTS = dict.fromkeys(_NOT_INHERITED) | {
     "VLLM_NO_USAGE_STATS": "1",

@@ -1,4 +1,4 @@
-"""SGLang's deterministic mode, less the Triton kernels that it would put in torch's place."""
+"""Runs SGLang's deterministic mode and seeded sampling without its Triton and native kernels."""
 
 from typing import Any
 
@@ -10,16 +10,18 @@ from k3_plugin.hosts.reach import patches
 
 @patches("sglang.srt.model_executor.model_runner:ModelRunner.maybe_enable_batch_invariant_mode")
 def keep_torch_ops(_: Any) -> Any:
+    """Stops the deterministic mode from replacing torch's ops with Triton kernels."""
     return lambda _: None
 
 
 @patches("sglang.srt.layers.sampler:multinomial_with_seed")
 def sample_without_triton(_: Any) -> Any:
+    """Draws seeded samples in torch. SGLang hashes a seed with Triton or with `sgl_kernel`."""
     return _draw
 
 
 def _draw(logprobs: Tensor, seed: Tensor, positions: Tensor) -> Tensor:
-    """Each row's noise follows from its request's seed and its position alone."""
+    """Samples each row with noise that depends only on its request's seed and its position."""
     noise = torch.empty_like(logprobs, dtype=torch.float64)
     for row, *key in zip(noise, seed.tolist(), positions.tolist(), strict=True):
         row.exponential_(generator=torch.Generator().manual_seed(hash(tuple(key)))).log_()

@@ -44,15 +44,3 @@ def skip_other_image_processors(_: Any) -> Any:
 @patches(*(f"{manager}:get_mm_processor" for manager in _MANAGERS))
 def supply_image_processor(_: Any, build: Callable[..., Any]) -> Any:
     return build
-
-
-@patches("sglang.srt.sampling.sampling_params:SamplingParams.verify")
-def before_grammar(verify: Any, check: Callable[[str], None]) -> Any:
-    """Shows `check` each JSON schema. Any route may carry one, but only a chat's is tokenised."""
-
-    def check_and_verify(params: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(params.json_schema, str):
-            check(params.json_schema)
-        return verify(params, *args, **kwargs)
-
-    return check_and_verify

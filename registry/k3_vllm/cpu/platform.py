@@ -1,7 +1,7 @@
 """The platform that lets vLLM's official wheel run on a machine with no GPU."""
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vllm.platforms.cpu import CpuPlatform
 
@@ -32,6 +32,12 @@ class K3CpuPlatform(CpuPlatform):
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
         return True
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from k3_vllm.cpu.requests import check_sampling
+
+        check_sampling(params)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:

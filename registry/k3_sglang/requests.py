@@ -1,0 +1,61 @@
+"""Refuses the requests that SGLang would let through, and that would then stop the server."""
+
+import json
+from functools import cache
+from typing import Any
+
+import msgspec
+
+from k3_plugin.chat.instructions import check_depth
+from k3_plugin.errors import RequestError
+from k3_sglang.compat import requests as compat
+
+_fields = cache(msgspec.structs.fields)
+
+
+def guard_requests() -> None:
+    compat.before_scheduling(_check)
+    compat.refuse_malformed_fields()
+    compat.limit_tokenizing()
+    compat.count_without_limit()
+
+
+def _check(manager: Any, request: Any, message: Any) -> None:
+    sampling, model = message.sampling_params, manager.model_config
+    _check_types(message)
+    _check_types(sampling)
+    for name, ids in (("The prompt", message.input_ids), ("stop_token_ids", sampling.stop_token_ids)):
+        for id_ in (min(ids), max(ids)) if ids else ():
+            if not 0 <= id_ < model.vocab_size:
+                raise RequestError(
+                    f"{name} has the token id {id_}, which is out of vocabulary. "
+                    f"Ids go from 0 to {model.vocab_size - 1}."
+                )
+    if any(len(row) != model.hidden_size for row in request.input_embeds or ()):
+        raise RequestError(f"Each row of input_embeds must have {model.hidden_size} numbers.")
+    if manager.enable_metrics and (labels := getattr(request, "custom_labels", None)):
+        if unknown := labels.keys() - manager.metrics_collector.labels.keys():
+            raise RequestError(f"custom_labels has {min(unknown)!r}, which this server lacks.")
+    if sampling.json_schema:
+        _check_schema(sampling.json_schema)
+
+
+def _check_types(message: msgspec.Struct) -> None:
+    """Holds what came from a client's JSON to the type that SGLang declares for it."""
+    for field in _fields(type(message)):
+        value = getattr(message, field.name)
+        if isinstance(value, int | float | str | list | dict):
+            try:
+                msgspec.convert(value, field.type)
+            except msgspec.ValidationError as error:
+                raise RequestError(f"{field.name} has the wrong type: {error}") from None
+
+
+def _check_schema(text: str) -> None:
+    try:
+        schema = json.loads(text)
+    except RecursionError:
+        raise RequestError("The JSON schema is nested too deeply to read. Flatten it.") from None
+    except ValueError:
+        return  # SGLang reports this itself
+    check_depth(schema, "The JSON schema")
