@@ -1,0 +1,94 @@
+"""Draws requests, valid and not, from the OpenAPI description that a server gives of itself.
+
+No value that is drawn names a machine or a file. A field that holds a URL gets a `data:` URL.
+"""
+
+import json
+import re
+
+from tests.pictures import content_part, encoded, noise
+
+IMAGE_URL = content_part(encoded(noise((30, 30))))["image_url"]["url"]
+URLS = [IMAGE_URL, IMAGE_URL, "data:image/png;base64,AAAA", "data:,"]
+# The demo model's ids go up to 2303. 2048 is a marker, and 2303 is reserved.
+INTEGERS = [0, 1, 1, 2, 2, 3, 7, -1, -5, 2048, 2303, 2304, 999_999, 2**31, 2**63, -(2**63), 2**70]
+NUMBERS = [0.0, 1e-45, 1e-5, 0.3, 0.8, 1.0, 2.0, -1.5, 1e39, float("inf"), float("nan")]
+TEXTS = ["", " ", "Hello there", "5", "(", "漢字 👩‍👧", "\0", "\ud800", "<|media_pad|>", "<|close|>"]
+WRONG_TYPES = [None, True, -1, 1.5, "two words", [], [None], [[]], {}, {"a": None}]
+
+_SCHEMA = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"]}
+_HOLDS_URL = re.compile(r"urls?$|^(image|video|audio)(s|_data)?$")
+# Values that mean something to a field whose type says little. They are drawn half of the time.
+_MEANINGFUL = {
+    r"(json_)?schema|parameters|input_schema|json|format": [_SCHEMA, json.dumps(_SCHEMA)],
+    r"(stop_)?regex": ["[0-9]+", "a{0}"],
+    r"ebnf|grammar": ['root ::= "yes" | "no"'],
+    r"logit_bias": [{"5": 100}, {"5": -100, "6": 1e30}, {"2304": 1}, {"-1": 1}, {"x": 1}],
+    r"role": ["user", "assistant", "system", "tool"],
+    r"chat_template_kwargs": [{"thinking": False}, {"thinking_effort": []}, {"tokenize": False}],
+    r"session_params": [{"id": "none open"}],
+}
+# Valid, but too slow to answer: thousands of replies, or of alternatives for each token.
+_COUNTS = re.compile(r"n|best_of|beam_width|.*logprobs(_num)?|m(ax|in)_\w*tokens|num_predict")
+
+
+class Generator:
+    def __init__(self, description, rng):
+        self.description, self.rng = description, rng
+
+    def resolve(self, schema):
+        while "$ref" in schema:
+            schema = self.description["components"]["schemas"][schema["$ref"].split("/")[-1]]
+        return schema
+
+    def fields(self, schema):
+        """The schema of each field of a request class, or of a union of them."""
+        schema = self.resolve(schema)
+        fields = dict(schema.get("properties", {}))
+        for choice in schema.get("anyOf", ()):
+            fields |= self.fields(choice)
+        return fields
+
+    def draw(self, name, schema, depth=0):
+        """A value for a field. Most have the right type, and many lie at or past its edges."""
+        choose, schema = self.rng.choice, self.resolve(schema)
+        if self.rng.random() < (0.03 if depth else 0.12):
+            value = choose(WRONG_TYPES)
+            return choose(URLS) if isinstance(value, str) and _HOLDS_URL.search(name) else value
+        for pattern, values in _MEANINGFUL.items():
+            if re.fullmatch(pattern, name) and self.rng.random() < 0.5:
+                return choose(values)
+        while choices := schema.get("anyOf") or schema.get("oneOf"):
+            schema = self.resolve(choose([c for c in choices if c != {"type": "null"}] or choices))
+        if "const" in schema or "enum" in schema:
+            return choose(schema.get("enum") or [schema["const"]])
+        kind = schema.get("type") or choose(["integer", "string", "array", "object"])
+        if kind == "array":
+            count = choose([0, 1, 1, 2, 3]) if depth < 6 else 0
+            return [self.draw(name, schema.get("items") or {}, depth + 1) for _ in range(count)]
+        if kind == "object":
+            return self._object(name, schema, depth)
+        return choose(
+            {
+                "null": [None],
+                "boolean": [True, True, False],
+                "integer": [
+                    n for n in INTEGERS if not (7 < n < 2304 + 1 and _COUNTS.fullmatch(name))
+                ],
+                "number": NUMBERS,
+                "string": URLS if _HOLDS_URL.search(name) else TEXTS,
+            }[kind]
+        )
+
+    def _object(self, name, schema, depth):
+        if "properties" not in schema:
+            values = schema.get("additionalProperties")
+            keys = self.rng.sample(["a", "5", "type"], self.rng.randint(0, 2) if depth < 6 else 0)
+            values = values if isinstance(values, dict) else {}
+            return {key: self.draw(name, values, depth + 1) for key in keys}
+        required = schema.get("required", ())
+        return {
+            key: self.draw(key, field, depth + 1)
+            for key, field in schema["properties"].items()
+            if key in required or key == "type" or (depth < 5 and self.rng.random() < 0.25)
+        }
