@@ -1,6 +1,6 @@
 """Draws requests, valid and not, from the OpenAPI description that a server gives of itself.
 
-No value that is drawn names a machine or a file. A field that holds a URL gets a `data:` URL.
+No value that is drawn names a machine or a file. A field that holds an address gets a `data:` URL.
 """
 
 import json
@@ -17,13 +17,15 @@ TEXTS = ["", " ", "Hello there", "5", "(", "漢字 👩‍👧", "\0", "\ud800",
 WRONG_TYPES = [None, True, -1, 1.5, "two words", [], [None], [[]], {}, {"a": None}]
 
 _SCHEMA = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"]}
-_HOLDS_URL = re.compile(r"urls?$|^(image|video|audio)(s|_data)?$")
+_MANY = {str(id_): 1 for id_ in range(1025)}
+_HOLDS_ADDRESS = re.compile(r"urls?$|_host$|_ipc$|^(image|video|audio)(s|_data)?$")
 # Values that mean something to a field whose type says little. They are drawn half of the time.
 _MEANINGFUL = {
     r"(json_)?schema|parameters|input_schema|json|format": [_SCHEMA, json.dumps(_SCHEMA)],
     r"(stop_)?regex": ["[0-9]+", "a{0}"],
     r"ebnf|grammar": ['root ::= "yes" | "no"'],
-    r"logit_bias": [{"5": 100}, {"5": -100, "6": 1e30}, {"2304": 1}, {"-1": 1}, {"x": 1}],
+    r"logit_bias": [{"5": 100}, {"5": -100, "6": 1e30}, {"2304": 1}, {"-1": 1}, {"x": 1}, _MANY],
+    r".*token_ids(_logprob)?": [[5], [5, 6], list(range(128)), list(range(1025))],
     r"role": ["user", "assistant", "system", "tool"],
     r"chat_template_kwargs": [{"thinking": False}, {"thinking_effort": []}, {"tokenize": False}],
     r"session_params": [{"id": "none open"}],
@@ -54,7 +56,7 @@ class Generator:
         choose, schema = self.rng.choice, self.resolve(schema)
         if self.rng.random() < (0.03 if depth else 0.12):
             value = choose(WRONG_TYPES)
-            return choose(URLS) if isinstance(value, str) and _HOLDS_URL.search(name) else value
+            return choose(URLS) if isinstance(value, str) and _HOLDS_ADDRESS.search(name) else value
         for pattern, values in _MEANINGFUL.items():
             if re.fullmatch(pattern, name) and self.rng.random() < 0.5:
                 return choose(values)
@@ -76,7 +78,7 @@ class Generator:
                     n for n in INTEGERS if not (7 < n < 2304 + 1 and _COUNTS.fullmatch(name))
                 ],
                 "number": NUMBERS,
-                "string": URLS if _HOLDS_URL.search(name) else TEXTS,
+                "string": URLS if _HOLDS_ADDRESS.search(name) else TEXTS,
             }[kind]
         )
 

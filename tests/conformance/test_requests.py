@@ -127,3 +127,6 @@ class Sweep:
         return [
             self.changed(route, [path], rng) for route in self.fields for path in self.fields[route]
         ]
+
+    def mixtures(self, count, rng, usable):
+        """Requests that change several fields at once. `usable` holds single changes that worked."""
