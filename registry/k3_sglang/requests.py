@@ -16,15 +16,20 @@ _fields = cache(msgspec.structs.fields)
 def guard_requests() -> None:
     compat.before_scheduling(_check)
     compat.refuse_malformed_fields()
+    compat.refuse_on_every_route()
     compat.limit_tokenizing()
     compat.count_without_limit()
 
 
 def _check(manager: Any, request: Any, message: Any) -> None:
     sampling, model = message.sampling_params, manager.model_config
-    _check_types(message)
-    _check_types(sampling)
-    for name, ids in (("The prompt", message.input_ids), ("stop_token_ids", sampling.stop_token_ids)):
+    for part in (message, sampling, getattr(message, "session_params", None)):
+        if part is not None:
+            _check_types(part)
+    for name, ids in (
+        ("The prompt", message.input_ids),
+        ("stop_token_ids", sampling.stop_token_ids),
+    ):
         for id_ in (min(ids), max(ids)) if ids else ():
             if not 0 <= id_ < model.vocab_size:
                 raise RequestError(
@@ -33,9 +38,12 @@ def _check(manager: Any, request: Any, message: Any) -> None:
                 )
     if any(len(row) != model.hidden_size for row in request.input_embeds or ()):
         raise RequestError(f"Each row of input_embeds must have {model.hidden_size} numbers.")
-    if manager.enable_metrics and (labels := getattr(request, "custom_labels", None)):
-        if unknown := labels.keys() - manager.metrics_collector.labels.keys():
-            raise RequestError(f"custom_labels has {min(unknown)!r}, which this server lacks.")
+    labels = getattr(request, "custom_labels", None) if manager.enable_metrics else None
+    if labels and (unknown := labels.keys() - manager.metrics_collector.labels.keys()):
+        raise RequestError(f"custom_labels has {min(unknown)!r}, which this server's metrics lack.")
+    for name in ("temperature", "repetition_penalty"):
+        if not 1e-20 <= getattr(sampling, name) <= 1e20:  # float32 logits would turn to NaN
+            raise RequestError(f"{name} must be from 1e-20 to 1e20.")
     if sampling.json_schema:
         _check_schema(sampling.json_schema)
 

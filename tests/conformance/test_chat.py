@@ -9,7 +9,7 @@ from PIL import Image
 
 from demo import MODEL, quiz
 from tests import moonshot
-from tests.hosts.chat import ChatServer, as_released, user
+from tests.hosts.chat import user
 from tests.hosts.process import run
 from tests.pictures import content_part, encoded, noise
 from tests.reference_data import ROOT
@@ -19,11 +19,9 @@ either_way = pytest.mark.parametrize("stream", [False, True], ids=["whole", "str
 with_and_without_thought = pytest.mark.parametrize("thinking", [True, False])
 
 
-@pytest.fixture(scope="module")
-def server(host, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("chat")
-    with ChatServer(host, as_released(folder / "model"), folder / "cache") as server:
-        yield server
+@pytest.fixture
+def server(chat_server):
+    return chat_server
 
 
 @either_way

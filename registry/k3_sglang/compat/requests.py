@@ -4,15 +4,18 @@ A `ValueError` there is one request's 400. Any error in a scheduler stops the se
 """
 
 import re
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import wraps
 from typing import Any
 
 from k3_plugin.chat.vocabulary import TokenLimit
 from k3_plugin.errors import RequestError
-from k3_plugin.hosts.reach import patches
+from k3_plugin.hosts.reach import patches, uses
 
 _MANAGER = "sglang.srt.managers.tokenizer_manager:TokenizerManager"
+_SERVER = "sglang.srt.entrypoints.http_server"
 _only_counting = ContextVar("only_counting", default=False)
 
 
@@ -29,6 +32,7 @@ def before_scheduling(create: Any, check: Callable[[Any, Any, Any], None]) -> An
 
 
 @patches(
+    "sglang.srt.managers.io_struct:GenerateReqInput.__init__",
     "sglang.srt.managers.io_struct:GenerateReqInput.normalize_batch_and_arguments",
     "sglang.srt.managers.io_struct:EmbeddingReqInput.normalize_batch_and_arguments",
     f"{_MANAGER}._validate_one_request",
@@ -37,6 +41,7 @@ def before_scheduling(create: Any, check: Callable[[Any, Any, Any], None]) -> An
 def refuse_malformed_fields(read: Any) -> Any:
     """Answers 400, not 500, when SGLang trips over a field while it reads a request."""
 
+    @wraps(read)
     def read_or_refuse(*args: Any, **kwargs: Any) -> Any:
         try:
             return read(*args, **kwargs)
@@ -44,6 +49,18 @@ def refuse_malformed_fields(read: Any) -> Any:
             raise RequestError(f"A field of the request is malformed: {error}") from error
 
     return read_or_refuse
+
+
+def refuse_on_every_route() -> None:
+    """Answers a `ValueError` with 400 on the few routes, such as Ollama's, that do not catch it."""
+    if _SERVER in sys.modules:  # an offline engine has no routes
+        _handle_value_errors()
+
+
+@uses(f"{_SERVER}:app", f"{_SERVER}:_create_error_response")
+def _handle_value_errors() -> None:
+    server = sys.modules[_SERVER]
+    server.app.add_exception_handler(ValueError, lambda _, e: server._create_error_response(e))
 
 
 @patches(f"{_MANAGER}.init_tokenizer_and_processor")
