@@ -1,1 +1,1 @@
-"""From a request's messages and images to a prompt, with no code from the checkpoint."""
+"""Turns a request's messages and images into a prompt. It runs no code from the checkpoint."""

@@ -11,9 +11,10 @@ from k3_plugin.errors import RequestError
 def frame_images(
     ids: Sequence[int], sizes: Sequence[Size], pad: int, vocabulary: Vocabulary | None
 ) -> list[int]:
-    """Returns the prompt with one `pad` for each image, inside the markers that state its size.
+    """Wraps each image's place in the prompt with the markers that state the image's size.
 
-    A pad that is already inside them stays as it is, as does any pad if there is no vocabulary.
+    The token `pad` marks such a place. One that is already wrapped is left alone. Without a
+    vocabulary the markers cannot be written, so the places are only counted.
     """
     ids = list(ids)
     if vocabulary and pad not in ids:  # only a raw prompt, as a chat has a pad for each image

@@ -1,4 +1,4 @@
-"""The system turns that a request's options generate. K3 was trained on these exact words."""
+"""Writes the system turns for a request's options. K3 was trained on these exact words."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -44,7 +44,7 @@ def set_effort(effort: str) -> Iterator[Segment]:
 
 
 def set_tool_choice(choice: Any) -> Iterator[Segment]:
-    """The format has no words for "auto", nor for one named tool."""
+    """Writes the turn for "required" or "none". The format has none for any other choice."""
     if isinstance(choice, str) and choice in _TOOL_CHOICES:
         yield from _system("tool-choice", _invoked("tool_choice", choice, _TOOL_CHOICES[choice]))
 
@@ -63,7 +63,7 @@ def set_response_format(response_format: Any) -> Iterator[Segment]:
 
 
 def check_depth(value: Any, what: str) -> None:
-    """Compiling a deeper schema to a grammar can stall a server, or overflow its stack."""
+    """Refuses deeply nested JSON. Compiling it to a grammar can stall or crash a server."""
     level = [value]
     for _ in range(MAX_JSON_DEPTH + 1):
         nested = [item for item in level if isinstance(item, Mapping | list | tuple)]

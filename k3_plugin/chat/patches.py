@@ -20,7 +20,7 @@ Size = tuple[int, int]  # width and height, in pixels
 
 @dataclass(frozen=True)
 class ImageSettings:
-    """The defaults are the released model's."""
+    """How images are resized and cut. The defaults are those of the released model."""
 
     patch_size: int = 14
     max_patches: int = 65536
@@ -61,7 +61,7 @@ class ImageSettings:
         return max(1, int(width * scale)), max(1, int(height * scale))
 
     def grid(self, size: Size) -> tuple[int, int]:
-        """Rows and columns of patches, once the image is resized and padded."""
+        """Counts the rows and columns of patches, once the image is resized and padded."""
         width, height = self.resized(size)
         token = MERGE * self.patch_size
         return MERGE * -(-height // token), MERGE * -(-width // token)
@@ -71,19 +71,19 @@ class ImageSettings:
 
     @property
     def most_tokens(self) -> int:
-        """A bound for any size: rounding and padding add at most MERGE patches to each side."""
+        """Bounds the tokens of any image. Padding adds at most MERGE patches to each side."""
         long, short = self.max_patches_a_side, self.max_patches / self.max_patches_a_side
         return math.ceil(min((long + MERGE) * (short + MERGE + 1), long * long) / MERGE**2)
 
 
 def patchify(image: Image.Image, settings: ImageSettings) -> tuple[Tensor, tuple[int, int]]:
-    """Row-major [patches, 3, P, P] from -1 to 1, and their grid."""
+    """Returns the patches, row by row, as [patches, 3, P, P] from -1 to 1, and their grid."""
     patches, grid = cut_patches(image, settings)
     return normalize(patches), grid
 
 
 def cut_patches(image: Image.Image, settings: ImageSettings) -> tuple[Tensor, tuple[int, int]]:
-    """`patchify` as bytes, which are a quarter as much to hash and to send between processes."""
+    """Does what `patchify` does, but keeps the pixels as bytes: less to hash and to send."""
     rows, columns = grid = settings.grid(image.size)
     side = settings.patch_size
     pixels = _opaque(image.resize(settings.resized(image.size), Image.Resampling.BICUBIC), settings)

@@ -1,4 +1,4 @@
-"""Takes a request's images: checks them against the limits, decodes them, and names them."""
+"""Checks a request's images against the limits, decodes them, and hashes each for the caches."""
 
 import contextlib
 import io
@@ -23,7 +23,7 @@ class Picture(NamedTuple):
     grid: tuple[int, int]
     size: Size  # before resizing, as the prompt states it
     tokens: int
-    digest: bytes  # of all that the model sees, so no name from a client can alias two images
+    digest: bytes  # a hash of all that the model sees, so two images never share a cache entry
 
 
 def prepare_pictures(
@@ -32,7 +32,7 @@ def prepare_pictures(
     context: int,
     max_pixels: int = MAX_PIXELS,
 ) -> list[Picture]:
-    """Sizes come from headers, so a request past a limit is refused before any is decoded."""
+    """Decodes the images. Their sizes are checked first, from the files' headers alone."""
     images = []
     for number, source in enumerate(sources, 1):
         with _blame(number):

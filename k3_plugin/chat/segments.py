@@ -1,4 +1,8 @@
-"""The pieces of an XTML prompt. Each is tokenised alone, so content can never form a marker."""
+"""Builds the segments of a prompt in XTML, which is K3's chat format.
+
+XTML is like XML, but its tags are made of markers: special tokens such as `<|open|>`. A segment is
+one marker or one run of text. Each is tokenised alone, so a client's text never becomes a marker.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -38,10 +42,10 @@ def turn(body: Iterable[Segment], /, **attributes: object) -> Iterator[Segment]:
 
 
 def image_prompt(width: int, height: int, pads: int = 1) -> str:
-    """The size is the image's own, before any resizing."""
+    """Writes the markers that stand for an image. The size is the one before any resizing."""
     return f"<|media_begin|>image {width}x{height}<|media_content|>{MEDIA_PAD * pads}<|media_end|>"
 
 
 def without_cut_tag(output: str) -> str:
-    """Drops the start of a tag that the model ran out of tokens in."""
+    """Drops an unfinished tag from the end of a reply that ran out of tokens."""
     return _CUT_TAG.sub("", output)

@@ -28,7 +28,10 @@ def read_calls(message: Message) -> list[Call]:
 
 
 def in_call_order(results: Sequence[Message], calls: Sequence[Call]) -> list[Message]:
-    """The format ties a result to its call by position. If any id is unknown, none is trusted."""
+    """Sorts tool results into the order of their calls, as the format pairs them by position.
+
+    If any result has an unknown id, they all stay in the order in which they came.
+    """
     positions: dict[str | None, int] = {}
     for position, call in enumerate(calls):
         positions.setdefault(call.id, position)
@@ -40,7 +43,7 @@ def in_call_order(results: Sequence[Message], calls: Sequence[Call]) -> list[Mes
 
 
 def answered_tool(result: Message, index: int, calls: Sequence[Call]) -> str:
-    """`index` counts results since the last assistant turn, from 1."""
+    """Names the tool that gave a result. `index` counts from 1 after each assistant turn."""
     if (name := result.get("tool", result.get("name"))) is not None:
         return name
     if index > len(calls):

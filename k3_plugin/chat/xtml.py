@@ -35,9 +35,10 @@ def render(
     image_prompts: Sequence[str] | None = None,
     image_slot: str = IMAGE_PLACEHOLDER,
 ) -> list[Segment]:
-    """`image_prompts` fill image parts and placeholders in text, in order: see `image_prompt`.
+    """Turns a chat into the segments of its prompt.
 
-    Without them each image part becomes `image_slot`, and text is left alone.
+    Each image part becomes `image_slot`. If `image_prompts` are given, they instead replace the
+    image parts, and the image placeholders in text, in order. `segments.image_prompt` writes one.
     """
     writer = _Writer(thinking, image_prompts, image_slot)
     segments = [

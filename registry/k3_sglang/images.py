@@ -1,6 +1,6 @@
-"""Images on their way from a request to the scheduler.
+"""Prepares a request's images for SGLang's scheduler.
 
-SGLang's own K3 processor needs the checkpoint's code, and resizes on a GPU.
+This replaces SGLang's own K3 processor, which needs the checkpoint's code, and resizes on a GPU.
 """
 
 import asyncio
@@ -40,7 +40,7 @@ class ImageProcessor(BaseMultimodalProcessor):
 
     @property
     def supports_causal_media_prefix(self) -> bool:
-        """What comes before an image can then be shared with a request that lacks it."""
+        """Lets SGLang cache the text before an image apart from that image."""
         return supports_causal_media_architectures(self.hf_config.architectures)
 
     async def process_mm_data_async(
@@ -79,7 +79,7 @@ class ImageProcessor(BaseMultimodalProcessor):
 
 
 def _fetch(source: Any, number: int) -> Image.Image | bytes:
-    """SGLang's rules on which files and hosts may be read apply."""
+    """Loads an image through SGLang, so that its rules on files and hosts apply."""
     source = getattr(source, "url", source)
     if isinstance(source, Image.Image):
         return source

@@ -1,7 +1,7 @@
-"""Images on their way from a request to the model.
+"""Prepares a request's images for the model in vLLM.
 
-vLLM's own K3 processor needs the checkpoint's code, drops the alpha of an image that is passed
-offline, and lets a client's `uuid` stand for an image's content.
+This replaces vLLM's own K3 processor. That one needs the checkpoint's code, drops the transparency
+of an image that is passed offline, and caches an image under whatever `uuid` a client gives it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -83,7 +83,7 @@ def _as_image(item: Any) -> Image.Image:
 
 
 class DummyImages(BaseDummyInputsBuilder[ImageInfo]):
-    """What vLLM warms up and measures memory with: the largest square that fits."""
+    """Makes the largest square image that fits, which vLLM warms up and measures memory with."""
 
     def get_dummy_text(self, mm_counts: Mapping[str, int]) -> str:
         return ""

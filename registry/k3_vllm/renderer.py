@@ -1,4 +1,4 @@
-"""vLLM's K3 renderer, made to stop tokenising a prompt that is far longer than the context.
+"""Makes vLLM's K3 renderer stop tokenising a prompt that is far longer than the context.
 
 vLLM's own guard allows as many characters as the context would hold if every token were the
 longest one. For K3 that is 268 million, and chats skip the guard.

@@ -1,4 +1,4 @@
-"""The tokenizer that vLLM loads in our tokenizer mode."""
+"""Loads our tokenizer for vLLM, which asks for it by the name of our tokenizer mode."""
 
 from typing import Any
 

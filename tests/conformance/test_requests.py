@@ -47,9 +47,12 @@ def post(server, route, body):
 
 
 def is_hosts_own_5xx(host, request, status):
-    """The exceptions, which docs/chat.md lists. They arise before any code of ours runs."""
+    """The exceptions, which docs/chat.md lists. They lie in code that a host runs on a GPU too."""
     if status == 501:  # "not implemented" is vLLM's refusal of these routes for K3
         return host == "vllm" and request.route in ("/v1/decisions", "/v1/systemone")
+    changed = {path[-1] for path, value in request.changes.items() if value}
+    if "allowed_token_ids" in changed and changed & {"response_format", "structured_outputs"}:
+        return True  # together they may leave no token to choose
     field = "structured_outputs" if host == "vllm" else "response_format"
     return not isinstance(request.changes.get((field,)), dict | None)
 
@@ -173,6 +176,7 @@ REFUSED = {
         ("/generate", {"lora_id": ["a"]}, "lora_id"),
         ("/generate", {"return_hidden_states": []}, "return_hidden_states"),
         ("/generate", {"session_params": {"id": "a", "rid": []}}, "rid"),
+        ("/generate", {"modalities": ["a"], "sampling_params": {"n": 2}}, "malformed"),
         ("/generate", {"custom_labels": {"a": "b"}}, "custom_labels"),
         ("/vertex_generate", {"parameters": {"a": 1}}, "unexpected keyword"),
         ("/api/chat", {"messages": [{"role": "tool", "content": ""}]}, "answers no call"),

@@ -39,6 +39,15 @@ def test_m8_a_pipeline_cut_at_every_layer(cut):
     torch.testing.assert_close(logits, GOLDEN["logits"], atol=2e-4, rtol=0)
 
 
+@pytest.mark.parametrize("rank", range(2))
+@pytest.mark.parametrize("id_", [-5, 999_999])
+def test_an_id_that_no_rank_holds_is_never_embedded_as_zeros(rank, id_):
+    alone = Collectives(lambda x: x, lambda x: x)
+    model = load(TINY, Placement(range(1), GroupRank(rank, 2)), alone)
+    with pytest.raises(IndexError):
+        model.embed(torch.tensor([1, id_]))
+
+
 def run_rank(rank, ranks, rendezvous, cases):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=ranks)

@@ -1,4 +1,4 @@
-"""What SGLang assumes of a CPU that does not hold for us. Only our own schedulers are changed."""
+"""Patches what SGLang assumes about a CPU, only in the schedulers that run our model."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""SGLang has no registry of tokenizers, and finds an image processor by importing all of them."""
+"""Puts our tokenizer and image processor into SGLang, which has no light way to add either."""
 
 from collections.abc import Callable
 from typing import Any

@@ -33,6 +33,7 @@ def before_scheduling(create: Any, check: Callable[[Any, Any, Any], None]) -> An
 
 @patches(
     "sglang.srt.managers.io_struct:GenerateReqInput.__init__",
+    "sglang.srt.managers.io_struct:GenerateReqInput.__getitem__",
     "sglang.srt.managers.io_struct:GenerateReqInput.normalize_batch_and_arguments",
     "sglang.srt.managers.io_struct:EmbeddingReqInput.normalize_batch_and_arguments",
     f"{_MANAGER}._validate_one_request",

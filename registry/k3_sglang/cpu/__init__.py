@@ -1,4 +1,4 @@
-"""Serving on a machine with no GPU."""
+"""Runs SGLang on a machine with no GPU."""
 
 
 def on_our_platform() -> bool:

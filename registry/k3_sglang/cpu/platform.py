@@ -7,7 +7,7 @@ from k3_plugin.hosts.reach import inherits
 
 @inherits("_enum")
 class K3CpuPlatform(CpuDeviceMixin, SRTPlatform):
-    """Its device is the CPU, but it is not SGLang's CPU platform, which needs `sgl_kernel`."""
+    """Runs on the CPU in plain torch. SGLang's own CPU platform needs `sgl_kernel`."""
 
     _enum = PlatformEnum.OOT
 
@@ -18,7 +18,7 @@ class K3CpuPlatform(CpuDeviceMixin, SRTPlatform):
         return "torch_native"
 
     def get_compile_backend(self, mode: str | None = None) -> str:
-        """Inductor would stall the first requests to compile the scheduler's small helpers."""
+        """Turns Inductor off, as compiling SGLang's helpers would stall the first requests."""
         return "eager"
 
     def support_mamba_cache_extra_buffer(self) -> bool:

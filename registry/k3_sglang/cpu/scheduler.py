@@ -29,7 +29,7 @@ def fit_to_cpu(server_args: Any) -> None:
 
 
 def _agreed_budget(ranks_here: int, fraction: float | None, model: Any) -> int:
-    """Every rank schedules for itself, so all must have pools of one size."""
+    """Takes the smallest budget of any rank. Each schedules alone, so their pools must match."""
     weights = weight_bytes(model.k3_config, model.placement)
     budget = torch.tensor(cache_budget(available_bytes() // ranks_here, weights, fraction))
     ranks = get_parallel().world_group.cpu_group

@@ -1,4 +1,4 @@
-"""Torch versions of the compiled ops that vLLM's standalone CPU runner calls.
+"""Implements in torch the compiled ops that vLLM's standalone CPU runner calls.
 
 `requests` maps each row of the batch to its row in the runner's per-request tables. The runner has
 no speculative decoding, so a request samples at most one token a step.
@@ -13,7 +13,7 @@ from torch import Tensor
 
 
 def _tokens(requests: Tensor, query_start: Tensor) -> tuple[Tensor, Tensor]:
-    """For each token of the batch, its request and its offset among that request's new tokens."""
+    """Finds each token's request, and its offset among that request's new tokens."""
     starts = query_start[: len(requests) + 1].long()
     rows = torch.repeat_interleave(starts.diff())
     return requests.long()[rows], torch.arange(len(rows)) - starts[rows]
@@ -57,7 +57,7 @@ def prepare_prefill_inputs(
     prefill_len: Tensor,
     computed: Tensor,
 ) -> None:
-    """Leaves out `next_tokens`, which only a drafter reads."""
+    """Copies in each prompt's next tokens. Only a draft model reads `next_tokens`: it is unset."""
     owners, offsets = _tokens(requests, query_start)
     fed = input_ids[: len(owners)]
     prompt = _ids_at(token_ids, owners, computed[owners] + offsets)
@@ -137,7 +137,7 @@ def gumbel_sample(
     is_drafting: bool,
     use_fp64: bool,
 ) -> Tensor:
-    """The noise depends only on a request's seed and position, so not on its batch mates."""
+    """Samples a token for each row. Its noise depends only on its request's seed and position."""
     choices = logits.argmax(-1)
     for row in temperatures[requests].nonzero().flatten().tolist():
         request = requests[row]
