@@ -12,6 +12,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import numpy as np
 import tiktoken
 
 from k3_plugin.chat.segments import CLOSE, END_OF_MESSAGE, OPEN, SEP, Segment
@@ -63,6 +64,10 @@ class Vocabulary:
             mergeable_ranks=dict(ranks),
             special_tokens=self.marker_ids,
         )
+        # For each pair of bytes, whether no token holds it. UTF-8 never uses the byte 0xff.
+        self._splits = np.ones(2**16, bool)
+        spellings = b"\xff".join([*ranks, *map(str.encode, self.marker_ids)])
+        self._splits[_byte_pairs(spellings)] = False
 
     @classmethod
     def load(cls, folder: Path) -> "Vocabulary":
@@ -97,6 +102,8 @@ class Vocabulary:
         pieces = (Segment(piece, marker) for text, marker in segments for piece in _pieces(text))
         backwards = limit is not None and limit.keep == "last"
         length = sum(len(segment.text) for segment in segments)
+        if limit and not limit.keep and length > limit.tokens:
+            self._refuse_by_estimate("".join(segment.text for segment in segments), limit)
         # One character repeated is the slowest text to tokenise, but its pieces are all alike.
         encode = lru_cache(maxsize=1)(self._encode_piece)
         runs: list[list[int]] = []
@@ -105,15 +112,24 @@ class Vocabulary:
             if limit and count > limit.tokens and length - read > _LONGEST_TEXT:
                 if limit.keep:
                     break
-                # Clients look for OpenAI's first sentence, to know that they must shorten a chat.
-                raise RequestError(
-                    f"This model's maximum context length is {limit.tokens} tokens. The prompt "
-                    f"has {length:,} characters, and the first {read:,} of them already make "
-                    f"{count:,} tokens. Shorten it."
-                )
+                raise _too_long(limit, length, read, count)
             runs.append(encode(piece))
             read, count = read + len(piece.text), count + len(runs[-1])
         return list(chain.from_iterable(reversed(runs) if backwards else runs))
+
+    def _refuse_by_estimate(self, text: str, limit: TokenLimit) -> None:
+        """Refuses a long text by a lower bound on its tokens, which is far cheaper than their ids.
+
+        A token must end between two bytes that no token holds, such as a letter and then a space.
+        """
+        count = 0
+        for read in range(_LONGEST_TEXT, len(text) - _LONGEST_TEXT, _LONGEST_TEXT):
+            pairs = _byte_pairs(text[read - _LONGEST_TEXT : read].encode(errors="ignore"))
+            count += int(np.count_nonzero(self._splits.take(pairs)))
+            if count > limit.tokens:
+                raise _too_long(limit, len(text), read, count)
+            if count / read * len(text) < limit.tokens:
+                return  # at this rate the bound will not pass the limit
 
     def _encode_piece(self, piece: Segment) -> list[int]:
         if not piece.is_marker:
@@ -158,6 +174,19 @@ def read_ranks(path: Path) -> dict[bytes, int]:
     if not every_byte or sorted(ranks.values()) != list(range(len(ranks))):
         raise K3Error(f"{path} lacks some tokens, or repeats some. Download it again.")
     return ranks
+
+
+def _byte_pairs(data: bytes) -> np.ndarray:
+    values = np.frombuffer(data, np.uint8).astype(np.uint16)
+    return values[:-1] << 8 | values[1:]
+
+
+def _too_long(limit: TokenLimit, length: int, read: int, count: int) -> RequestError:
+    # Clients look for OpenAI's first sentence, to know that they must shorten a chat.
+    return RequestError(
+        f"This model's maximum context length is {limit.tokens} tokens. The prompt has {length:,} "
+        f"characters, and the first {read:,} of them make at least {count:,} tokens. Shorten it."
+    )
 
 
 def _pieces(text: str) -> Iterator[str]:

@@ -29,17 +29,32 @@ def work(tokenizer, monkeypatch):
     return counts
 
 
-def test_31_mb_are_refused_after_one_context_of_tokens(tokenizer, work):
-    messages = [{"role": "user", "content": NUMBERS * 24}]
+def refuse(tokenizer, text):
+    messages = [{"role": "user", "content": text}]
     with pytest.raises(RequestError, match="maximum context length is 1048576 tokens"):
         tokenizer.apply_chat_template(messages, tokenize=True, token_limit=TokenLimit(K3_CONTEXT))
+
+
+def test_31_mb_of_words_are_refused_without_tokenising(tokenizer, work):
+    refuse(tokenizer, NUMBERS * 24)
+    assert not work
+
+
+def test_31_mb_with_no_spaces_are_refused_after_one_context_of_tokens(tokenizer, work):
+    refuse(tokenizer, NUMBERS.replace(" ", "") * 28)
     assert sum(work) <= K3_CONTEXT + PIECE
 
 
+@pytest.mark.parametrize("unit", ["the ", "<|end_of_msg|>", " \n\t", "漢字，", "a\ud800", "é. 1"])
+def test_a_prompt_that_just_fits_is_never_refused(tokenizer, unit):
+    text = unit * (3 * PIECE // len(unit))
+    whole = tokenizer.vocabulary.encode(text, markers=True)
+    assert tokenizer.vocabulary.encode(text, True, TokenLimit(len(whole))) == whole
+
+
 def test_one_character_repeated_is_tokenised_once(tokenizer, work):
-    with pytest.raises(RequestError, match="maximum context length"):
-        tokenizer.vocabulary.encode("a" * 31_000_000, limit=TokenLimit(K3_CONTEXT))
-    assert len(work) == 1
+    refuse(tokenizer, "a" * 31_000_000)
+    assert sum(work) < 25_000
 
 
 def test_a_limit_never_changes_the_ids_that_are_used(tokenizer):
