@@ -231,9 +231,11 @@ def test_vllm_truncates_a_long_prompt_from_either_side(host, server):
 
 @pytest.mark.sglang
 @pytest.mark.exhaustive
-def test_sglang_truncates_a_long_prompt(tmp_path):
-    flags = ["--allow-auto-truncate", "--context-length", 512]
+def test_sglang_with_flags_to_truncate_and_to_take_embeddings(tmp_path):
+    flags = ["--allow-auto-truncate", "--context-length", 512, "--disable-radix-cache"]
     with ChatServer("sglang", MODEL, tmp_path, flags=flags) as server:
+        narrow = post(server, "/generate", {"input_embeds": [[0.5]]})
+        assert (narrow.status_code, "Each row of input_embeds" in narrow.text) == (400, True)
         body = {"prompt": LONG, "max_tokens": 1, "return_token_ids": True}
         kept = post(server, COMPLETIONS, body).json()["choices"][0]["prompt_token_ids"]
     assert len(kept) > 500

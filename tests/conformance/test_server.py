@@ -23,12 +23,28 @@ def test_serve_needs_no_flag(host):
 
 @pytest.fixture(scope="module")
 def server(host):
-    with Server(host, TINY, chunk=128, cramped=True) as server:
+    flags = ["--admin-api-key", "key"] if host == "sglang" else []
+    with Server(host, TINY, flags=flags, chunk=128, cramped=True) as server:
         yield server.wait_until_ready()
 
 
 def test_golden(server):
     assert_golden(golden(TINY), [server.api.complete(case.prompt, 16) for case in golden(TINY)])
+
+
+def test_an_operator_can_stop_and_start_it(host, server, tmp_path):
+    """On a GPU these routes reach for the device, which our platforms must stand in for."""
+    routes = {
+        "vllm": "/pause /resume /sleep /wake_up",
+        "sglang": "/start_profile /stop_profile /pause_generation /continue_generation "
+        "/release_memory_occupation /resume_memory_occupation",
+    }
+    for route in routes[host].split():
+        body = {"output_dir": str(tmp_path)} if route == "/start_profile" else {}
+        response = server.http.post(route, json=body, headers={"authorization": "Bearer key"})
+        assert response.is_success, (route, response.text)
+    case = golden(TINY)[0]
+    assert_golden([case], [server.api.complete(case.prompt, 16)])
 
 
 def test_200_requests_from_16_clients_with_cancellation_and_preemption(server):

@@ -24,6 +24,12 @@ def run_without_native_kernels(_: Any) -> Any:
     return lambda *_, **__: None
 
 
+@patches("torch:get_device_module")
+def default_to_cpu(get: Any) -> Any:
+    """Makes the CPU torch's default device module. A CUDA build picks CUDA, even with no GPU."""
+    return lambda device=None: get(device or "cpu")
+
+
 @patches("torch:Tensor.pin_memory")
 def skip_pinning(_: Any) -> Any:
     """Lets each decode step "pin" its snapshot mask, which torch refuses with no accelerator."""

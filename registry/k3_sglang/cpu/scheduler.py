@@ -25,6 +25,7 @@ def fit_to_cpu(server_args: Any) -> None:
     if on_our_platform():
         compat.run_without_native_kernels()
         compat.skip_pinning()
+        compat.default_to_cpu()
         torch.set_num_threads(thread_count(ranks_here))
 
 
