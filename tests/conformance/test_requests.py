@@ -59,6 +59,7 @@ def is_hosts_own_5xx(host, request, status):
 
 def send(host, server, generator, request):
     """Returns whether the request was accepted. An error may also come inside a stream."""
+    print(ascii(request)[:500])  # should the server die, the last of these is the likely cause
     response = post(server, request.route, generator.body(request))
     failed = response.is_server_error or (
         response.is_success and re.search(r'"code": ?5\d\d|"(api|server)_error"', response.text)
@@ -205,13 +206,16 @@ def test_a_prompt_far_past_the_context_is_refused_before_it_is_read(server):
     ]:
         response = post(server, route, body)
         assert response.status_code == 400, route
-        read = re.search(r"maximum context length .* the first ([\d,]+) of them", response.text)
-        assert int(read[1].replace(",", "")) < 401_000
+        # vLLM refuses this raw prompt itself, by its number of characters.
+        assert re.search("the first 400,000 of them|the upper bound for 8192", response.text), route
 
 
 def test_a_text_past_the_context_can_still_be_counted(server):
-    text = LONG[:900_000]
-    expected = len(K3Tokenizer(MODEL).encode(text))
+    tokenizer = K3Tokenizer(MODEL)
+    # Long words keep it under vLLM's own limit for this route, 131,072 tokens.
+    word = max(tokenizer.vocabulary.encoding.token_byte_values(), key=len).decode()
+    text = word * (850_000 // len(word))
+    expected = len(tokenizer.encode(text))
     assert post(server, "/tokenize", {"prompt": text}).json()["count"] == expected > 8192
 
 

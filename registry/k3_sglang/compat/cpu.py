@@ -1,6 +1,7 @@
 """Patches what SGLang assumes about a CPU, only in the schedulers that run our model."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ def run_without_native_kernels(_: Any) -> Any:
 @patches("torch:get_device_module")
 def default_to_cpu(get: Any) -> Any:
     """Makes the CPU torch's default device module. A CUDA build picks CUDA, even with no GPU."""
-    return lambda device=None: get(device or "cpu")
+    return wraps(get)(lambda device=None: get(device or "cpu"))  # Dynamo reads `__wrapped__`
 
 
 @patches("torch:Tensor.pin_memory")
