@@ -25,7 +25,7 @@ def _check(manager: Any, request: Any, message: Any) -> None:
     sampling, model = message.sampling_params, manager.model_config
     for part in (message, sampling, getattr(message, "session_params", None)):
         if part is not None:
-            _check_types(part)
+            _convert_fields(part)
     for name, ids in (
         ("The prompt", message.input_ids),
         ("stop_token_ids", sampling.stop_token_ids),
@@ -48,15 +48,17 @@ def _check(manager: Any, request: Any, message: Any) -> None:
         _check_schema(sampling.json_schema)
 
 
-def _check_types(message: msgspec.Struct) -> None:
-    """Holds what came from a client's JSON to the type that SGLang declares for it."""
+def _convert_fields(message: msgspec.Struct) -> None:
+    """Gives each value from a client the type that SGLang declares for it, or refuses it."""
     for field in _fields(type(message)):
         value = getattr(message, field.name)
-        if isinstance(value, int | float | str | list | dict):
+        # SGLang checks logit_bias itself, and takes keys of either type.
+        if isinstance(value, int | float | str | list | dict) and field.name != "logit_bias":
             try:
-                msgspec.convert(value, field.type)
+                value = msgspec.convert(value, field.type, strict=False)
             except msgspec.ValidationError as error:
                 raise RequestError(f"{field.name} has the wrong type: {error}") from None
+            msgspec.structs.force_setattr(message, field.name, value)
 
 
 def _check_schema(text: str) -> None:

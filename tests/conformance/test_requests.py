@@ -16,7 +16,8 @@ from demo import MODEL, quiz
 from k3_plugin.chat.tokenizer import K3Tokenizer
 from tests.conformance.generated_requests import Generator
 from tests.conformance.routes import CLIENT_ROUTES, HELLO, OPERATOR_ROUTES, PROMPT
-from tests.hosts.chat import ChatServer, user
+from tests.hosts.chat import user
+from tests.hosts.server import Server
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 VOCABULARY_SIZE = 2304
@@ -235,9 +236,10 @@ def test_vllm_truncates_a_long_prompt_from_either_side(host, server):
 
 @pytest.mark.sglang
 @pytest.mark.exhaustive
-def test_sglang_with_flags_to_truncate_and_to_take_embeddings(tmp_path):
+def test_sglang_with_flags_to_truncate_and_to_take_embeddings():
     flags = ["--allow-auto-truncate", "--context-length", 512, "--disable-radix-cache"]
-    with ChatServer("sglang", MODEL, tmp_path, flags=flags) as server:
+    with Server("sglang", MODEL, flags=flags) as server:
+        server.wait_until_ready().name = str(MODEL)
         narrow = post(server, "/generate", {"input_embeds": [[0.5]]})
         assert (narrow.status_code, "Each row of input_embeds" in narrow.text) == (400, True)
         body = {"prompt": LONG, "max_tokens": 1, "return_token_ids": True}
