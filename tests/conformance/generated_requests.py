@@ -50,7 +50,8 @@ _MEANINGFUL = {
         {"id": SESSION, "rid": "unknown", "offset": -5, "replace": True},
     ],
 }
-_LENGTH = re.compile(r"m(ax|in)_\w*tokens|sampling_params|options|parameters")
+# A mixture keeps its limit on length, and shares its id with no request that runs beside it.
+_NOT_MIXED = re.compile(r"m(ax|in)_\w*tokens|sampling_params|options|parameters|rid|request_id")
 # Valid, but too slow to answer: thousands of replies, or of alternatives for each token.
 _COUNTS = re.compile(r"n|best_of|beam_width|.*logprobs(_num)?|m(ax|in)_\w*tokens|num_predict")
 
@@ -94,8 +95,8 @@ class Generator:
         ]
 
     def mixtures(self, accepted, count, rng):
-        """Requests that each join several accepted changes, and keep their limit on length."""
-        usable = [r for r in accepted if not any(_LENGTH.fullmatch(p[-1]) for p in r.changes)]
+        """Requests that each join several accepted changes."""
+        usable = [r for r in accepted if not any(_NOT_MIXED.fullmatch(p[-1]) for p in r.changes)]
         for route, _ in rng.choices(usable, k=count):
             chosen = rng.choices(
                 [r.changes for r in usable if r.route == route], k=rng.randint(2, 8)
