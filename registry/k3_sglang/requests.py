@@ -26,6 +26,8 @@ def _check(manager: Any, request: Any, message: Any) -> None:
     for part in (message, sampling, getattr(message, "session_params", None)):
         if part is not None:
             _convert_fields(part)
+    if not (message.input_ids or request.input_embeds):
+        raise RequestError("The prompt is empty.")
     for name, ids in (
         ("The prompt", message.input_ids),
         ("stop_token_ids", sampling.stop_token_ids),

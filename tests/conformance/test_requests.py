@@ -175,6 +175,7 @@ REFUSED = {
         (CHAT, {"stop": "\ud800"}, "surrogates"),
     ],
     "sglang": [
+        ("/generate", {"input_ids": []}, "empty"),
         ("/generate", {"lora_id": ["a"]}, "lora_id"),
         ("/generate", {"return_hidden_states": []}, "return_hidden_states"),
         ("/generate", {"session_params": {"id": "a", "rid": []}}, "rid"),
