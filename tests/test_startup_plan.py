@@ -55,6 +55,8 @@ def test_a_rank_parses_the_index_once(monkeypatch, tmp_path):
     monkeypatch.setattr(index, "read_json", lambda path: parsed.append(path) or parse(path))
     plan = make_plan(CPU, replace(K3, name=str(folder)))
     whole = Placement(range(plan.model.config.num_layers))
-    rank = load_rank(plan, whole, torch.device("cpu"), Collectives(), LOGGER, images=True)
-    assert rank.encode_image
+    _, encode_image = load_rank(
+        plan, whole, torch.device("cpu"), Collectives(), LOGGER, images=True
+    )
+    assert encode_image
     assert len(parsed) == 1

@@ -1,6 +1,7 @@
 """Reads config.json through transformers, as both hosts do."""
 
 import json
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,9 @@ def peek_config(model: str, revision: str | None) -> dict[str, Any]:
     """Returns any model's config.json, or nothing if it cannot be read. The host reports that."""
     from transformers import PreTrainedConfig
 
-    try:
-        # transformers would read a file, such as a GGUF, whole, as JSON.
-        if not Path(model).is_file():
+    with suppress(Exception):  # someone else's model must reach the host, whatever it holds
+        if not Path(model).is_file():  # transformers would read a GGUF file whole, as JSON
             return dict(PreTrainedConfig.get_config_dict(model, revision=revision)[0])
-    except Exception:  # someone else's model must reach the host, whatever it holds
-        pass
     return {}
 
 

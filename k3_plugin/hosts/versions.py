@@ -1,8 +1,8 @@
 """Keeps the plugin out of a host that it is not known to work with."""
 
 import multiprocessing
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.metadata import version
 from logging import Logger
@@ -37,6 +37,13 @@ def may_extend(package: str, tested: str, logger: Logger) -> bool:
         )
         logger.warning("k3-plugin is not tested with %s %s. %s", package, installed, outcome)
     return forced
+
+
+def finds_platform(detect: Callable[[], str | None]) -> bool:
+    """Runs one of a host's platform detectors. Both hosts take a failure to mean "not here"."""
+    with suppress(Exception):
+        return detect() is not None
+    return False
 
 
 @contextmanager

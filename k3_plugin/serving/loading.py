@@ -2,7 +2,6 @@
 
 from logging import Logger
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -20,11 +19,6 @@ from k3_plugin.serving.plan import Plan
 from k3_plugin.serving.vision import ImageEncoder, Vision, load_image_encoder
 
 
-class LoadedRank(NamedTuple):
-    model: K3Model
-    encode_image: ImageEncoder | None
-
-
 def load_rank(
     plan: Plan,
     placement: Placement,
@@ -32,7 +26,7 @@ def load_rank(
     collectives: Collectives,
     logger: Logger,
     images: bool = False,
-) -> LoadedRank:
+) -> tuple[K3Model, ImageEncoder | None]:
     """Loads what one rank holds under a plan. The first stage also loads the vision tower."""
     stored, (kernels, fallback) = plan.model, plan.selection
     model = load_model(
@@ -52,7 +46,7 @@ def load_rank(
     forget_index()
     if fallback or (model.is_first and placement.tensor.rank == 0):
         plan.announce(logger)
-    return LoadedRank(model, encode_image)
+    return model, encode_image
 
 
 def reload_refused() -> K3Error:

@@ -9,11 +9,7 @@ from typing import Any
 
 from PIL import Image
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
-from sglang.srt.managers.req_types import (
-    Modality,
-    MultimodalDataItem,
-    MultimodalProcessorOutput,
-)
+from sglang.srt.managers.req_types import Modality, MultimodalDataItem, MultimodalProcessorOutput
 from sglang.srt.multimodal.cache.prefix_identity import supports_causal_media_architectures
 from sglang.srt.multimodal.media_io import get_image_bytes
 from sglang.srt.multimodal.processors.base_processor import BaseMultimodalProcessor

@@ -28,10 +28,8 @@ def _check(manager: Any, request: Any, message: Any) -> None:
             _convert_fields(part)
     if not (message.input_ids or request.input_embeds):
         raise RequestError("The prompt is empty.")
-    for name, ids in (
-        ("The prompt", message.input_ids),
-        ("stop_token_ids", sampling.stop_token_ids),
-    ):
+    id_fields = {"The prompt": message.input_ids, "stop_token_ids": sampling.stop_token_ids}
+    for name, ids in id_fields.items():
         for id_ in (min(ids), max(ids)) if ids else ():
             if not 0 <= id_ < model.vocab_size:
                 raise RequestError(

@@ -29,10 +29,6 @@ def kda_state_shapes(vllm_config: VllmConfig, config: K3Config) -> Shapes:
     return history[::-1] if is_conv_state_dim_first() else history, state
 
 
-def kda_state_dtypes(vllm_config: VllmConfig) -> tuple[torch.dtype, torch.dtype]:
-    return vllm_config.model_config.dtype, torch.float32
-
-
 class KdaCacheLayer(nn.Module, MambaBase):
     kv_cache: Any  # bound by vLLM: the history and the state of every block
     mamba_type = MambaAttentionBackendEnum.GDN_ATTN
@@ -41,7 +37,7 @@ class KdaCacheLayer(nn.Module, MambaBase):
         super().__init__()
         self.prefix = prefix
         self._shapes = kda_state_shapes(vllm_config, config)
-        self._dtypes = kda_state_dtypes(vllm_config)
+        self._dtypes = vllm_config.model_config.dtype, torch.float32
 
     def get_attn_backend(self) -> type[KdaBackend]:
         return KdaBackend

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from k3_plugin.hosts.reach import patches, uses
+from k3_plugin.hosts.versions import finds_platform
 
 
 @uses("vllm.platforms:builtin_platform_plugins", "vllm.plugins:load_plugins_by_group")
@@ -18,15 +19,9 @@ def another_platform_works(ours: Callable[[], str | None]) -> bool:
     from vllm.platforms import builtin_platform_plugins
     from vllm.plugins import PLATFORM_PLUGINS_GROUP, load_plugins_by_group
 
-    def works(detect: Callable[[], str | None]) -> bool:
-        try:
-            return detect() is not None
-        except Exception:  # vLLM also takes a failed detector to mean "not here"
-            return False
-
     plugins = load_plugins_by_group(PLATFORM_PLUGINS_GROUP)
     detectors = [*builtin_platform_plugins.values(), *plugins.values()]
-    return any(works(detect) for detect in detectors if detect is not ours)
+    return any(finds_platform(detect) for detect in detectors if detect is not ours)
 
 
 @uses(

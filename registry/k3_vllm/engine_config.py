@@ -13,11 +13,11 @@ from k3_plugin.chat.pictures import MAX_PIXELS
 from k3_plugin.chat.vocabulary import holds_vocabulary
 from k3_plugin.checkpoint.folder import INDEX, lacks_tokenizer, locate
 from k3_plugin.errors import K3Error
+from k3_plugin.model.config import K3Config
 from k3_plugin.serving.plan import Plan
 from k3_plugin.serving.support import refuse_for_our_model
 from k3_plugin.serving.vision import Vision, vision_problem
 from k3_vllm import compat, logger
-from k3_vllm.index_keys import make_room_for_index_keys
 
 # A cache block holds thousands of tokens at K3's widths. Hits land on multiples of this instead.
 PREFIX_MATCH_UNIT = 16
@@ -34,7 +34,7 @@ def _model_folder(model_config: ModelConfig, weights: bool = False) -> Path:
 
 
 def adapt_model_config(model_config: ModelConfig) -> None:
-    make_room_for_index_keys(model_config)
+    _make_room_for_index_keys(model_config)
     if model_config.quantization not in (None, "mxfp4", "compressed-tensors"):
         raise K3Error(
             f"--quantization {model_config.quantization} is not supported: k3-plugin runs the "
@@ -50,6 +50,18 @@ def adapt_model_config(model_config: ModelConfig) -> None:
             model_config.tokenizer_mode = TOKENIZER_MODE
     if model_config.multimodal_config and not model_config.multimodal_config.language_model_only:
         _offer_images(model_config)
+
+
+def _make_room_for_index_keys(model_config: ModelConfig) -> None:
+    """Widens the MLA rows for Kimi K3.1, whose index keys we cache inside them."""
+    raw = model_config.hf_config.to_dict()
+    if not K3Config.from_dict(raw).mla.indexer:
+        return
+    # vLLM has dropped the options that it does not know. They must be refused, not ignored.
+    stored = compat.stored_config(model_config)
+    text, stored_text = raw.get("text_config", raw), stored.get("text_config", stored)
+    text["dsa_config"] = (stored_text.get("dsa_config") or {}) | text["dsa_config"]
+    compat.set_row_width(model_config, K3Config.from_dict(raw).mla.cache_width)
 
 
 def _offer_images(model_config: ModelConfig) -> None:
@@ -139,6 +151,4 @@ def _capture_only_decodes(vllm_config: VllmConfig) -> None:
     if asked != CUDAGraphMode.NONE:
         compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
     if asked not in (None, compilation.cudagraph_mode):
-        logger.warning(
-            "k3-plugin captures only decode steps, so cudagraph_mode %s is ignored", asked
-        )
+        logger.warning("k3-plugin captures only decodes, so cudagraph_mode %s is ignored", asked)

@@ -13,9 +13,8 @@ def default_to_parsers(args: Namespace) -> None:
     if not hasattr(args, "tool_call_parser") or args.skip_tokenizer_init:
         return
     architectures = peek_config(args.model, args.revision).get("architectures") or ()
-    if lacks_tokenizer(args.tokenizer or args.model) or not set(architectures) & {
-        *K3_ARCHITECTURES
-    }:
+    is_k3 = any(name in K3_ARCHITECTURES for name in architectures)
+    if not is_k3 or lacks_tokenizer(args.tokenizer or args.model):
         return
     structured = args.structured_outputs_config
     args.reasoning_parser = args.reasoning_parser or structured.reasoning_parser or PARSER

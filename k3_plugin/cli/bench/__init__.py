@@ -40,14 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MODE",
         help=f"of {', '.join(MODES)} (default: exact)",
     )
-    parser.add_argument(
-        "--threads", type=count, help="for every engine (default: the usable cores)"
-    )
+    parser.add_argument("--threads", type=count, help="for every engine (default: usable cores)")
     parser.add_argument("--repeats", type=count, default=3, help="rounds; the median counts")
     parser.add_argument("--memory", help="hold the rest of RAM, so that experts come from disk")
-    parser.add_argument(
-        "--llama-cpp", type=Path, metavar="FOLDER", help="holds llama-bench and its kin"
-    )
+    parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="llama.cpp's programs")
     parser.add_argument("--gguf", type=Path, help="the same model, converted to bf16")
     parser.add_argument("--gguf-q8", type=Path, help="the same model, converted to Q8_0")
     parser.add_argument("--plot", type=output_file, metavar="FILE.png")

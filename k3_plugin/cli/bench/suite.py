@@ -2,7 +2,6 @@
 
 import mmap
 import re
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import psutil
@@ -33,7 +33,7 @@ from k3_plugin.system.machine import available_bytes
 
 Report = dict[str, Any]
 Timer = Callable[[Case], float]  # runs a case once, and gives its tokens a second
-Samples = dict[tuple[str, str], list[float]]  # every speed of an engine in a case
+Timers = Mapping[str, Timer]  # by the engine's name
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class Suite:
     repeats: int
     memory: int | None  # to leave available, so that a model need not fit
     report: Report = field(default_factory=dict)
+    # Every speed of an engine in a case.
+    samples: dict[tuple[str, str], list[float]] = field(default_factory=lambda: defaultdict(list))
 
     def run(self) -> None:
         """Fills `report`. It is marked as incomplete if the run ends early."""
@@ -66,15 +68,14 @@ class Suite:
             return readings[-1].tokens_per_second(config, case)
 
         rivals = {name: peer.tokens_per_second for name, peer in self.peers.items()}
-        samples: Samples = defaultdict(list)
         engines: Report = {name: {} for name in self.peers}
         jobs: dict[str, Callable[[Report], None]] = {}
         if self.memory:  # engines would evict each other's weights, so each runs alone
-            jobs = {name: partial(self._time_alone, name, rivals[name], samples) for name in rivals}
+            jobs = {name: partial(self._time_alone, name, rivals[name]) for name in rivals}
         for host, mode in product(self.hosts, self.modes):
             name = host.name if mode == "exact" else f"{host.name} {mode}"
             beside = {} if self.memory else {**rivals, LIMIT: limit}
-            jobs[name] = partial(self._time_host, name, host, mode, config, beside, samples)
+            jobs[name] = partial(self._time_host, name, host, mode, config, beside)
 
         self.report.update(engines=engines, incomplete=True)
         try:
@@ -89,8 +90,8 @@ class Suite:
             self.report["machine"] = machine | limits._asdict()
             self.report["limit"] = {n: limits.tokens_per_second(config, cases[n]) for n in cases}
             for name, result in engines.items():
-                timed = [case for case in cases if samples[name, case]]
-                result["tokens_per_second"] = {case: median(samples[name, case]) for case in timed}
+                speeds = {case: self.samples[name, case] for case in cases}
+                result["tokens_per_second"] = {case: median(s) for case, s in speeds.items() if s}
         if "divergence" in self.cases:
             self.report["divergence"] = self._divergences(config)
         del self.report["incomplete"]
@@ -113,29 +114,22 @@ class Suite:
         shards = sorted(self.model.glob("*.safetensors"), key=lambda path: -path.stat().st_size)
         return [*shards, *(peer.gguf for peer in self.peers.values())]
 
-    def _race(self, timers: Mapping[str, Timer], case_name: str, samples: Samples) -> Rounds:
+    def _race(self, timers: Timers, case_name: str) -> Rounds:
         case = SPEED_CASES[case_name]
 
         def record(name: str) -> float:
-            samples[name, case_name].append(speed := timers[name](case))
+            self.samples[name, case_name].append(speed := timers[name](case))
             return speed
 
         contenders = {name: partial(record, name) for name in timers}
         return Rounds(contenders, 1 if case.is_long else self.repeats)
 
-    def _time_alone(self, name: str, timer: Timer, samples: Samples, _result: Report) -> None:
+    def _time_alone(self, name: str, timer: Timer, _result: Report) -> None:
         for case in self._speed_cases:
-            self._race({name: timer}, case, samples)
+            self._race({name: timer}, case)
 
     def _time_host(
-        self,
-        name: str,
-        host: Path,
-        mode: str,
-        config: K3Config,
-        rivals: Mapping[str, Timer],
-        samples: Samples,
-        result: Report,
+        self, name: str, host: Path, mode: str, config: K3Config, rivals: Timers, result: Report
     ) -> None:
         if self._speed_cases or "start" in self.cases:
             started = time.perf_counter()
@@ -158,7 +152,7 @@ class Suite:
 
                 for case in self._speed_cases:
                     read, start = psutil.disk_io_counters(), time.perf_counter()
-                    rounds = self._race({**rivals, name: timer}, case, samples)
+                    rounds = self._race({**rivals, name: timer}, case)
                     result.setdefault("ratios", {})[case] = rounds.ratios(name)
                     if self.memory and read:
                         paged = psutil.disk_io_counters().read_bytes - read.read_bytes
@@ -166,10 +160,7 @@ class Suite:
                         rates[case] = paged / (time.perf_counter() - start)
                 result["private_bytes"] = max(*memory, engine.private_bytes())
         if "long-context" in self.cases and mode == "exact":
-            with (
-                tempfile.TemporaryDirectory() as cache,
-                self._serving(host, mode, config, cache) as engine,
-            ):
+            with TemporaryDirectory() as cache, self._serving(host, mode, config, cache) as engine:
                 result["long_context"] = long_context.measure(engine, self.model, Path(cache))
 
     @contextmanager

@@ -22,12 +22,9 @@ def check_device(device: torch.device) -> Check:
         return Check("device", "ok", f"{count} × {name} of {memory}, {torch_version}")
     detail = f"{name}, {memory} free, {thread_count()} of its cores in use, {torch_version}"
     if any(driver.exists() for driver in _GPU_DRIVERS):
-        return Check(
-            "device",
-            "warning",
-            f"{detail}; a GPU driver is loaded, but torch sees no GPU",
-            "Check CUDA_VISIBLE_DEVICES, and that torch was built for this driver.",
-        )
+        detail += "; a GPU driver is loaded, but torch sees no GPU"
+        remedy = "Check CUDA_VISIBLE_DEVICES, and that torch was built for this driver."
+        return Check("device", "warning", detail, remedy)
     return Check("device", "ok", detail)
 
 

@@ -41,18 +41,13 @@ def check_hosts(choices: Choices) -> Iterator[Check]:
     installed = {host: package for host in HOSTS if (package := host.installed())}
     if not installed:
         wanted = " or ".join(host.name + (host.tested_versions() or "") for host in HOSTS)
-        yield Check(
-            "host",
-            "failed",
-            "neither vLLM nor SGLang is in this Python environment",
-            f"Install {wanted} here, or install k3-plugin in the host's environment.",
-        )
+        detail = "neither vLLM nor SGLang is in this Python environment"
+        remedy = f"Install {wanted} here, or install k3-plugin in the host's environment."
+        yield Check("host", "failed", detail, remedy)
     for host, package in installed.items():
         yield (check := _check_loading(host, package, choices.settings.plugin))
-        if check.status == "failed":
-            yield _check_model(host, replace(choices, ours=False, reason="the plugin stays off"))
-        else:
-            yield _check_model(host, choices)
+        off = replace(choices, ours=False, reason="the plugin stays off")
+        yield _check_model(host, off if check.status == "failed" else choices)
 
 
 def _check_loading(host: Host, package: Distribution, mode: str) -> Check:

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from k3_plugin.hosts.reach import MovedError, patches, uses
+from k3_plugin.hosts.versions import finds_platform
 
 _RUNNER_PARTS = "sglang.srt.model_executor.model_runner_components"
 _BUILT_IN_PLATFORMS = ("cpu", "cuda", "rocm", "npu", "xpu", "musa", "mps", "mlu")
@@ -20,18 +21,12 @@ def another_platform_works(ours: Callable[[], str | None]) -> bool:
     from sglang.srt import platforms
     from sglang.srt.plugins import PLATFORM_PLUGINS_GROUP, load_plugins_by_group
 
-    def offers(detect: Callable[[], str | None]) -> bool:
-        try:
-            return detect() is not None
-        except Exception:  # SGLang also takes a failed detector to mean "not here"
-            return False
-
     if any(getattr(platforms, f"_is_{name}_available")() for name in _BUILT_IN_PLATFORMS):
         return True
     if find_spec("habana_frameworks"):  # SGLang serves on Gaudi with no platform class
         return True
     plugins = load_plugins_by_group(PLATFORM_PLUGINS_GROUP).values()
-    return any(offers(detect) for detect, _ in plugins if detect is not ours)
+    return any(finds_platform(detect) for detect, _ in plugins if detect is not ours)
 
 
 @uses("sglang.srt.runtime_context:publish")

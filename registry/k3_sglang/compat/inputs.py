@@ -6,6 +6,7 @@ from typing import Any
 from k3_plugin.hosts.reach import patches
 
 _MANAGERS = ("sglang.srt.managers.tokenizer_manager", "sglang.srt.managers.scheduler")
+_PROCESSOR_LOADERS = ("import_processors", "register_token_space_models")
 
 
 @patches("sglang.srt.hf_transformers.tokenizer:_auto_tokenizer_from_pretrained")
@@ -33,10 +34,7 @@ def supply_processor(_: Any, has_tokenizer: bool) -> Any:
     return load
 
 
-@patches(
-    *(f"{manager}:import_processors" for manager in _MANAGERS),
-    *(f"{manager}:register_token_space_models" for manager in _MANAGERS),
-)
+@patches(*(f"{manager}:{loader}" for manager in _MANAGERS for loader in _PROCESSOR_LOADERS))
 def skip_other_image_processors(_: Any) -> Any:
     return lambda *_, **__: None
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from sglang.srt.multimodal.cache.prefix_identity import MediaPrefixIdentity
@@ -14,40 +15,25 @@ Boundaries = Sequence[tuple[int, bytes]]  # where each image starts, and a hash 
 
 @patches("sglang.srt.mem_cache.cpp_utils.native_hash:_load_native_hash_module")
 def hash_in_python(load: Any) -> Any:
-    class Hashes:
-        @staticmethod
-        def get_hash(
-            raw: Sequence[int],
-            count: int,
-            width: int,
-            bigram: bool,
-            prior: bytes | None,
-            page: int | None,
-        ) -> Any:
-            if width != 1 or not page:
-                return load().get_hash(raw, count, width, bigram, prior, page)
-            return list(page_hashes(raw[:count], (), prior, page))
+    """Hashes pages of plain tokens in Python. Anything else still goes to SGLang's extension."""
 
-        @staticmethod
-        def get_media_hash(
-            raw: Sequence[int],
-            count: int,
-            bigram: bool,
-            images: Boundaries,
-            prior: bytes | None,
-            page: int | None,
-        ) -> Any:
-            if bigram or not page:
-                return load().get_media_hash(raw, count, bigram, images, prior, page)
-            return list(page_hashes(raw[:count], images, prior, page))
+    def get_hash(raw: Any, count: int, width: int, bigram: bool, prior: Any, page: int) -> Any:
+        if width != 1 or not page:
+            return load().get_hash(raw, count, width, bigram, prior, page)
+        return list(page_hashes(raw[:count], (), prior, page))
 
-    return lambda: Hashes
+    def media_hash(raw: Any, count: int, bigram: bool, images: Any, prior: Any, page: int) -> Any:
+        if bigram or not page:
+            return load().get_media_hash(raw, count, bigram, images, prior, page)
+        return list(page_hashes(raw[:count], images, prior, page))
+
+    return lambda: SimpleNamespace(get_hash=get_hash, get_media_hash=media_hash)
 
 
 def page_hashes(
     tokens: Sequence[int], images: Boundaries, prior: bytes | None, page_size: int
 ) -> Iterator[str]:
-    """Equal to SGLang's own. From an image's start on, each token is followed by its hash."""
+    """Yields the hashes that SGLang would. Each token from an image on adds that image's hash."""
     identities, digest = MediaPrefixIdentity(tuple(images)), prior or b""
     for start in range(0, len(tokens), page_size):
         page = tokens[start : start + page_size]

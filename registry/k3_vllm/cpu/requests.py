@@ -9,14 +9,10 @@ from k3_plugin.hosts.reach import uses
 
 # vLLM adds the model's own end tokens to a request's stop tokens after this check.
 _ROOM_FOR_END_TOKENS = 8
+_TABLES = ("ALLOWED_TOKEN_IDS", "LOGIT_BIAS_TOKENS", "STOP_TOKEN_IDS")
 
 
-@uses(
-    *(
-        f"{tables.__name__}:MAX_NUM_{name}"
-        for name in ("ALLOWED_TOKEN_IDS", "LOGIT_BIAS_TOKENS", "STOP_TOKEN_IDS")
-    )
-)
+@uses(*(f"{tables.__name__}:MAX_NUM_{name}" for name in _TABLES))
 def check_sampling(params: Any) -> None:
     """Checks that the options fit the runner's tables, which are float32 and of fixed width."""
     held_back = params.all_stop_token_ids if params.min_tokens else ()

@@ -172,9 +172,8 @@ def apply_logit_bias(
         biased = slice(num_biased[request])
         row.index_add_(0, biased_ids[request, biased], biases[request, biased])
         if position + 1 < min_lengths[request]:
-            without_stops = row.index_fill(
-                0, stop_ids[request, : num_stops[request]].long(), -torch.inf
-            )
+            stops = stop_ids[request, : num_stops[request]].long()
+            without_stops = row.index_fill(0, stops, -torch.inf)
             if not (stop_if_nothing_else[request] and without_stops.isneginf().all()):
                 row.copy_(without_stops)
 
