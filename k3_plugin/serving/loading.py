@@ -44,7 +44,7 @@ def load_rank(
         tower = Vision.read(stored.folder, stored.raw_config).config
         encode_image = load_image_encoder(stored.folder, tower, model)
     forget_index()
-    if fallback or (model.is_first and placement.tensor.rank == 0):
+    if fallback or placement.tensor.rank == 0:  # each stage may be on another machine
         plan.announce(logger)
     return model, encode_image
 

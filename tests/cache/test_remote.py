@@ -84,7 +84,7 @@ def test_the_largest_record_fits(machine):
     assert machine(layout=layout).resume(prompt(1), ranks) == 1
 
 
-@pytest.mark.parametrize("how", ["hangs", "dies"])
+@pytest.mark.parametrize("how", ["hangs", pytest.param("dies", marks=pytest.mark.exhaustive)])
 def test_a_server_that_fails_and_comes_back(server, machine, caplog, how):
     node, before, after = machine(timeout=2), prompt(1, salt=how), prompt(1, 2, salt=how)
     server.child.process.send_signal(signal.SIGSTOP) if how == "hangs" else server.close()

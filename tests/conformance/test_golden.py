@@ -9,9 +9,13 @@ from tests.hosts.expected import assert_golden, assert_right, reference_logprobs
 LENGTH = 16
 
 
+def _cases(fixture):
+    return fixture, golden(fixture), [case.prompt for case in golden(fixture)]
+
+
 @pytest.fixture(scope="class", params=[TINY, WIDE], ids=lambda path: path.name)
 def cases(request):
-    return request.param, golden(request.param), [case.prompt for case in golden(request.param)]
+    return _cases(request.param)
 
 
 class TestWithDefaults:
@@ -52,6 +56,15 @@ class TestWithDefaults:
 
 
 class TestCramped:
+    @pytest.fixture(
+        scope="class",
+        params=[TINY, pytest.param(WIDE, marks=pytest.mark.exhaustive)],
+        ids=lambda path: path.name,
+    )
+    @classmethod
+    def cases(cls, request):
+        return _cases(request.param)
+
     @pytest.fixture(scope="class")
     @classmethod
     def engine(cls, host, cases):

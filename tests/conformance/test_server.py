@@ -11,8 +11,16 @@ from tests.hosts.expected import TOLERANCE, assert_golden, tokens
 from tests.hosts.server import Server
 
 
-def test_serve_needs_no_flag(host):
-    with Server(host, WIDE, forked=False, dtype=None) as server:
+@pytest.mark.parametrize(
+    ("program", "forked"),
+    [
+        pytest.param("vllm", False, marks=pytest.mark.vllm),
+        pytest.param("sglang", True, marks=pytest.mark.sglang),
+        pytest.param("sglang", False, marks=[pytest.mark.sglang, pytest.mark.exhaustive]),
+    ],
+)
+def test_serve_needs_no_flag(program, forked):
+    with Server(program, WIDE, forked=forked, dtype=None) as server:
         server.wait_until_ready()
         answers = [server.api.complete(case.prompt, 1) for case in golden(WIDE)]
         assert "with kernels: cpu (" in server.log
@@ -47,12 +55,15 @@ def test_an_operator_can_stop_and_start_it(host, server, tmp_path):
     assert_golden([case], [server.api.complete(case.prompt, 16)])
 
 
-def test_200_requests_from_16_clients_with_cancellation_and_preemption(server):
+@pytest.mark.parametrize(
+    ("requests", "kinds"), [(40, 10), pytest.param(200, 40, marks=pytest.mark.exhaustive)]
+)
+def test_16_clients_with_cancellation_and_preemption(server, requests, kinds):
     rng = random.Random(0)
     stems = [tokens(length, length) for length in (1, 60, 118, 250)]
     distinct = [
         (rng.choice(stems) + tokens(rng.randint(1, 9), seed), rng.randint(1, 30))
-        for seed in range(40)
+        for seed in range(kinds)
     ]
     # Six of these are admitted together and outgrow the cache, whatever the timing.
     distinct.append((tokens(3, 40), 200))
@@ -60,7 +71,7 @@ def test_200_requests_from_16_clients_with_cancellation_and_preemption(server):
     preemptions = server.api.preemptions()
 
     def client(number):
-        choice = 40 if number < 7 else number % 40
+        choice = kinds if number < 7 else number % kinds
         prompt, max_tokens = distinct[choice]
         if number % 7 == 0:
             server.api.abandon(prompt, 200)
@@ -70,7 +81,7 @@ def test_200_requests_from_16_clients_with_cancellation_and_preemption(server):
         assert answer.logprobs == pytest.approx(expected.logprobs, abs=TOLERANCE)
 
     with ThreadPoolExecutor(16) as clients:
-        list(clients.map(client, range(200)))
+        list(clients.map(client, range(requests)))
 
     assert server.api.preemptions() > preemptions
     deadline = time.monotonic() + 60

@@ -1,6 +1,7 @@
 """Faults that users of other hybrid models met, on a model whose every size is odd."""
 
 import math
+import os
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from tests import checkpoints, kimi_linear
 from tests.checkpoints import ODD, PREFIX
 from tests.hosts.engine import Engine
 from tests.hosts.expected import assert_right, tokens
+from tests.hosts.process import HUB_CACHE
 
 POISON = 499  # this token's embedding is NaN
 
@@ -25,9 +27,9 @@ class TestOddModel:
             tensors[name] = torch.cat([tensors[name], torch.full([17], torch.nan)])  # M7
         source = checkpoints.write(tmp_path_factory.mktemp("odd"), config, tensors, shards=3)
         checkpoints.resave_as_notepad(source / "config.json")
-        hub = tmp_path_factory.mktemp("hub")
-        snapshot = checkpoints.write_hub_cache(hub, "example/odd-k3", source)
-        with Engine(host, "example/odd-k3", env={"HF_HUB_CACHE": str(hub)}) as engine:
+        name = f"example/{source.name}-{os.getpid()}"
+        snapshot = checkpoints.write_hub_cache(HUB_CACHE, name, source)
+        with Engine(host, name) as engine:
             engine.assert_served_by_plugin()
             engine.folder = snapshot
             yield engine

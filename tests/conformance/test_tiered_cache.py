@@ -77,8 +77,17 @@ class TestOnDisk:
         assert all(answer.cached >= 64 for answer in answers)
         wait_for(lambda: not server.api.leaks(), "the blocks to be freed")
 
-    @pytest.mark.parametrize("kind", Kind, ids=lambda kind: kind.name)
-    @pytest.mark.parametrize("cause", ["corrupt", "gone", "timeout"])
+    @pytest.mark.parametrize(
+        ("kind", "cause"),
+        [
+            *[(kind, "corrupt") for kind in Kind],
+            (Kind.STATE, "gone"),
+            (Kind.PAGE, "timeout"),
+            pytest.param(Kind.PAGE, "gone", marks=pytest.mark.exhaustive),
+            pytest.param(Kind.STATE, "timeout", marks=pytest.mark.exhaustive),
+        ],
+        ids=lambda value: getattr(value, "name", value),
+    )
     def test_c3_c4_c7_a_bad_record_is_recomputed_and_replaced(self, server, kind, cause):
         prompt = tokens(150, ord(cause[0]) + 100 * kind)
         server.store(prompt)

@@ -3,14 +3,17 @@
 import atexit
 import os
 import re
+import shutil
 import socket
 import sys
 import tempfile
+import time
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import ClassVar
+from uuid import uuid4
 
 import psutil
 import pytest
@@ -20,11 +23,14 @@ from tests.reference_data import ROOT
 
 _NOT_INHERITED = ("TRITON_INTERPRET", "PYTHONDONTWRITEBYTECODE", "K3_PLUGIN", "K3_KERNELS")
 _NOT_INHERITED += ("EXA_API_KEY",)  # with it, a request could make SGLang search the web
-_REMOTE_CODE = tempfile.TemporaryDirectory()  # transformers copies a checkpoint's code here
+# pytest's workers share this folder, and the fork servers in it. They all exit together.
+_RUN = Path(tempfile.gettempdir(), f"k3-{os.environ.get('PYTEST_XDIST_TESTRUNUID') or uuid4().hex}")
+HUB_CACHE = _RUN / "hub"
 DEFAULTS = dict.fromkeys(_NOT_INHERITED) | {
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
-    "HF_MODULES_CACHE": _REMOTE_CODE.name,
+    "HF_HUB_CACHE": str(HUB_CACHE),
+    "HF_MODULES_CACHE": str(_RUN / "modules"),  # transformers copies a checkpoint's code here
     "VLLM_HOST_IP": "127.0.0.1",
     "SGLANG_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -72,8 +78,16 @@ def quick_python(host, env=None, imported=True):
 
 @cache
 def _fork_server(host, modules):
-    python, folder = host_python(host), tempfile.TemporaryDirectory()
-    address, stand_in = Path(folder.name, "socket"), Path(folder.name, "python")
+    python, folder = host_python(host), _RUN / f"{host}-{modules[0].partition('.')[0]}"
+    address, stand_in, ready = folder / "socket", folder / "python", folder / "ready"
+    try:
+        folder.mkdir(parents=True)
+    except FileExistsError:  # another worker has started it, or is about to
+        deadline = time.monotonic() + 60
+        while not ready.exists():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        return stand_in
     client = f'"{python}" -IS "{Path(__file__).with_name("fork_client.py")}" "{address}"'
     for name, words in {"python": client, host: f'{client} "{python.with_name(host)}"'}.items():
         stand_in.with_name(name).write_text(f'#!/bin/sh\nexec {words} "$@"\n')
@@ -81,7 +95,8 @@ def _fork_server(host, modules):
     with socket.create_server(str(address), family=socket.AF_UNIX) as listener:
         command = [python, "-m", "tests.hosts.fork_server", listener.fileno(), stand_in, *modules]
         server = Child(command, pass_fds=[listener.fileno()])
-    atexit.register(lambda: (server.stop(), folder.cleanup()))
+    atexit.register(lambda: (server.stop(), shutil.rmtree(_RUN, ignore_errors=True)))
+    ready.touch()
     return stand_in
 
 
