@@ -21,7 +21,7 @@ _READERS = 16
 
 
 def fingerprint(folder: Path, memo_folder: Path | None = None) -> str:
-    """K3 needs some 2.6 GB of scattered reads, so the result is kept until a file is touched."""
+    """Hashes the weights. K3's take 2.6 GB of reads, so the result is kept until they change."""
     memo = memo_folder and memo_folder / _file_stamps(folder)
     if memo:
         with contextlib.suppress(OSError, ValueError):
@@ -45,7 +45,7 @@ def fingerprint(folder: Path, memo_folder: Path | None = None) -> str:
 
 
 def _file_stamps(folder: Path) -> str:
-    """The change time is among them because no tool can set it back."""
+    """Hashes each file's size and times, with the change time, which no tool can set back."""
     stamps = blake3()
     for path in sorted([*folder.rglob("*.safetensors"), *folder.glob("*.index.json")]):
         with contextlib.suppress(OSError):

@@ -16,7 +16,7 @@ _FLOATS = ("BF16", "F32", "F16")
 
 
 class Checkpoint:
-    """Opening one reads only headers, and fails on anything that the model could not use."""
+    """Reads tensors by name. Opening it checks the headers against the config."""
 
     def __init__(self, folder: Path, config: K3Config) -> None:
         self._shards = open_shards(folder)
@@ -27,7 +27,7 @@ class Checkpoint:
             check_tensor(self._shards[stored_name], stored_name, part.shape, part.packed)
 
     def read(self, name: str, part: TensorSlice) -> Tensor:
-        """A view of the mapped shard, so a rank touches only the pages that it uses."""
+        """Returns a view of the mapped shard, so a rank touches only the pages that it uses."""
         stored_name = self._stored_names[name]
         tensor = self._shards[stored_name].tensor(stored_name)
         if len(part.shape) == 1:
@@ -54,6 +54,6 @@ def check_tensor(shard: Shard, name: str, shape: tuple[int, ...], packed: bool =
 
 
 def _is_per_head(name: str, shape: tuple[int, ...], heads: int) -> bool:
-    """K3 pads `A_log` past its heads, and Kimi Linear stores it ready to broadcast."""
+    """Accepts `A_log` padded past its heads, as in K3, or ready to broadcast (Kimi Linear)."""
     padded = len(shape) == 1 and shape[0] > heads
     return name.endswith(".A_log") and (padded or shape == (1, 1, heads, 1))

@@ -31,7 +31,7 @@ class Entry(NamedTuple):
 
 
 class Shard:
-    """Opening one reads and checks its header, and nothing else."""
+    """Maps one file's tensors. Opening it reads and checks only the header."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -44,7 +44,7 @@ class Shard:
         self._check_extent(data_start, size)
 
     def tensor(self, name: str) -> Tensor:
-        """A view of the file. Writing to it would crash the process."""
+        """Returns a view of the file. Writing to it would crash the process."""
         entry = self.entries[name]
         # Experts are half a million such tensors, and one view is much cheaper than a new buffer.
         if entry.dtype == "U8" and len(entry.shape) == 2:

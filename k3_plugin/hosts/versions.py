@@ -16,7 +16,7 @@ from k3_plugin.serving.settings import plugin_mode
 
 
 def is_tested(installed: str, tested: str) -> bool:
-    """A development build or a release candidate is never tested, whatever its number."""
+    """Says whether a version is a release in the tested range. A development build never is."""
     return not Version(installed).is_prerelease and installed in SpecifierSet(tested)
 
 

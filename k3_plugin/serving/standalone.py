@@ -35,7 +35,7 @@ def open_model(
 
 
 class Caches:
-    """A fixed number of slots, each with room for one sequence."""
+    """Holds the caches of a fixed number of sequences, one in each slot."""
 
     def __init__(self, model: K3Model, slots: int = 1, max_length: int = 1024) -> None:
         self.model = model
@@ -58,7 +58,7 @@ class Caches:
         }
 
     def advance(self, counts: Mapping[int, int]) -> "StandaloneStep":
-        """The step that adds so many tokens to each of these slots."""
+        """Returns the step that adds `counts[slot]` tokens to each slot."""
         past = [self.lengths[slot] for slot in counts]
         sequences = Sequences.of(list(counts.values()), past, self.model.device)
         if sequences.max_length > self.max_length:

@@ -51,13 +51,13 @@ class MlaBackend(AttentionBackend):
         self._graph_table = table.new_zeros(max_bs, -(-self.context_length // self.page_size))
 
     def get_cuda_graph_seq_len_fill_value(self) -> int:
-        """The kernels take a sequence of length 0 for padding."""
+        """Pads a graph's batch with sequences of length 0, which the kernels skip."""
         return 0
 
     def init_forward_metadata_out_graph(
         self, forward_batch: ForwardBatch, in_capture: bool = False
     ) -> None:
-        """A graph would copy the whole context's pages each step, so this is kept outside it."""
+        """Fills the page table. Inside a graph, that would copy the whole context's pages."""
         table = self._page_table(forward_batch)
         self._graph_table[: len(table), : table.shape[1]] = table
 
@@ -79,7 +79,7 @@ class MlaBackend(AttentionBackend):
 
 
 class KdaBackend(MambaAttnBackendBase):
-    """The kernels write the radix cache's snapshots as they pass them, in prefill and in decode."""
+    """Gives KDA its slots, and says where the kernels must write the radix cache's snapshots."""
 
     forward_metadata: KdaMetadata
 
@@ -96,12 +96,12 @@ class KdaBackend(MambaAttnBackendBase):
         )
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        """SGLang's input buffers are all that a replay needs."""
+        """Allocates nothing: SGLang's input buffers are all that a replay needs."""
 
     def init_forward_metadata_out_graph(
         self, forward_batch: ForwardBatch, in_capture: bool = False
     ) -> None:
-        """The snapshot mask is not in the batch that a replay passes here."""
+        """Does nothing: the batch that a replay passes here lacks the snapshot mask."""
 
     def init_forward_metadata_in_graph(self, forward_batch: ForwardBatch) -> None:
         self.init_forward_metadata(forward_batch)
@@ -113,7 +113,7 @@ class KdaBackend(MambaAttnBackendBase):
 
 @dataclass(frozen=True)
 class SglangStep:
-    """The two backends as the model's `Step`."""
+    """Presents the two backends as the model's `Step`."""
 
     mla: MlaBackend
     kda: KdaBackend

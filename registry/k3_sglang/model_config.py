@@ -57,7 +57,7 @@ def _overrides(args: Any) -> dict[str, Any]:
 
 
 def _overridden(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """As in SGLang, an override of the text config changes only the fields that it names."""
+    """Applies overrides as SGLang does: those of the text config go field by field."""
     merged = {**stored, **overrides}
     if "text_config" in stored and "text_config" in overrides:
         merged["text_config"] = stored["text_config"] | overrides["text_config"]

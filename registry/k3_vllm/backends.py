@@ -36,7 +36,7 @@ class KdaMetadata:
 
 
 class _Builder(AttentionMetadataBuilder):
-    """A decode's metadata refers only to buffers that last, so a CUDA graph can replay it."""
+    """Builds a step's metadata. A decode's uses only lasting buffers, for CUDA graphs."""
 
     _cudagraph_support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
     reorder_batch_threshold = 1

@@ -139,4 +139,4 @@ class KimiK3ForConditionalGeneration(KimiLinearForCausalLM, SupportsMultiModal):
 
 
 class KimiK31ForConditionalGeneration(KimiK3ForConditionalGeneration):
-    """Its indexer follows from the config."""
+    """Serves K3.1. It needs no code here, as the model reads the indexer from the config."""

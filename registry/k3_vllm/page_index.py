@@ -19,7 +19,7 @@ class MlaPageManager(FullAttentionManager):
             self._index_prompt(request)
 
     def cache_blocks_on_free(self, request: Request) -> None:
-        """A block that filled up while decoding has lost its inner entries."""
+        """Indexes the prompt again, as a block that filled while decoding lost its entries."""
         super().cache_blocks_on_free(request)
         self._index_prompt(request)
 

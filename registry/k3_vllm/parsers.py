@@ -23,7 +23,7 @@ class ReasoningParser(KimiK3ReasoningParser):
     _text_left_thought: bool | None = None  # stays None in the engine, which sees only ids
 
     def is_reasoning_end(self, input_ids: Sequence[int]) -> bool:
-        """A raw prompt may open no thought, and a grammar must not wait for the end of none."""
+        """Also says yes if a raw prompt opened no thought, or a grammar would wait for ever."""
         tag = self._think_open_ids
         starts = (at for at, id_ in enumerate(input_ids) if id_ == tag[0])
         return super().is_reasoning_end(input_ids) or not any(
@@ -33,7 +33,7 @@ class ReasoningParser(KimiK3ReasoningParser):
     def is_reasoning_end_streaming(
         self, input_ids: Sequence[int], delta_ids: Iterable[int]
     ) -> bool:
-        """A stop string holds text back while its ids go on, so a stream must go by the text."""
+        """Goes by the text and not the ids, as a stop string holds the text back."""
         if self._text_left_thought is None:
             return super().is_reasoning_end_streaming(input_ids, delta_ids)
         return self._text_left_thought
@@ -58,13 +58,13 @@ class ToolParser(KimiK3ToolParser):
     def extract_tool_calls_streaming(
         self, previous_text: str, current_text: str, *args: Any, **kwargs: Any
     ) -> DeltaMessage | None:
-        """The message may end while its response is still open."""
+        """Cuts the text at the message's end, which may come while its response is open."""
         text = _before_partial(current_text.partition(_MESSAGE_END)[0], [_MESSAGE_END])
         return super().extract_tool_calls_streaming(previous_text, text, *args, **kwargs)
 
 
 def _split_thought(text: str) -> tuple[str, str | None]:
-    """The thought, and what follows it if it has ended."""
+    """Returns the thought, and what follows it if it has ended."""
     text = text.removeprefix(_THOUGHT_START)
     if end := _END_OF_THOUGHT.search(text):
         return text[: end.start()], text[end.start() :].removeprefix(_THOUGHT_END)

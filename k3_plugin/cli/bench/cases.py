@@ -15,7 +15,7 @@ class Case(NamedTuple):
 
     @property
     def is_long(self) -> bool:
-        """It takes minutes, and is already the mean of many chunks, so it runs once."""
+        """Says whether the case takes minutes. If so it runs once, as it spans many chunks."""
         return self.prompt_tokens > 1024
 
 

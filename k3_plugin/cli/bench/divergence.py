@@ -23,6 +23,6 @@ def log_probabilities(model: Path, prompt: list[int], dtype: torch.dtype, int8: 
 
 
 def between(exact: Tensor, other: Tensor) -> dict[str, float]:
-    """Kullback-Leibler, in nats. The few tokens that change an expert dominate the mean."""
+    """Returns the KL divergence in nats. The few tokens that change an expert sway the mean."""
     nats = (exact.exp() * (exact - other)).double().sum(-1)
     return {"mean": float(nats.mean()), "median": float(nats.median())}

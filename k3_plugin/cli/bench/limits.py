@@ -26,7 +26,7 @@ class Limits(NamedTuple):
 
     @classmethod
     def measure(cls) -> "Limits":
-        """On torch's threads."""
+        """Measures the read bandwidth and the peak arithmetic, on torch's threads."""
         rows = torch.ones(256, _UNCACHED_BYTES // 1024 + 1000)
         reading = _best_seconds(partial(launch, "read_limit", torch.empty(len(rows)), rows))
         return cls(rows.nbytes / reading, _peak_flops(bf16=False), _peak_flops(bf16=True))
@@ -44,7 +44,7 @@ class Limits(NamedTuple):
         return max(size / self.read_bytes_per_second, flops / peak)
 
     def tokens_per_second(self, config: K3Config, case: Case) -> float:
-        """For the weights as released, each read once a pass. Attention is left out."""
+        """Bounds a case's speed, if each released weight is read once a pass. Ignores attention."""
         tokens, moe = case.tokens_a_pass, config.moe
         share = moe.routing.top_k / moe.experts if moe else 0
         size = flops = 0.0
@@ -61,14 +61,14 @@ class Limits(NamedTuple):
         return tokens / self.seconds(size, flops, bf16=True)
 
     def mla_seconds(self, config: K3Config, context: int) -> float:
-        """One decode step's attention, over every MLA layer."""
+        """Bounds the time of one decode step's attention, over every MLA layer."""
         mla, rows = config.mla, config.num_mla_layers * context
         products = mla.heads * (2 * mla.latent_rank + mla.rope_size)
         return self.seconds(rows * 2 * mla.cache_width, rows * 2 * products)
 
 
 def disk_bytes_per_second(path: Path) -> float:
-    """One stream, from the start of a file that is first dropped from the page cache."""
+    """Times one sequential read of a file, after dropping it from the page cache."""
     drop_from_memory(path)
     buffer, done, start = bytearray(2**24), 0, time.perf_counter()
     with path.open("rb", buffering=0) as file:

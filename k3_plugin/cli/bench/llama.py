@@ -34,7 +34,7 @@ class Llama:
         return float(json.loads(line)["avg_ts"])
 
     def divergence(self, prompt: list[int], exact: Tensor) -> dict[str, float]:
-        """`exact` are the log-probabilities after each token of `divergence.SCORED`."""
+        """Measures the divergence from `exact`, the log-probabilities at `divergence.SCORED`."""
         floor = exact.amax(-1, keepdim=True) - 16
         levels = ((exact - floor).clamp(min=0) * 65535 / 16).round().numpy().astype("<u2")
         with tempfile.NamedTemporaryFile() as file:

@@ -10,7 +10,7 @@ LIMIT = "limit"
 
 
 class Rounds:
-    """The speeds of one case. Each contender runs once in each round."""
+    """Measures one case. Each contender runs once in each round."""
 
     def __init__(self, contenders: Mapping[str, Callable[[], float]], count: int) -> None:
         self.samples: dict[str, list[float]] = {name: [] for name in contenders}
@@ -19,7 +19,7 @@ class Rounds:
                 self.samples[name].append(run())
 
     def ratios(self, name: str) -> dict[str, dict[str, float]]:
-        """Of `name` to each of the others, within a round."""
+        """Divides `name`'s speed by each other contender's, round by round."""
 
         def spread(theirs: list[float]) -> dict[str, float]:
             ratios = [a / b for a, b in zip(self.samples[name], theirs, strict=True)]

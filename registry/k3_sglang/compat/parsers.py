@@ -9,7 +9,7 @@ from k3_sglang.server_args import PARSER
 
 class Detector(KimiK3Detector):
     def finish(self) -> StreamingParseResult:
-        """`max_tokens` may end a stream inside a tag, whose start would be flushed as text."""
+        """Drops the start of a tag that `max_tokens` cut, which SGLang would send as text."""
         held = super().finish()
         return StreamingParseResult(
             normal_text=without_cut_tag(held.normal_text),

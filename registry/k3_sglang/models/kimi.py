@@ -99,7 +99,7 @@ class KimiLinearForCausalLM(nn.Module):
 
 @dataclass(frozen=True)
 class _Embeddings:
-    """As much of `nn.Embedding` as SGLang uses."""
+    """Stands in for `nn.Embedding`, as far as SGLang uses one."""
 
     core: K3Model
     num_embeddings: int
@@ -126,7 +126,7 @@ class KimiK3ForConditionalGeneration(KimiLinearForCausalLM):
 
 
 class KimiK31ForConditionalGeneration(KimiK3ForConditionalGeneration):
-    """Its indexer follows from the config."""
+    """Serves K3.1. It needs no code here, as the model reads the indexer from the config."""
 
 
 EntryClass = [
