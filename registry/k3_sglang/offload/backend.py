@@ -1,10 +1,11 @@
 """Implements HiCache's storage interface. SGLang calls it from threads behind the forward pass."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from prometheus_client import Counter, Histogram
-from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.distributed import get_pp_indices
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolName, PoolTransferResult
 from sglang.srt.runtime_context import get_server_args
@@ -32,7 +33,9 @@ class K3Storage(HiCacheStorage):
 
     def on_host_pools_registered(self) -> None:
         config, pools = self._config, HostPools(self.registered_pools)
-        plan = read_plan(resolving_view(get_server_args()))
+        plan = read_plan(resolving_view(server_args := get_server_args()))
+        # The keys name the dtype, and for its own model only SGLang knows what "auto" became.
+        plan = replace(plan, host=replace(plan.host, dtype=model_config_of(server_args).dtype))
         cache = open_cache(plan, *pools.describe(config.tp_size), logger, _export)
         layers = range(*get_pp_indices(cache.layout.num_layers, config.pp_rank, config.pp_size))
         cache.attach(layers, config.tp_rank, config.tp_size, pools.page(0), pools.snapshot(0))
