@@ -33,7 +33,7 @@ class Choices:
         return KernelSelection(self.numerics.kernels(kernels), fallback)
 
     def describe_kernels(self) -> str:
-        return self.selection.kernels.description + ", int8 projections" * self.numerics.int8
+        return self.selection.kernels.description + self.numerics.describe()
 
 
 def choose(

@@ -29,11 +29,28 @@ def check_dtype(dtype: torch.dtype) -> None:
 class Numerics:
     int8: bool = False
     deterministic: bool = False  # each host has its own switch for this
+    bf16_state: bool = False  # and a flag for the dtype of each cache
+
+    @property
+    def state_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.bf16_state else torch.float32
+
+    def describe(self) -> str:
+        """Lists the roundings that are on, each after a comma."""
+        return ", int8 projections" * self.int8 + ", bf16 state" * self.bf16_state
 
     def check_device(self, device_type: str) -> None:
         if device_type != "cpu" and (self.int8 or self.deterministic):
             option = "K3_PROJECTIONS=int8" if self.int8 else "the deterministic mode"
             raise K3Error(f"k3-plugin has {option} only on a CPU. Turn it off.")
+
+    def check_combination(self) -> None:
+        if self.deterministic and self.bf16_state:
+            raise K3Error(
+                "The deterministic mode cannot be combined with a bf16 KDA state. That is rounded "
+                "after each step, so its bits depend on where a sequence is cut into steps. Drop "
+                "--mamba-ssm-cache-dtype (vLLM) or --mamba-ssm-dtype (SGLang)."
+            )
 
     def refuse_for_host_model(self, host: str) -> None:
         if self.int8:

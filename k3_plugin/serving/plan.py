@@ -5,7 +5,7 @@ server builds the same one. The adapters only read it.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from logging import Logger
 from pathlib import Path
@@ -38,6 +38,7 @@ class HostFacts:
     device_type: str
     dtype: torch.dtype
     deterministic: bool = False
+    bf16_state: bool = False
     tensor_ranks: int = 1
     stages: int = 1
     expert_groups: int = 1
@@ -89,6 +90,7 @@ class Plan(Choices):
             self.numerics.refuse_for_host_model(host.name)
             return
         self.numerics.check_device(self.device_type)
+        self.numerics.check_combination()
         check_dtype(host.dtype)
         check_degrees(self.model.config, host.tensor_ranks, host.expert_groups, host.stages)
         if self.device_type == "cpu":  # elsewhere this would open the GPU in the wrong process
@@ -117,6 +119,7 @@ class Plan(Choices):
 
 def make_plan(host: HostFacts, model: StoredModel) -> Plan:
     choices = choose(host.device_type, host.deterministic)
+    choices = replace(choices, numerics=replace(choices.numerics, bf16_state=host.bf16_state))
     named = host.cache_options is not None
     cache, off_reason = CacheSettings.from_environment((host.cache_options or {}).get("dir")), None
     if named and not cache:

@@ -37,7 +37,14 @@ def open_model(
 class Caches:
     """Holds the caches of a fixed number of sequences, one in each slot."""
 
-    def __init__(self, model: K3Model, slots: int = 1, max_length: int = 1024) -> None:
+    def __init__(
+        self,
+        model: K3Model,
+        slots: int = 1,
+        max_length: int = 1024,
+        numerics: Numerics | None = None,
+    ) -> None:
+        numerics = numerics or Numerics()
         self.model = model
         self.max_length = max_length
         self.lengths = [0] * slots
@@ -50,7 +57,7 @@ class Caches:
         history, state = kda_slot_shapes(config, model.placement.tensor.ranks)
         kda_layers = config.kda_layers.intersection(model.placement.layers)
         self.history = {layer: pool(history, model.dtype) for layer in kda_layers}
-        self.state = {layer: pool(state, torch.float32) for layer in kda_layers}
+        self.state = {layer: pool(state, numerics.state_dtype) for layer in kda_layers}
         self.pages = {
             layer: pool((max_length, config.mla.cache_width), model.dtype)
             for layer in model.placement.layers

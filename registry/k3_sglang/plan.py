@@ -14,6 +14,7 @@ _DTYPE_ALIASES = {"auto": "bfloat16", "float": "float32", "half": "float16"}
 
 
 def read_plan(args: Any) -> Plan:
+    from sglang.srt.environ import envs
     from sglang.srt.utils import get_device
 
     dtype = str(args.dtype).removeprefix("torch.").lower()
@@ -22,6 +23,7 @@ def read_plan(args: Any) -> Plan:
         device_type=(args.device or get_device()).partition(":")[0],
         dtype=vars(torch).get(_DTYPE_ALIASES.get(dtype, dtype), dtype),
         deterministic=args.enable_deterministic_inference,
+        bf16_state=(args.mamba_ssm_dtype or envs.SGLANG_MAMBA_SSM_DTYPE.get()) == "bfloat16",
         tensor_ranks=args.tp_size,
         stages=args.pp_size,
         expert_groups=args.ep_size,

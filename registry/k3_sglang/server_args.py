@@ -95,7 +95,7 @@ def _refuse_unsupported(args: Any, dtype: str) -> None:
         "weight_cache_mode": (None, "off"),
         "quantization": (None,),
         "kv_cache_dtype": ("auto", "bf16", "bfloat16") if dtype == "bfloat16" else ("auto",),
-        "mamba_ssm_dtype": (None, "float32"),
+        "mamba_ssm_dtype": (None, "float32", "bfloat16"),
         "disaggregation_mode": ("null",),
         **dict.fromkeys(_DEGREES_HELD_AT_ONE, (None, 1)),
     }
@@ -105,12 +105,12 @@ def _refuse_unsupported(args: Any, dtype: str) -> None:
         if getattr(args, name) not in values
     ]
     refused += [_flag(name) for name in _FEATURES_WE_LACK if getattr(args, name)]
-    for variable, needed in (
-        (envs.SGLANG_MAMBA_CONV_DTYPE, dtype),
-        (envs.SGLANG_MAMBA_SSM_DTYPE, "float32"),
-        (envs.SGLANG_ENABLE_METADATA_GLUE_GRAPH, False),  # would freeze the page table's width
+    for variable, values in (
+        (envs.SGLANG_MAMBA_CONV_DTYPE, (dtype,)),
+        (envs.SGLANG_MAMBA_SSM_DTYPE, honoured["mamba_ssm_dtype"]),
+        (envs.SGLANG_ENABLE_METADATA_GLUE_GRAPH, (False,)),  # would freeze the page table's width
     ):
-        if variable.is_set() and variable.get() != needed:
+        if variable.is_set() and variable.get() not in values:
             refused.append(f"{variable.name}={variable.get()}")
     refuse_for_our_model(refused, "SGLang")
 

@@ -9,7 +9,10 @@ from torch import nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
-from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.model_executor.layers.mamba.mamba_utils import (
+    MambaStateDtypeCalculator,
+    is_conv_state_dim_first,
+)
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec
 
@@ -29,6 +32,13 @@ def kda_state_shapes(vllm_config: VllmConfig, config: K3Config) -> Shapes:
     return history[::-1] if is_conv_state_dim_first() else history, state
 
 
+def kda_state_dtypes(vllm_config: VllmConfig) -> tuple[torch.dtype, ...]:
+    cache = vllm_config.cache_config
+    return MambaStateDtypeCalculator.kda_state_dtype(
+        vllm_config.model_config.dtype, cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype
+    )
+
+
 class KdaCacheLayer(nn.Module, MambaBase):
     kv_cache: Any  # bound by vLLM: the history and the state of every block
     mamba_type = MambaAttentionBackendEnum.GDN_ATTN
@@ -37,7 +47,7 @@ class KdaCacheLayer(nn.Module, MambaBase):
         super().__init__()
         self.prefix = prefix
         self._shapes = kda_state_shapes(vllm_config, config)
-        self._dtypes = vllm_config.model_config.dtype, torch.float32
+        self._dtypes = kda_state_dtypes(vllm_config)
 
     def get_attn_backend(self) -> type[KdaBackend]:
         return KdaBackend

@@ -97,7 +97,7 @@ def _refuse_unsupported(vllm_config: VllmConfig) -> None:
         f"--kv-cache-dtype {cache.cache_dtype}": cache.cache_dtype not in native,
         f"--mamba-cache-dtype {cache.mamba_cache_dtype}": cache.mamba_cache_dtype not in native,
         f"--mamba-ssm-cache-dtype {cache.mamba_ssm_cache_dtype}": (
-            cache.mamba_ssm_cache_dtype not in ("auto", "float32")
+            cache.mamba_ssm_cache_dtype not in ("auto", "float32", "bfloat16")
         ),
         f"--runner {model.runner_type}": model.runner_type != "generate",
         "--speculative-config": vllm_config.speculative_config is not None,

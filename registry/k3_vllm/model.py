@@ -25,7 +25,13 @@ from k3_plugin.model.stack import K3Model
 from k3_plugin.model.step import Residual
 from k3_plugin.serving.loading import load_rank, reload_refused
 from k3_vllm import logger
-from k3_vllm.cache_layers import Shapes, VllmStep, declare_cache_layers, kda_state_shapes
+from k3_vllm.cache_layers import (
+    Shapes,
+    VllmStep,
+    declare_cache_layers,
+    kda_state_dtypes,
+    kda_state_shapes,
+)
 from k3_vllm.images import DummyImages, ImageInfo, ImageProcessor
 from k3_vllm.plan import read_plan, stored_model
 
@@ -105,7 +111,7 @@ class KimiLinearForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP):
 
     @classmethod
     def get_mamba_state_dtype_from_config(cls, vllm_config: VllmConfig) -> tuple[torch.dtype, ...]:
-        return vllm_config.model_config.dtype, torch.float32
+        return kda_state_dtypes(vllm_config)
 
     @classmethod
     def get_mamba_state_copy_func(cls) -> tuple[Any, ...]:

@@ -18,6 +18,7 @@ def read_plan(vllm_config: VllmConfig) -> Plan:
         device_type=current_platform.device_type,
         dtype=vllm_config.model_config.dtype,
         deterministic=envs.VLLM_BATCH_INVARIANT,
+        bf16_state=vllm_config.cache_config.mamba_ssm_cache_dtype == "bfloat16",
         tensor_ranks=parallel.tensor_parallel_size,
         stages=parallel.pipeline_parallel_size,
         expert_groups=parallel.tensor_parallel_size if parallel.enable_expert_parallel else 1,

@@ -1,3 +1,4 @@
+from copy import copy
 from dataclasses import replace
 
 import pytest
@@ -140,6 +141,23 @@ def test_m9_a_snapshot_is_the_state_at_its_boundary(kernels, device, dtype, past
     layer.assert_slot(1, after[-1])
     layer.assert_slot(5, after[past + count - 1])
     assert layer.untouched_slots() == [0, 3, 4, 6, 7, 8]
+
+
+@pytest.mark.exhaustive_on_triton(dtype=torch.float32)
+def test_a_bf16_state_is_rounded_only_where_it_is_stored(kernels, device, dtype):
+    wide = Layer(kernels, device, dtype, **WIDE_VALUE)
+    narrow = copy(wide)
+    narrow.history, narrow.state = wide.history.clone(), wide.state.bfloat16()
+    prompt = wide.tokens(41)
+    steps = [((0, 37), [(20, 5)]), ((37, 38), [(1, 6)]), ((38, 41), None)]
+    for cut, snapshots in steps:
+        outputs = (layer.step([(prompt, *cut, 1)], snapshots)[0] for layer in (wide, narrow))
+        assert torch.equal(*outputs)
+        wide.state.copy_(wide.state.bfloat16())
+        assert torch.equal(narrow.state[1].float(), wide.state[1])
+    assert torch.equal(narrow.state[5:7].float(), wide.state[5:7])
+    assert_close(narrow.state[1], oracles.kda(prompt, wide.weights)[1][-1][1], torch.bfloat16)
+    assert narrow.untouched_slots() == [0, 2, 3, 4, 7, 8]
 
 
 def test_history_may_be_stored_transposed(kernels, device):

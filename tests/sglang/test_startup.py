@@ -142,7 +142,7 @@ def test_the_caller_of_engine_gets_the_cause(tmp_path):
         "--model-impl transformers": flags(model_impl="transformers"),
         "--attention-backend triton": flags(attention_backend="triton"),
         "--kv-cache-dtype fp8_e4m3": flags(kv_cache_dtype="fp8_e4m3"),
-        "--mamba-ssm-dtype bfloat16": flags(mamba_ssm_dtype="bfloat16"),
+        "--mamba-ssm-dtype float16": flags(mamba_ssm_dtype="float16"),
         "SGLANG_MAMBA_CONV_DTYPE=float16": flags(SGLANG_MAMBA_CONV_DTYPE="float16"),
         "--enable-memory-saver": flags(enable_memory_saver=True),
         "--attn-dp-size 2": flags(tp_size=2, attn_dp_size=2),

@@ -103,7 +103,7 @@ def test_the_caller_of_llm_gets_the_cause(tmp_path):
         "--quantization fp8": flags(quantization="fp8"),
         "--load-format dummy": flags(load_format="dummy"),
         "--kv-cache-dtype fp8": flags(kv_cache_dtype="fp8"),
-        "--mamba-ssm-cache-dtype bfloat16": flags(mamba_ssm_cache_dtype="bfloat16"),
+        "--mamba-ssm-cache-dtype float16": flags(mamba_ssm_cache_dtype="float16"),
         "--speculative-config": flags(
             speculative_config={"method": "ngram", "num_speculative_tokens": 2}
         ),

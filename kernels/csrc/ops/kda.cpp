@@ -78,7 +78,8 @@ struct Sizes {
   Index window_floats() const { return round_up((taps - 1 + kChunk) * channels(), kCacheLine); }
   // The extra line keeps the steps out of each other's cache sets.
   Index step_floats() const { return round_up(4 * key + 2 * value, 16) + 16; }
-  Index scratch_floats() const { return window_floats() + kChunk * step_floats(); }
+  Index state_floats() const { return round_up(value * key, 16); }
+  Index scratch_floats() const { return window_floats() + kChunk * step_floats() + state_floats(); }
 };
 
 template <class T>
@@ -104,13 +105,17 @@ class Head {
   }
 
   void run(Span span, Index slot, Index snapshot_after, Index snapshot_slot) {
-    float* state = args_.state.at<float>(slot, head_);
+    // An fp32 state is updated where it lies, and a bf16 one at the end of the scratch space.
+    const bool in_place = args_.state.dtype == Dtype::kFloat32;
+    float* state = in_place ? args_.state.at<float>(slot, head_)
+                            : window_ + size_.scratch_floats() - size_.state_floats();
     prefetch_weights();
     if (span.past == 0) {
       fill_zero(state, size_.value * size_.key);
       fill_zero(window_, (size_.taps - 1) * size_.channels());
     } else {
       for_each_history_cell(slot, [](T* stored, float* held) { *held = load_one(stored); });
+      if (!in_place) convert(state, args_.state.at<Bf16>(slot, head_), size_.value * size_.key);
     }
 
     for (Index done = 0; done < span.count;) {
@@ -125,10 +130,11 @@ class Head {
       done += tokens.size;
       if (done == snapshot_after) {
         save_history(snapshot_slot);
-        convert(args_.state.at<float>(snapshot_slot, head_), state, size_.value * size_.key);
+        save_state(snapshot_slot, state);
       }
     }
     save_history(slot);
+    if (!in_place) save_state(slot, state);
   }
 
  private:
@@ -159,6 +165,10 @@ class Head {
     for_each_history_cell(slot, [](T* stored, float* held) {
       __builtin_memcpy(stored, reinterpret_cast<Byte*>(held + 1) - sizeof(T), sizeof(T));
     });
+  }
+
+  void save_state(Index slot, const float* state) const {
+    write_row(args_.state.at(slot, head_), args_.state.dtype, state, size_.value * size_.key);
   }
 
   // A head's data lies in many short runs, which the CPU would otherwise wait for one by one.

@@ -51,10 +51,12 @@ class KdaCache:
     Where `snapshot_after[b]` is n > 0, the history and state after n of sequence b's new tokens are
     also written to `snapshot_slots[b]`, which is no sequence's own slot. n may be any number up to
     the count of new tokens.
+
+    A bf16 state is carried through the step in fp32, and rounded only where it is stored.
     """
 
     history: Tensor  # [slots, W - 1, C] raw inputs, oldest first; activations' dtype, any strides
-    state: Tensor  # fp32 [slots, H, V, K]; dense within a slot
+    state: Tensor  # fp32 or bf16 [slots, H, V, K]; dense within a slot
     slots: Tensor  # int32 [B]
     snapshot_after: Tensor | None = None  # int32 [B]
     snapshot_slots: Tensor | None = None  # int32 [B]

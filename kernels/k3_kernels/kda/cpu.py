@@ -30,7 +30,7 @@ def kda(inputs: KdaInputs, weights: KdaWeights, cache: KdaCache, sequences: Sequ
 
 
 def _check(inputs: KdaInputs, weights: KdaWeights, cache: KdaCache, rows: int) -> None:
-    require("state", cache.state, [None] * 4, [torch.float32], dense=2)
+    require("state", cache.state, [None] * 4, FLOATS, dense=2)
     slots, heads, value_size, key_size = cache.state.shape
     keys, values = heads * key_size, heads * value_size
 

@@ -92,6 +92,7 @@ def _decode(
     v_weights = tl.load(conv + taps * CHANNELS + v_channels, (taps < TAPS) & is_value, 0.0)
     # The compiler keeps the layout of the last load, and the state is the one not to rearrange.
     state = tl.load(states.base + slot * states.stride + cells, is_cell & has_past, 0.0)
+    state = state.to(tl.float32)
 
     query = unit(_convolve(q_window, q_weights)[None, :]) * K**-0.5
     key = unit(_convolve(k_window, k_weights)[None, :])
@@ -104,7 +105,7 @@ def _decode(
     tl.debug_barrier()
     for copy in range(1 + (after > 0).to(tl.int32)):
         target = slot if copy == 0 else snapshot
-        tl.store(states.base + target * states.stride + cells, state, is_cell)
+        store(states.base + target * states.stride + cells, state, is_cell)
         store_history(history, target, q_window, keys, is_key, TAPS)
         store_history(history, target, k_window, k_channels, is_key, TAPS)
         store_history(history, target, v_window, v_channels, is_value, TAPS)

@@ -59,6 +59,7 @@ def scan_chunks(
     cells = (head * V + values[:, None]) * K + keys[None, :]
     is_cell = (values[:, None] < V) & (keys[None, :] < K)
     state = tl.load(states.base + slot * states.stride + cells, is_cell & has_past, 0.0)
+    state = state.to(tl.float32)
     scale = tl.load(weights.norm + values[None, :], values[None, :] < V, 0.0)
     operand: tl.constexpr = chunks.k.dtype.element_ty
 
@@ -98,7 +99,7 @@ def scan_chunks(
         _save_history(q, history, span, target, head, 0, K, TAPS)
         _save_history(k, history, span, target, head, H * K, K, TAPS)
         _save_history(v, history, span, target, head, 2 * H * K, V, TAPS)
-        tl.store(states.base + target * states.stride + cells, state, is_cell)
+        store(states.base + target * states.stride + cells, state, is_cell)
 
 
 @triton.jit
