@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from k3_plugin import K3Error
+from k3_plugin.cache.api import Array
 from k3_plugin.checkpoint import index
 from k3_plugin.model.parallel import Collectives, Placement
+from k3_plugin.serving.cache_identity import describe_checkpoint, open_cache
 from k3_plugin.serving.loading import load_rank
 from k3_plugin.serving.plan import HostFacts, StoredModel, make_plan
 from tests import checkpoints, k31
@@ -40,13 +42,15 @@ def test_a_flag_names_the_cache_folder_before_the_variable(monkeypatch, tmp_path
         make_plan(replace(GPU, machines=2), K3)
 
 
-def test_the_plan_says_why_the_cache_is_off(monkeypatch, tmp_path):
-    monkeypatch.setenv("K3_CACHE_DIR", str(tmp_path))
-    sparse = replace(K3, raw_config=k31.config())
-    assert make_plan(CPU, sparse).cache
-    plan = make_plan(GPU, sparse)
-    assert plan.cache is None
-    assert "Host's own Kimi K3.1" in plan.cache_off_reason
+def test_a_hosts_own_k31_is_not_cached_without_its_index_keys(monkeypatch, tmp_path):
+    monkeypatch.setenv("K3_CACHE_DIR", str(tmp_path / "cache"))
+    _, layout = describe_checkpoint(checkpoints.TINY, tmp_path, "bfloat16")
+    sparse = k31.config(index_k_norm_type="rmsnorm")  # which only a host's own model runs
+    plan = make_plan(GPU, replace(K3, name=str(checkpoints.TINY), raw_config=sparse))
+    with pytest.raises(K3Error, match="its pages lack the index keys"):
+        open_cache(plan, layout.page, layout.snapshot, LOGGER)
+    keys = Array("index keys", "uint8", (64, 132))
+    open_cache(plan, [*layout.page, keys], layout.snapshot, LOGGER).close()
 
 
 def test_a_rank_parses_the_index_once(monkeypatch, tmp_path):

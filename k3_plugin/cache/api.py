@@ -5,8 +5,9 @@ from logging import Logger
 from threading import Event
 
 from k3_plugin.cache.faults import Fault, TierLabel
-from k3_plugin.cache.format.arrays import PAGE_TOKENS, Array, Layout, UnknownLayoutError
+from k3_plugin.cache.format.arrays import PAGE_TOKENS, Array, Draft, Layout, UnknownLayoutError
 from k3_plugin.cache.format.keys import Chain, Identity, Key, extend_page_hashes, hash_page
+from k3_plugin.cache.format.regions import Kind
 from k3_plugin.cache.metrics import Export, Metrics
 from k3_plugin.cache.prometheus import Exporter
 from k3_plugin.cache.settings import CacheSettings
@@ -17,9 +18,9 @@ from k3_plugin.cache.transfer.save import Saver
 from k3_plugin.cache.transfer.store import Store
 
 __all__ = [
-    "PAGE_TOKENS", "Array", "CacheSettings", "Exporter", "Fault", "Identity", "Key", "Layout",
-    "PageViews", "PendingLookup", "Restore", "TierLabel", "TieredCache", "UnknownLayoutError",
-    "Views", "extend_page_hashes", "hash_page",
+    "PAGE_TOKENS", "Array", "CacheSettings", "Draft", "Exporter", "Fault", "Identity", "Key",
+    "Kind", "Layout", "PageViews", "PendingLookup", "Restore", "TierLabel", "TieredCache",
+    "UnknownLayoutError", "Views", "extend_page_hashes", "hash_page",
 ]  # fmt: skip
 
 

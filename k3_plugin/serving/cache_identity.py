@@ -1,30 +1,52 @@
 """Opens the tiered cache for a plan, under keys that cover the weights, config and numerics."""
 
+import re
 from collections.abc import Mapping
 from logging import Logger
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from k3_plugin.cache.api import PAGE_TOKENS, Array, Identity, Layout, TieredCache
+from k3_plugin.cache.api import (
+    PAGE_TOKENS,
+    Array,
+    Draft,
+    Identity,
+    Layout,
+    TieredCache,
+    UnknownLayoutError,
+)
 from k3_plugin.cache.metrics import Export
 from k3_plugin.checkpoint.fingerprint import fingerprint
-from k3_plugin.checkpoint.folder import read_json
+from k3_plugin.checkpoint.folder import INDEX, read_json
+from k3_plugin.checkpoint.index import open_shards, read_index
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
-from k3_plugin.serving.plan import INDEX_KEYS_APART, Plan
+from k3_plugin.serving.plan import Plan
+
+_CACHE_SCALE = re.compile(r"\.(k|kv)_scale$|\.k_proj\.output_scale$")
+# The fields of a config that call for sparse attention.
+_SPARSE_FIELDS = ("dsa_config", "index_topk", "architectures", "model_type")
 
 
-def cache_config(raw: Mapping[str, Any]) -> K3Config:
-    """Parse a config without its quantisation, which only the host's own model may know."""
+class DraftModel(NamedTuple):
+    """A draft model that keeps a cache of its own, which is stored with the model's."""
 
-    def unquantised(section: Mapping[str, Any]) -> dict[str, Any]:
+    folder: Path
+    cache: Draft
+
+
+def cache_config(raw: Mapping[str, Any], ours: bool = True) -> K3Config:
+    """Parse a config without the parts of which the host's own model knows more than ours."""
+    dropped = ("quantization_config", *(() if ours else _SPARSE_FIELDS))
+
+    def trimmed(section: Mapping[str, Any]) -> dict[str, Any]:
         return {
-            name: unquantised(value) if name == "text_config" and value else value
+            name: trimmed(value) if name == "text_config" and value else value
             for name, value in section.items()
-            if name != "quantization_config"
+            if name not in dropped
         }
 
-    config = K3Config.from_dict(unquantised(raw))
+    config = K3Config.from_dict(trimmed(raw))
     if not 0 < len(config.kda_layers) < config.num_layers:
         raise K3Error("The tiered cache needs a model with KDA and MLA layers. Unset K3_CACHE_DIR.")
     return config
@@ -32,34 +54,62 @@ def cache_config(raw: Mapping[str, Any]) -> K3Config:
 
 def refuse_unsupported(plan: Plan, flags: Mapping[str, object]) -> None:
     """Refuse a model that the cache cannot serve, and each of `flags` that maps to a true value."""
-    if cache_config(plan.model.raw_config).mla.indexer and not plan.ours:
-        raise K3Error(INDEX_KEYS_APART.format(plan.host.name))
+    cache_config(plan.model.raw_config, plan.ours)
     if refused := ", ".join(flag for flag, given in flags.items() if given):
         raise K3Error(f"The tiered cache does not support {refused}. Drop that, or the cache.")
 
 
 def open_cache(
-    plan: Plan, page: list[Array], snapshot: list[Array], log: Logger, export: Export | None = None
+    plan: Plan,
+    page: list[Array],
+    snapshot: list[Array],
+    log: Logger,
+    export: Export | None = None,
+    draft: DraftModel | None = None,
 ) -> TieredCache:
-    """Open the cache for a host that keeps these arrays for each page and each snapshot."""
+    """Open the cache for a host that keeps these arrays for each page and each snapshot.
+
+    An array's name, dtype and shape are part of the keys. So an array in a host's own packing, such
+    as index keys, must be named after that host and packing.
+    """
     assert plan.cache, "a host loads our connector or backend only if the plan has a cache"
-    config, host = cache_config(plan.model.raw_config), plan.host
-    identity = _identify(plan.model.folder, config, plan.cache.folder, host.dtype, plan.key_facts)
-    layout = Layout(config.num_layers, config.kda_layers, page, snapshot)
+    raw, host, memos = plan.model.raw_config, plan.host, plan.cache.folder / "fingerprints"
+    config, facts = cache_config(raw, plan.ours), dict(plan.key_facts)
+    if not plan.ours and (sparse := (raw.get("text_config") or raw).get("dsa_config")):
+        if len(page) == 1:
+            raise UnknownLayoutError("its pages lack the index keys of Kimi K3.1")
+        facts["dsa_config"] = sparse
+    if page[0].dtype.startswith("float8") and _has_cache_scales(plan.model.folder):
+        facts["cache_scales"] = [host.name, plan.ours]  # each model class reads them in its own way
+    if draft:
+        facts["draft"] = [fingerprint(draft.folder, memos), read_json(draft.folder / "config.json")]
+    identity = _identify(plan.model.folder, config, plan.cache.folder, host.dtype, facts)
+    layout = Layout(config.num_layers, config.kda_layers, page, snapshot, draft and draft.cache)
     return TieredCache.open(plan.cache, identity, layout, log, export, host.ranks_here)
 
 
 def describe_checkpoint(
-    checkpoint: Path, cache: Path, dtype: str, numerics: Mapping[str, Any] | None = None
+    checkpoint: Path,
+    cache: Path,
+    dtype: str,
+    numerics: Mapping[str, Any] | None = None,
+    page_dtype: str | None = None,
+    state_dtype: str = "float32",
 ) -> tuple[Identity, Layout]:
     """Return what a host would tell the cache about our model, for tools that run no host."""
     config = cache_config(read_json(checkpoint / "config.json"))
     heads, size = config.kda.heads, config.kda.head_size
-    rows = Array("rows", dtype, (PAGE_TOKENS, config.mla.cache_width))
-    state = Array("state", "float32", (heads, size, size), split_axis=0)
+    rows = Array("rows", page_dtype or dtype, (PAGE_TOKENS, config.mla.cache_width))
+    state = Array("state", state_dtype, (heads, size, size), split_axis=0)
     history = Array("history", dtype, (config.kda.conv_taps - 1, 3, heads, size), split_axis=2)
     layout = Layout(config.num_layers, config.kda_layers, [rows], [state, history])
     return _identify(checkpoint, config, cache, dtype, numerics or {}), layout
+
+
+def _has_cache_scales(checkpoint: Path) -> bool:
+    """Return whether the checkpoint has scales for an fp8 cache. Without them every scale is 1."""
+    names = read_index(checkpoint) if (checkpoint / INDEX).exists() else open_shards(checkpoint)
+    return any(_CACHE_SCALE.search(name) for name in names if ".self_attn." in name)
 
 
 def _identify(

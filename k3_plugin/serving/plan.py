@@ -22,12 +22,6 @@ from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import check_degrees
 from k3_plugin.serving.choices import Choices, choose
 from k3_plugin.serving.numerics import check_dtype
-from k3_plugin.serving.support import K31
-
-INDEX_KEYS_APART = (
-    "The tiered cache cannot store the index keys of {}'s own Kimi K3.1, and a restore without "
-    "them would be wrong. It needs K3_PLUGIN=on."
-)
 
 
 @dataclass(frozen=True)
@@ -79,13 +73,10 @@ class Plan(Choices):
     host: HostFacts
     model: StoredModel
     cache: CacheSettings | None
-    cache_off_reason: str | None  # why the cache is off although K3_CACHE_DIR is set
 
     def check(self, logger: Logger) -> None:
         """Refuses what the ranks would fail on. Only the first process's errors reach a caller."""
         host = self.host
-        if self.cache_off_reason:
-            logger.warning("K3_CACHE_DIR is ignored. %s", self.cache_off_reason)
         if not self.ours:
             self.numerics.refuse_for_host_model(host.name)
             return
@@ -121,13 +112,9 @@ def make_plan(host: HostFacts, model: StoredModel) -> Plan:
     choices = choose(host.device_type, host.deterministic)
     choices = replace(choices, numerics=replace(choices.numerics, bf16_state=host.bf16_state))
     named = host.cache_options is not None
-    cache, off_reason = CacheSettings.from_environment((host.cache_options or {}).get("dir")), None
+    cache = CacheSettings.from_environment((host.cache_options or {}).get("dir"))
     if named and not cache:
         raise K3Error('The tiered cache needs K3_CACHE_DIR, or "dir" in its extra config.')
-    if cache and not choices.ours and model.architecture == K31:
-        cache, off_reason = None, INDEX_KEYS_APART.format(host.name)
-        if named:
-            raise K3Error(off_reason)
     if cache:
         cache.check_machines(host.machines)
-    return Plan(**vars(choices), host=host, model=model, cache=cache, cache_off_reason=off_reason)
+    return Plan(**vars(choices), host=host, model=model, cache=cache)

@@ -125,18 +125,6 @@ def test_the_caller_of_llm_gets_the_cause(tmp_path):
         assert expected in message
 
 
-def test_the_tiered_cache_stays_off_under_vllms_own_k31(tmp_path):
-    env = plugins.install_platform(tmp_path, "accelerator")
-    case = {"model": str(k31.write(tmp_path / "k31")), "skip_tokenizer_init": True}
-    named = case | {"kv_transfer_config": {"kv_connector": "K3Connector", "kv_role": "kv_both"}}
-    # int8 is refused in the step after the tiered cache's, and so ends a start that passes it.
-    env |= {"K3_CACHE_DIR": str(tmp_path), "K3_PROJECTIONS": "int8"}
-    messages, log = probe("refusals", json.dumps({"named": named, "unnamed": case}), **env)
-    assert "cannot store the index keys of vLLM's own Kimi K3.1" in messages["named"]
-    assert "int8 is for k3-plugin's model, but vLLM's own" in messages["unnamed"]
-    assert "K3_CACHE_DIR is ignored" in log
-
-
 def test_another_model_is_told_why_it_cannot_run_here(tmp_path):
     config = {"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2", "n_layer": 1}
     (tmp_path / "config.json").write_text(json.dumps(config))

@@ -12,7 +12,8 @@ from k3_plugin.errors import K3Error
 PAGE_TOKENS = 64
 # Far below Valkey's 512 MB a value and S3's 5 GB a PUT, and small enough not to stall a server.
 MAX_PAYLOAD_BYTES = 16 << 20
-ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "uint8": 1}
+_FP8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2")
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "uint8": 1, **dict.fromkeys(_FP8, 1)}
 
 
 class UnknownLayoutError(K3Error):
@@ -40,6 +41,19 @@ class Array:
 
 
 @dataclass
+class Draft:
+    """A draft model's own cache. Its layers are numbered after the model's layers of its `kind`.
+
+    A draft that attends to every token adds to each page. One with a sliding window adds its window
+    to each snapshot.
+    """
+
+    kind: Kind
+    layers: int
+    arrays: Sequence[Array]
+
+
+@dataclass
 class Layout:
     """The whole model's cache. KDA layers keep the `snapshot` arrays, and the rest the `page`'s."""
 
@@ -47,6 +61,7 @@ class Layout:
     kda_layers: Collection[int]
     page: Sequence[Array]
     snapshot: Sequence[Array]
+    draft: Draft | None = None
 
     def __post_init__(self) -> None:
         self.arrays = {Kind.PAGE: self.page, Kind.STATE: self.snapshot}
@@ -55,6 +70,10 @@ class Layout:
         if not unsplit or any(array.heads != self.heads for array in self.snapshot):
             raise UnknownLayoutError("ranks must copy a page, and split a snapshot's arrays alike")
         self.whole = self.regions_of(range(self.num_layers), 0, 1)
+        # A page or snapshot is complete when each of its parts is covered. No record spans two.
+        self.parts = {kind: [region] for kind, region in self.whole.items()}
+        if draft := self.draft_region(range(self.num_layers), 0, 1):
+            self.parts[draft.kind].append(draft)
 
     def regions_of(self, layers: range, rank: int, ranks: int) -> dict[Kind, Region]:
         """Return what a tensor-parallel rank holds of a pipeline stage's layers."""
@@ -66,8 +85,27 @@ class Layout:
             Kind.STATE: Region(Kind.STATE, range(first, end), heads),
         }
 
+    def draft_region(self, layers: range, rank: int, ranks: int) -> Region | None:
+        """Return a rank's part of the draft, which runs on the last pipeline stage.
+
+        If it has fewer heads than there are ranks, neighbouring ranks hold copies of one head.
+        """
+        if not self.draft or layers.stop < self.num_layers:
+            return None
+        first, heads = self.whole[self.draft.kind].layers.stop, self.draft.arrays[0].heads
+        start = rank * heads // ranks
+        held = range(start, max(start + 1, (rank + 1) * heads // ranks))
+        return Region(self.draft.kind, range(first, first + self.draft.layers), held)
+
+    def arrays_in(self, region: Region) -> Sequence[Array]:
+        """Return the arrays that each of a region's layers keeps."""
+        past_model = region.layers.start >= self.whole[region.kind].layers.stop
+        if self.draft and self.draft.kind == region.kind and past_model and region.cells:
+            return self.draft.arrays
+        return self.arrays[region.kind]
+
     def payload_bytes(self, region: Region) -> int:
-        return region.cells * sum(array.head_bytes for array in self.arrays[region.kind])
+        return region.cells * sum(array.head_bytes for array in self.arrays_in(region))
 
     def split(self, region: Region) -> Iterator[Region]:
         """Cut a region into records of at most `MAX_PAYLOAD_BYTES`."""
@@ -94,6 +132,8 @@ class Layout:
             "history_dtype": history.dtype,
             "state_dtype": state.dtype,
         }
+        if draft := self.draft:
+            facts["draft"] = [draft.kind.name, draft.layers, list(map(astuple, draft.arrays))]
         usual = [
             [("rows", (PAGE_TOKENS, width))],
             [("state", (size, size)), ("history", (history_rows, 3, size))],

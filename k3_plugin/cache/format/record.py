@@ -20,7 +20,13 @@ _SECRET_ID = slice(96, 104)
 _CHECKSUM_BYTES = 32
 HEADER_BYTES = _FIELDS.size + _CHECKSUM_BYTES
 # A value is NaN or infinite exactly when all of these bits are set. Raw bytes are not checked.
-_NOT_FINITE = {"float32": 0x7F80_0000, "bfloat16": 0x7F80, "float16": 0x7C00, "float8_e4m3fn": 0x7F}
+_NOT_FINITE = {
+    "float32": 0x7F80_0000,
+    "bfloat16": 0x7F80,
+    "float16": 0x7C00,
+    "float8_e4m3fn": 0x7F,
+    "float8_e5m2": 0x7C,
+}
 
 Record = np.ndarray  # uint8, header included
 
@@ -91,7 +97,7 @@ def payload_arrays(record: Record, layout: Layout, region: Region) -> list[np.nd
     if len(record) != record_bytes(layout, region):
         raise CacheError(Fault.CORRUPT, "its size does not fit the model")
     views, end = [], HEADER_BYTES
-    for array in layout.arrays[region.kind]:
+    for array in layout.arrays_in(region):
         start, end = end, end + region.cells * array.head_bytes
         values = record[start:end].view(f"<i{ITEM_BYTES[array.dtype]}")
         views.append(values.reshape(len(region.layers), len(region.heads), *array.head_shape))
@@ -99,6 +105,6 @@ def payload_arrays(record: Record, layout: Layout, region: Region) -> list[np.nd
 
 
 def is_finite(record: Record, layout: Layout, region: Region) -> bool:
-    masks = [_NOT_FINITE.get(array.dtype) for array in layout.arrays[region.kind]]
+    masks = [_NOT_FINITE.get(array.dtype) for array in layout.arrays_in(region)]
     pairs = zip(payload_arrays(record, layout, region), masks, strict=True)
     return all((values & mask).max() != mask for values, mask in pairs if mask)
