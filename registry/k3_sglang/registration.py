@@ -21,6 +21,7 @@ from k3_sglang.model_config import names_a_model, stored_model
 from k3_sglang.offload.config import enable_storage
 from k3_sglang.plan import read_plan, storage_options
 from k3_sglang.server_args import BACKEND, adapt_server_args
+from k3_sglang.turn_ends import keep_turn_ends
 
 
 def install_hooks() -> None:
@@ -45,6 +46,8 @@ def _resolve(server_args: Any, host_step: Callable[[Any], None]) -> None:
         enable_storage(server_args, plan)
     if plan.ours:
         adapt_server_args(server_args, plan)
+    if plan.ours or plan.cache:
+        keep_turn_ends(server_args)
 
 
 def _check_other_model(args: Any, architecture: str | None) -> None:

@@ -20,6 +20,7 @@ def prepare_scheduler(server_args: Any) -> None:
     hooks.replace_linear_backend(KdaBackend)
     hooks.reject_weight_updates(str(reload_refused()))
     snapshots.keep_on_page_boundaries(args.page_size)
+    snapshots.keep_prompt_ends()
     # No flag sets the convolution history's dtype, and it does not follow the model's.
     envs.SGLANG_MAMBA_CONV_DTYPE.set(args.dtype)
     if args.device == "cpu":

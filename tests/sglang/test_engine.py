@@ -9,7 +9,7 @@ from tests.hosts.engine import Engine
 from tests.hosts.expected import assert_right, reference_logprobs, tokens
 
 pytestmark = pytest.mark.sglang
-DECODE_SNAPSHOT = 256  # SGLang's default --mamba-track-interval
+DECODE_SNAPSHOT = 192  # a multiple of 64, but not of SGLang's own interval of 256
 
 
 def probe(engine, function):
@@ -42,6 +42,18 @@ class TestScheduler:
         answers = engine.generate([turn])
         assert answers[0].cached == DECODE_SNAPSHOT
         assert_right(TINY, [turn], answers)
+
+    @pytest.mark.parametrize(("length", "reply_tokens"), [(130, 62), (130, 63), (300, 150)])
+    def test_the_ends_of_a_prompt_and_of_its_reply_are_both_kept(
+        self, engine, length, reply_tokens
+    ):
+        prompt = tokens(length, 1)
+        (reply,) = engine.generate([prompt], reply_tokens)
+        turns = [prompt + reply.tokens + tokens(5, 2), prompt + tokens(5, 3)]
+        answers = engine.generate(turns)
+        computed = length + reply_tokens - 1  # the last token was never fed back
+        assert [answer.cached for answer in answers] == [computed // 64 * 64, length // 64 * 64]
+        assert_right(TINY, turns, answers)
 
     def test_decodes_share_a_batch_with_a_chunk_and_keep_its_snapshot(self, engine):
         # The decodes come out of each chunk, which would then end inside a page.

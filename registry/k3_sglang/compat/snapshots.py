@@ -1,4 +1,4 @@
-"""Keeps SGLang's snapshots where its radix cache believes them to be."""
+"""Keeps SGLang's snapshots where they are needed, and where its radix cache believes them to be."""
 
 import math
 from functools import cache
@@ -29,3 +29,17 @@ def _skip_snapshots_off_pages(boundary: Any, page_size: int) -> Any:
         return None if prefix_len % page_size else boundary(prefix_len, extend_len, checkpoint_grid)
 
     return boundary_on_a_page
+
+
+@cache
+@patches("sglang.srt.mem_cache.unified_cache.components.mamba:MambaComponent._defers_checkpoint")
+def keep_prompt_ends(defers: Any) -> Any:
+    """Puts a prompt's last snapshot in the radix cache, before the reply's can overwrite it.
+
+    SGLang does so only on a prefill server, or together with a snapshot of every chunk.
+    """
+
+    def defers_inside_prompt(states: Any, req: Any, computed: int, snapshot_at: int) -> bool:
+        return computed < len(req.origin_input_ids) and defers(states, req, computed, snapshot_at)
+
+    return defers_inside_prompt

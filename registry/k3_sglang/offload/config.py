@@ -46,7 +46,7 @@ def _defaults(args: Any, on_cpu: bool) -> dict[str, Any]:
     if args.hicache_storage_prefetch_policy == "timeout":
         defaults["hicache_storage_prefetch_policy"] = "wait_complete"
     if on_cpu:
-        # Level 3 keeps each prompt's end. On a GPU it would also write far too many decode states.
+        # Level 3 keeps a snapshot after each chunk too, which is worth it where prefill is slow.
         defaults["hybrid_cache_checkpoints_level"] = 3
         defaults |= {"hicache_io_backend": "direct", "hicache_mem_layout": "page_first_direct"}
         if args.hicache_ratio is None and not args.hicache_size:

@@ -11,6 +11,7 @@ from k3_sglang.compat import hicache, page_hashes, snapshots
 def prepare_for_storage(server_args: Any) -> None:
     # Whoever's model serves, a snapshot filed under the wrong prefix must not reach the store.
     snapshots.keep_on_page_boundaries(PAGE_TOKENS)
+    snapshots.keep_prompt_ends()
     page_hashes.hash_in_python()
     hicache.watch_weight_updates()
     hicache.allow_stages_without_kda()
