@@ -30,6 +30,10 @@ class Numerics:
     int8: bool = False
     deterministic: bool = False  # each host has its own switch for this
     bf16_state: bool = False  # and a flag for the dtype of each cache
+    fp8_pages: bool = False
+
+    def page_dtype(self, activations: torch.dtype) -> torch.dtype:
+        return torch.float8_e4m3fn if self.fp8_pages else activations
 
     @property
     def state_dtype(self) -> torch.dtype:
@@ -37,7 +41,8 @@ class Numerics:
 
     def describe(self) -> str:
         """Lists the roundings that are on, each after a comma."""
-        return ", int8 projections" * self.int8 + ", bf16 state" * self.bf16_state
+        caches = ", fp8 pages" * self.fp8_pages + ", bf16 state" * self.bf16_state
+        return ", int8 projections" * self.int8 + caches
 
     def check_device(self, device_type: str) -> None:
         if device_type != "cpu" and (self.int8 or self.deterministic):

@@ -33,6 +33,7 @@ class HostFacts:
     dtype: torch.dtype
     deterministic: bool = False
     bf16_state: bool = False
+    fp8_pages: bool = False
     tensor_ranks: int = 1
     stages: int = 1
     expert_groups: int = 1
@@ -110,7 +111,8 @@ class Plan(Choices):
 
 def make_plan(host: HostFacts, model: StoredModel) -> Plan:
     choices = choose(host.device_type, host.deterministic)
-    choices = replace(choices, numerics=replace(choices.numerics, bf16_state=host.bf16_state))
+    numerics = replace(choices.numerics, bf16_state=host.bf16_state, fp8_pages=host.fp8_pages)
+    choices = replace(choices, numerics=numerics)
     named = host.cache_options is not None
     cache = CacheSettings.from_environment((host.cache_options or {}).get("dir"))
     if named and not cache:

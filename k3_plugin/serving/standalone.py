@@ -59,7 +59,7 @@ class Caches:
         self.history = {layer: pool(history, model.dtype) for layer in kda_layers}
         self.state = {layer: pool(state, numerics.state_dtype) for layer in kda_layers}
         self.pages = {
-            layer: pool((max_length, config.mla.cache_width), model.dtype)
+            layer: pool((max_length, config.mla.cache_width), numerics.page_dtype(model.dtype))
             for layer in model.placement.layers
             if layer not in kda_layers
         }

@@ -69,8 +69,8 @@ endfunction()
 
 add_instruction_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  add_instruction_set(avx2 -mavx2 -mfma)
-  add_instruction_set(avx512 -mavx512f -mfma)
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx512 -mavx512f -mfma -mf16c)
 
   # g++ before 10 lacks these instructions, and a newer one may sit on an assembler that does.
   include(CheckCXXSourceCompiles)
@@ -81,7 +81,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
       return __builtin_cpu_supports("avx512bf16");
     }]] K3_COMPILES_BF16)
   if(K3_COMPILES_BF16)
-    add_instruction_set(avx512bf16 -mavx512bf16 -mavx512bw -mfma)
+    add_instruction_set(avx512bf16 -mavx512bf16 -mavx512bw -mfma -mf16c)
   else()
     message(WARNING "This compiler lacks AVX512-BF16, so that instruction set is left out.")
   endif()

@@ -102,6 +102,7 @@ K3_EXPORT bool k3_has_bf16_products() {
 
 K3_EXPORT_OP(linear)
 K3_EXPORT_OP(quantize)
+K3_EXPORT_OP(widen)
 K3_EXPORT_OP(rms_norm)
 K3_EXPORT_OP(activate)
 K3_EXPORT_OP(attn_res)

@@ -17,6 +17,11 @@ struct QuantizeArgs {
   Tensor values, scales, weight;
 };
 
+// out is fp32, and x is fp8.
+struct WidenArgs {
+  Tensor out, x;
+};
+
 struct NormArgs {
   Tensor out, x, weight;
   double eps;
@@ -106,6 +111,7 @@ struct Kernels {
   const char* name;
   void (*linear)(const LinearArgs&, int threads);
   void (*quantize)(const QuantizeArgs&, int threads);
+  void (*widen)(const WidenArgs&, int threads);
   void (*rms_norm)(const NormArgs&, int threads);
   void (*activate)(const ActivationArgs&, int threads);
   void (*attn_res)(const AttnResArgs&, int threads);

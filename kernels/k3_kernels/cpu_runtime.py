@@ -27,6 +27,7 @@ DTYPE_CODES = {
     torch.int32: 3,
     torch.int64: 4,
     torch.int8: 5,
+    torch.float8_e4m3fn: 6,
 }
 _TENSOR = struct.Struct("Pq4q4q")
 _ERRORS = {1: ValueError, 2: MemoryError, 3: KernelsUnavailableError}

@@ -21,6 +21,7 @@ class Gpu:
     warp_size: int = 32
     is_amd: bool = False
     overlaps_launches: bool = False  # has programmatic dependent launch
+    converts_fp8: bool = False
 
     @property
     def is_roomy(self) -> bool:
@@ -61,6 +62,7 @@ def _query(index: int) -> Gpu:
         warp_size=target.warp_size,
         is_amd=target.backend == "hip",
         overlaps_launches=target.backend == "cuda" and target.arch >= 90,
+        converts_fp8=target.backend == "hip" or target.arch >= 89,
     )
 
 

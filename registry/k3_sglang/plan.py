@@ -24,6 +24,7 @@ def read_plan(args: Any) -> Plan:
         dtype=vars(torch).get(_DTYPE_ALIASES.get(dtype, dtype), dtype),
         deterministic=args.enable_deterministic_inference,
         bf16_state=(args.mamba_ssm_dtype or envs.SGLANG_MAMBA_SSM_DTYPE.get()) == "bfloat16",
+        fp8_pages=args.kv_cache_dtype == "fp8_e4m3",
         tensor_ranks=args.tp_size,
         stages=args.pp_size,
         expert_groups=args.ep_size,

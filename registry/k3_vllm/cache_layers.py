@@ -13,8 +13,10 @@ from vllm.model_executor.layers.mamba.mamba_utils import (
     MambaStateDtypeCalculator,
     is_conv_state_dim_first,
 )
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import kv_cache_dtype_str_to_dtype
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
-from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec
+from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec, get_kv_quant_mode
 
 from k3_kernels.kda import KdaCache
 from k3_kernels.mla import MlaCache
@@ -70,17 +72,25 @@ class MlaCacheLayer(nn.Module, AttentionLayerBase):
         self.prefix = prefix
         self._width = config.mla.cache_width
 
+    @property
+    def pages(self) -> torch.Tensor:
+        pages = self.kv_cache[:, 0]  # vLLM holds fp8 as bytes
+        return pages.view(current_platform.fp8_dtype()) if pages.dtype == torch.uint8 else pages
+
     def get_attn_backend(self) -> type[MlaBackend]:
         return MlaBackend
 
     def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
+        stored = vllm_config.cache_config.cache_dtype
         return MlaPageManager.layer_config(
             MLAAttentionSpec(
                 block_size=vllm_config.cache_config.block_size,
                 num_kv_heads=1,
                 max_tp_shards=1,
                 head_size=self._width,
-                dtype=vllm_config.model_config.dtype,
+                dtype=kv_cache_dtype_str_to_dtype(stored, vllm_config.model_config),
+                cache_dtype_str=stored,
+                kv_quant_mode=get_kv_quant_mode(stored),
             )
         )
 
@@ -127,4 +137,4 @@ class VllmStep:
 
     def mla_cache(self, layer: int) -> MlaCache:
         step = self.metadata[self.layers[layer].prefix]
-        return MlaCache(self.layers[layer].kv_cache[:, 0], step.page_table)
+        return MlaCache(self.layers[layer].pages, step.page_table)

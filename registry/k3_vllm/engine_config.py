@@ -18,6 +18,7 @@ from k3_plugin.serving.plan import Plan
 from k3_plugin.serving.support import refuse_for_our_model
 from k3_plugin.serving.vision import Vision, vision_problem
 from k3_vllm import compat, logger
+from k3_vllm.plan import FP8_NAMES
 
 # A cache block holds thousands of tokens at K3's widths. Hits land on multiples of this instead.
 PREFIX_MATCH_UNIT = 16
@@ -94,7 +95,8 @@ def _refuse_unsupported(vllm_config: VllmConfig) -> None:
     native = ("auto", str(model.dtype).removeprefix("torch."))
     asked = {
         f"--load-format {load_format}": load_format not in ("auto", "hf", "safetensors"),
-        f"--kv-cache-dtype {cache.cache_dtype}": cache.cache_dtype not in native,
+        f"--kv-cache-dtype {cache.cache_dtype}": cache.cache_dtype not in native + FP8_NAMES,
+        "--kv-cache-dtype-skip-layers": bool(cache.kv_cache_dtype_skip_layers),
         f"--mamba-cache-dtype {cache.mamba_cache_dtype}": cache.mamba_cache_dtype not in native,
         f"--mamba-ssm-cache-dtype {cache.mamba_ssm_cache_dtype}": (
             cache.mamba_ssm_cache_dtype not in ("auto", "float32", "bfloat16")

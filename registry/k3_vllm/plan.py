@@ -9,6 +9,7 @@ from vllm.platforms import current_platform
 from k3_plugin.serving.plan import HostFacts, Plan, StoredModel, make_plan
 
 CONNECTOR = "K3Connector"
+FP8_NAMES = ("fp8", "fp8_e4m3")  # the values of --kv-cache-dtype for plain e4m3
 
 
 def read_plan(vllm_config: VllmConfig) -> Plan:
@@ -19,6 +20,7 @@ def read_plan(vllm_config: VllmConfig) -> Plan:
         dtype=vllm_config.model_config.dtype,
         deterministic=envs.VLLM_BATCH_INVARIANT,
         bf16_state=vllm_config.cache_config.mamba_ssm_cache_dtype == "bfloat16",
+        fp8_pages=vllm_config.cache_config.cache_dtype in FP8_NAMES,
         tensor_ranks=parallel.tensor_parallel_size,
         stages=parallel.pipeline_parallel_size,
         expert_groups=parallel.tensor_parallel_size if parallel.enable_expert_parallel else 1,

@@ -39,7 +39,7 @@ class Probe:
 
     def fill_caches_with_nan(self):
         for layer in self.model_runner.get_model().cache_layers.values():
-            for pool in layer.kv_cache if isinstance(layer.kv_cache, tuple) else [layer.kv_cache]:
+            for pool in layer.kv_cache if isinstance(layer.kv_cache, tuple) else [layer.pages]:
                 pool.fill_(float("nan"))
 
     def untouched_buffers(self):

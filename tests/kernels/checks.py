@@ -4,6 +4,7 @@ import torch
 
 # Relative to the result's root mean square. In bf16, a result is a few roundings of 2**-9 away.
 BOUND = {torch.float32: 2e-5, torch.bfloat16: 8e-3}
+FP8 = torch.float8_e4m3fn
 
 
 def fenced(values, device, dtype=None):

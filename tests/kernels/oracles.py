@@ -66,3 +66,18 @@ def mla(query, latent, kv_b, gate, nope):
     )
     out = heads.transpose(0, 1).flatten(1)
     return out if gate is None else out * exact(gate).sigmoid()
+
+
+# e4m3 by its definition, in the order of its codes: a bias of 7, and no infinity.
+FP8_SIZES = [
+    (fraction / 8 + (exponent > 0)) * 2.0 ** (max(exponent, 1) - 7)
+    for exponent in range(16)
+    for fraction in range(8)
+][:-1]
+
+
+def round_to_fp8(x):
+    """The nearest e4m3 value. Of two as near, the one with an even code comes first."""
+    x, sizes = exact(x), torch.tensor(FP8_SIZES[::2] + FP8_SIZES[1::2], dtype=torch.float64)
+    distance = (x.abs().clamp(max=max(FP8_SIZES))[..., None] - sizes).abs()
+    return sizes[distance.argmin(-1)].copysign(x).where(~x.isnan(), x)

@@ -12,7 +12,7 @@ from k3_kernels.indexer.attend import attend_selected
 from k3_kernels.mla import MlaCache
 from k3_kernels.sequences import Sequences
 from tests.kernels import oracles
-from tests.kernels.checks import assert_close, exact, fenced, int32, random
+from tests.kernels.checks import FP8, assert_close, exact, fenced, int32, random
 
 LATENT, RANK, NOPE = 22, 16, 10
 
@@ -122,6 +122,27 @@ def test_a_mixed_batch_picks_the_best_and_attends_to_them_alone(kernels, device,
     for row, rows in enumerate(world.rows):
         assert torch.equal(world.pages[world.places(row, len(rows))].cpu(), rows)
     assert world.pages.isfinite().any(-1).sum() == sum(world.past)
+
+
+def test_fp8_pages_are_scored_and_attended_as_stored(kernels, device):
+    world = World(device, torch.bfloat16, [70, 12], size=20)
+    stored = [oracles.round_to_fp8(rows) for rows in world.rows]
+    world.pages = world.pages.to(FP8)
+    world.step(kernels, [64, 11], 9)
+    selection, picks = world.step(kernels, [6, 1], 9)
+    world.rows = stored
+    world.assert_best(picks, 9)
+
+    query = random(8, 2, NOPE + LATENT - RANK, device=device, dtype=torch.bfloat16)
+    kv_b = (torch.randn(2, NOPE + 8, RANK) / 4).to(device, torch.bfloat16)
+    out = attend_selected(kernels.mla, query, kv_b, None, world.pages[..., :LATENT], selection)
+    expected = [
+        oracles.mla(query[[t]], stored[row][positions, :LATENT], kv_b, None, NOPE)
+        for t, ((row, _), positions) in enumerate(picks.items())
+    ]
+    assert_close(out[:-1], torch.cat(expected), torch.bfloat16)
+    for row, rows in enumerate(stored):
+        assert torch.equal(exact(world.pages[world.places(row, len(rows))]), rows)
 
 
 def test_real_sizes_past_the_real_top_k(kernels, device):

@@ -75,6 +75,14 @@ def test_mla_fits_an_amd_gpu():
     assert {"_attend_split", "attend_window"} <= {kernel["kernel"] for kernel in kernels}
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("ranks", [1, 8])
+@pytest.mark.parametrize("target", TARGETS)
+def test_kernels_fit_with_fp8_pages(target, ranks):
+    kernels = compile_and_check(target, "bf16", ranks, "fp8")
+    assert {"_attend_split", "_expand_window", "_rank_keys"} <= {k["kernel"] for k in kernels}
+
+
 def compile_and_check(target, dtype, ranks, *ops):
     done = subprocess.run(
         [sys.executable, "-m", "tests.kernels.triton_compile", target, dtype, str(ranks), *ops],

@@ -34,6 +34,8 @@ with mock.patch("k3_kernels.library.library_op", return_value=lambda launch: lau
     from k3_kernels.norm.triton import rms_norm
     from k3_kernels.routing import Routing
     from k3_kernels.routing.triton import route
+from k3_kernels.mla.fp8 import FP8
+from k3_kernels.triton_runtime import current_gpu
 from tests.kernels.triton_targets import TARGETS
 
 
@@ -59,20 +61,29 @@ def run_kda(make, ranks):
         kda(*step._replace(cache=cache if ranks > 1 else step.cache))
 
 
-def run_mla(make, ranks):
+def run_mla(make, ranks, page_dtype=None):
     for new in BATCHES:
         # SGLang's page size at TP=8, and one like vLLM's at TP=1.
-        mla(*make.mla(new, past=8192, page_size=1 if ranks > 1 else 5760, ranks=ranks))
+        step = make.mla(new, past=8192, page_size=1 if ranks > 1 else 5760, ranks=ranks)
+        mla(*step._replace(cache=replace(step.cache, pages=step.cache.pages.to(page_dtype))))
 
 
-def run_indexer(make, ranks):
+def run_indexer(make, ranks, page_dtype=None):
     for new in BATCHES:
         step = make.mla(new, past=8192, page_size=1 if ranks > 1 else 5760, ranks=ranks)
         tokens, width = len(step.query), step.latent.shape[1] + 128
-        cache = replace(step.cache, pages=make.activations(*step.cache.pages.shape[:2], width))
+        pages = make.activations(*step.cache.pages.shape[:2], width).to(page_dtype)
+        cache = replace(step.cache, pages=pages)
         query, rows = make.activations(tokens, 32, 128), make.activations(tokens, width)
         picked = select(query, make.activations(tokens, 32), rows, cache, step.sequences, 2048)
         attend_selected(mla, step.query, step.kv_b, step.gate, cache.pages[..., :-128], picked)
+
+
+def run_fp8(make, ranks):
+    """Compiles the kernels that read pages again, for each kind of fp8 that the GPU may meet."""
+    for dtype in FP8 if current_gpu().is_amd else FP8[:1]:
+        run_mla(make, ranks, dtype)
+        run_indexer(make, ranks, dtype)
 
 
 def run_moe(make, ranks):
@@ -103,6 +114,7 @@ OPS = {
     "dense_moe": run_dense_moe,
     "rows": run_rows,
 }
+EVERY_OP = OPS | {"fp8": run_fp8}  # which is compiled only where it is named
 
 
 def absent_driver(target):
@@ -163,7 +175,7 @@ def main(target, dtype, ranks, *ops):
     dtype = {"bf16": torch.bfloat16, "fp32": torch.float32}[dtype]
     make = Workloads(Shapes(), torch.device("meta"), dtype)
     for op in ops or OPS:
-        for kernel in compile_launches(TARGETS[target], partial(OPS[op], make, int(ranks))):
+        for kernel in compile_launches(TARGETS[target], partial(EVERY_OP[op], make, int(ranks))):
             print(json.dumps({"op": op, **measure(kernel)}), flush=True)
 
 

@@ -141,7 +141,10 @@ def test_the_caller_of_engine_gets_the_cause(tmp_path):
         "--load-format dummy": flags(load_format="dummy"),
         "--model-impl transformers": flags(model_impl="transformers"),
         "--attention-backend triton": flags(attention_backend="triton"),
-        "--kv-cache-dtype fp8_e4m3": flags(kv_cache_dtype="fp8_e4m3"),
+        "--kv-cache-dtype fp8_e5m2": flags(kv_cache_dtype="fp8_e5m2"),
+        "--quantization-param-path scales.json": flags(
+            kv_cache_dtype="fp8_e4m3", quantization_param_path="scales.json"
+        ),
         "--mamba-ssm-dtype float16": flags(mamba_ssm_dtype="float16"),
         "SGLANG_MAMBA_CONV_DTYPE=float16": flags(SGLANG_MAMBA_CONV_DTYPE="float16"),
         "--enable-memory-saver": flags(enable_memory_saver=True),

@@ -102,7 +102,11 @@ def test_the_caller_of_llm_gets_the_cause(tmp_path):
         "cannot run in float16": flags(dtype="float16"),
         "--quantization fp8": flags(quantization="fp8"),
         "--load-format dummy": flags(load_format="dummy"),
-        "--kv-cache-dtype fp8": flags(kv_cache_dtype="fp8"),
+        "--kv-cache-dtype fp8_e5m2": flags(kv_cache_dtype="fp8_e5m2"),
+        "--kv-cache-dtype fp8_ds_mla": flags(kv_cache_dtype="fp8_ds_mla"),
+        "--kv-cache-dtype-skip-layers": flags(
+            kv_cache_dtype="fp8", kv_cache_dtype_skip_layers=["3"]
+        ),
         "--mamba-ssm-cache-dtype float16": flags(mamba_ssm_cache_dtype="float16"),
         "--speculative-config": flags(
             speculative_config={"method": "ngram", "num_speculative_tokens": 2}

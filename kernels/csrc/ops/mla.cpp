@@ -209,7 +209,8 @@ class Chunk {
 
 void mla(const MlaArgs& args, int threads) {
   const Scratch<Token> tokens(args.query.shape[0]);
-  const Index item = args.latent.dtype == Dtype::kFloat32 ? sizeof(float) : sizeof(Bf16);
+  const Dtype dtype = args.pages.dtype;
+  const Index item = dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kBfloat16 ? 2 : 1;
   const Index row_bytes = args.latent.shape[1] * item;
   Index count = 0;
   for (Index sequence = 0; sequence < args.sequences.size(); ++sequence) {

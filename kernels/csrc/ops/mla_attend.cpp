@@ -1,6 +1,7 @@
 #include "ops/mla_attend.h"
 
 #include "simd/denormals.h"
+#include "simd/fp8.h"
 #include "simd/math.h"
 
 namespace k3::K3_ISA {
@@ -114,7 +115,11 @@ void Attention::run(float* results, const float* queries, Index heads, Index seq
     // Tiles overhang the last key and the last column. What they make of those goes unused.
     for (Index k = 0; k < round_up(count, kTileRows); ++k) {
       const Byte* row = cached_row(args, sequence, start + min(k, count - 1));
-      read_row(block + k * stride, row, args.pages.dtype, width);
+      if (args.pages.dtype == Dtype::kFp8) {
+        read_fp8_row(block + k * stride, row, width);
+      } else {
+        read_row(block + k * stride, row, args.pages.dtype, width);
+      }
       if (width < sum_rows()) fill_zero(block + k * stride + width, stride - width);
     }
     Upcoming upcoming;

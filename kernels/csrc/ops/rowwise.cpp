@@ -1,9 +1,17 @@
-// Computes the RMS norm and the gated activation, which both work one row at a time.
+// Computes the RMS norm and the gated activation, and widens fp8. All work one row at a time.
 #include "ops/ops.h"
 #include "ops/parallel.h"
+#include "simd/fp8.h"
 #include "simd/math.h"
 
 namespace k3::K3_ISA {
+
+void widen(const WidenArgs& args, int threads) {
+  const Index width = args.x.shape[1];
+  parallel_rows(args.x.shape[0], width, threads, [&](Index row, int) {
+    read_fp8_row(args.out.at<float>(row), args.x.at(row), width);
+  });
+}
 
 void rms_norm(const NormArgs& args, int threads) {
   const Index width = args.x.shape[1];

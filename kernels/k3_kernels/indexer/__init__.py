@@ -8,6 +8,7 @@ score(t, s) = Σ_j weights[t, j] · ReLU(query[t, j] · κ_s)          for s ≤
 
 Only the order counts, so nothing is scaled. Of equal scores the later position wins, and -0 equals
 0. NaN counts as infinity, so that it shows in the output. A token need not pick itself.
+In fp8 pages, κ is rounded with the rest of its row, and is scored as stored.
 """
 
 import math

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+from k3_kernels.cpu_runtime import launch
 from k3_kernels.indexer import Selection, Slots
 from k3_kernels.linear.cpu import linear
 from k3_kernels.mla import MlaCache
+from k3_kernels.mla.fp8 import as_stored
 from k3_kernels.sequences import Sequences
 
 # Queries that share one read of the keys, and the scores that they may hold between them.
@@ -23,6 +25,7 @@ def select(
     picked = torch.zeros(len(rows), min(top_k, longest), dtype=torch.int32)
     counts = torch.zeros(len(rows), dtype=torch.int32)
 
+    rows = as_stored(rows, cache.pages)
     for row, tokens, past in spans:
         positions = torch.arange(past, past + tokens.stop - tokens.start)
         slots.rows[slots.at(cache.page_table[row], positions, page_size), 0] = rows[tokens]
@@ -52,10 +55,19 @@ def _scores(query: Tensor, weights: Tensor, keys: Tensor, places: Tensor) -> Ten
     step = max(_TILE_PRODUCTS // len(query), 1)
     for start in range(0, len(places), step):
         tile = keys.index_select(0, places[start : start + step])
+        if tile.dtype == torch.float8_e4m3fn:
+            tile = _widen(tile)
         # The pick must not depend on how many tokens share the step.
         products = linear(query, tile, torch.float32, invariant=True).view(tokens, heads, -1)
         scores[:, start : start + step] = _sum_heads(products.relu_().mul_(weights))
     return scores
+
+
+def _widen(tile: Tensor) -> Tensor:
+    """Returns `tile.float()`, for which torch would take several times as long as the product."""
+    out = tile.new_empty(tile.shape, dtype=torch.float32)
+    launch("widen", out, tile)
+    return out
 
 
 def _sum_heads(terms: Tensor) -> Tensor:

@@ -3,6 +3,7 @@ from torch import Tensor
 
 from k3_kernels.indexer import Selection, Slots
 from k3_kernels.mla import MlaCache
+from k3_kernels.mla.fp8 import as_stored
 from k3_kernels.sequences import Sequences
 
 
@@ -17,6 +18,7 @@ def select(
         positions = torch.arange(start, end, device=rows.device)
         return slots.at(cache.page_table[row], positions, page_size)
 
+    rows = as_stored(rows, cache.pages)
     for row, tokens, past in sequences.spans():
         slots.rows[locate(row, past, past + len(rows[tokens])), 0] = rows[tokens]
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from k3_kernels.mla.triton_pages import PER_STEP, Batch, locate
+from k3_kernels.mla.triton_pages import PER_STEP, Batch, load_cached, loadable, locate
 from k3_kernels.triton_layout import Rows, Stack, dot_size, find_tile, rows, stack
 from k3_kernels.triton_numerics import INTERPRETED, dot
 from k3_kernels.triton_runtime import current_gpu
@@ -36,7 +36,7 @@ def rank_keys(
         ranks=rows(ranks),
         query=stack(query),
         weights=rows(weights),
-        keys=stack(keys),
+        keys=stack(loadable(keys)),
         TOP_K=top_k,
         PAGE=keys.shape[1],
         J=heads,
@@ -98,7 +98,8 @@ def _rank_keys(
         positions = start + tl.arange(0, _BLOCK_KEYS)[:, None]
         real = positions < seen
         cached = locate(keys, table_row, positions, real, PAGE)
-        products = _products(tl.load(cached + dims[None, :], real & (dims[None, :] < D), 0.0), q)
+        tile = load_cached(cached + dims[None, :], real & (dims[None, :] < D), q.dtype)
+        products = _products(tile, q)
         terms = tl.where(products < 0, 0.0, products) * w  # `maximum` would drop a NaN
         scores = tl.sum(tl.reshape(terms, [_BLOCK_KEYS, BLOCK_Q, BLOCK_J]), 2)
         size = tl.minimum(scores.to(tl.int32, bitcast=True) & 0x7FFFFFFF, _INFINITY_BITS)

@@ -21,7 +21,10 @@ class MlaCache:
     Token t of sequence b is `pages[page_table[b, t // P], t % P]`, for any page size P ≥ 1.
     Table entries past a sequence's length are undefined. Sequences may share pages, and one may
     read what another writes in the same step, so all writes come before any read.
+
+    fp8 pages hold each row rounded as `fp8.as_stored` does. A new token attends to its own row as
+    stored too, so the result does not depend on how a sequence is cut into steps.
     """
 
-    pages: Tensor  # [pages, P, L + R] in the activations' dtype
+    pages: Tensor  # [pages, P, L + R] in the activations' dtype, or in fp8
     page_table: Tensor  # int32 [B, width]; rows may have any stride

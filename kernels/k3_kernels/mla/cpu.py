@@ -4,6 +4,7 @@ from torch import Tensor
 from k3_kernels.cpu_runtime import FLOATS, launch, require, require_sequences
 from k3_kernels.library import library_op
 from k3_kernels.mla import MlaCache
+from k3_kernels.mla.fp8 import as_stored
 from k3_kernels.sequences import Sequences
 
 
@@ -17,9 +18,10 @@ def mla(
 ) -> Tensor:
     require("query", query, [None] * 3, FLOATS)
     tokens, heads, query_size = query.shape
-    require("latent", latent, [tokens, None], [query.dtype])
+    latent = as_stored(latent, cache.pages)
+    require("latent", latent, [tokens, None], [query.dtype, torch.float8_e4m3fn])
     require("kv_b", kv_b, [heads, None, None], FLOATS)
-    require("pages", cache.pages, [None, None, latent.shape[1]], [query.dtype])
+    require("pages", cache.pages, [None, None, latent.shape[1]], [latent.dtype])
     rows = require_sequences(sequences)
     require("page_table", cache.page_table, [rows, None], [torch.int32], dense=0)
 

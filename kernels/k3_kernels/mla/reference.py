@@ -2,6 +2,7 @@ import torch
 from torch import Tensor
 
 from k3_kernels.mla import MlaCache
+from k3_kernels.mla.fp8 import as_stored
 from k3_kernels.sequences import Sequences
 
 # Scores are made for this many queries at a time, so that memory is linear in the context.
@@ -21,6 +22,7 @@ def mla(
     to_key, to_value = kv_b[:, :nope].float(), kv_b[:, nope:].float()
     out = query.new_zeros(*query.shape[:2], to_value.shape[1], dtype=torch.float32)
 
+    latent = as_stored(latent, cache.pages)
     for row, tokens, past in sequences.spans():
         cache.pages[_locate(cache, row, past, past + len(latent[tokens]))] = latent[tokens]
 

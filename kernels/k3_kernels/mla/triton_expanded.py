@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from k3_kernels.mla.triton_flash import attend_window
-from k3_kernels.mla.triton_pages import PER_STEP, Batch, locate
+from k3_kernels.mla.triton_pages import PER_STEP, Batch, load_cached, loadable, locate
 from k3_kernels.triton_layout import Stack, dot_size, find_tile, rows, stack
 from k3_kernels.triton_numerics import dot, narrow, store
 from k3_kernels.triton_runtime import current_gpu
@@ -75,7 +75,7 @@ def attend_expanded(
             first_tile=first_tile,
             **batch.arguments(),
             kv_b=stack(kv_b),
-            pages=stack(pages),
+            pages=stack(loadable(pages)),
             PAGE=pages.shape[1],
             E=expanded_size,
             L=rank,
@@ -142,10 +142,11 @@ def _expand_window(
     outputs = column % PARTS * BLOCK + tl.arange(0, BLOCK)[None, :]
     weights = kv_b.base + head * kv_b.outer_stride + outputs * kv_b.stride
 
+    dtype: tl.constexpr = expanded.dtype.element_ty
     total = tl.zeros([BLOCK, BLOCK], tl.float32)
     for first in range(0, L, BLOCK_L):
         ranks = first + tl.arange(0, BLOCK_L)
-        c = tl.load(cached + ranks[None, :], real & (ranks[None, :] < L), 0.0)
+        c = load_cached(cached + ranks[None, :], real & (ranks[None, :] < L), dtype)
         weight = tl.load(weights + ranks[:, None], (ranks[:, None] < L) & (outputs < E), 0.0)
         total = dot(c, narrow(weight, c.dtype), total)
 
@@ -153,5 +154,5 @@ def _expand_window(
     store(expanded + (head * window + places) * E + outputs, total, outputs < E)
     if column == 0:
         ropes = tl.arange(0, dot_size(R))[None, :]
-        r = tl.load(cached + L + ropes, real & (ropes < R), 0.0)
+        r = load_cached(cached + L + ropes, real & (ropes < R), dtype)
         tl.store(rope_keys + places * R + ropes, r, ropes < R)

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from k3_kernels.mla.triton_pages import PER_STEP, Batch, find_token, locate
+from k3_kernels.mla.triton_pages import PER_STEP, Batch, find_token, load_cached, loadable, locate
 from k3_kernels.mla.triton_project import project_heads
 from k3_kernels.triton_layout import Stack, dot_size, stack
 from k3_kernels.triton_numerics import dot, narrow, store
@@ -55,7 +55,7 @@ def attend_folded(
         **batch.arguments(),
         folded=folded,
         rope_query=stack(query[..., nope:]),
-        pages=stack(pages),
+        pages=stack(loadable(pages)),
         SCALE=query_size**-0.5 * math.log2(math.e),
         PAGE=page_size,
         R=width - rank,
@@ -139,11 +139,12 @@ def _attend_split(
         positions = first + tl.arange(0, BLOCK_T)[:, None]
         real = positions < end
         cached = locate(pages, page_table + row * table_stride, positions, real, PAGE)
-        scores = dot(tl.load(cached + L + ropes[None, :], real & (ropes[None, :] < R), 0.0), q_r)
+        r = load_cached(cached + L + ropes[None, :], real & (ropes[None, :] < R), q_r.dtype)
+        scores = dot(r, q_r)
         c = ()  # type: tuple[tl.tensor, ...]
         for strip in tl.static_range(STRIPS):
             columns = strip * STRIP + ranks[None, :]
-            c += (tl.load(cached + columns, real & (columns < L), 0.0),)
+            c += (load_cached(cached + columns, real & (columns < L), q_r.dtype),)
             scores = dot(c[strip], q_c[strip], scores)
 
         scores = tl.where(real, scores * SCALE, -float("inf"))

@@ -2,12 +2,16 @@
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton import next_power_of_2
 
+from k3_kernels.mla.fp8 import as_stored
 from k3_kernels.triton_layout import Rows, Stack, find_tile, rows, stack
+from k3_kernels.triton_numerics import narrow
+from k3_kernels.triton_runtime import current_gpu
 
 # Kernel parameters whose value or alignment changes between steps, and must not cause a recompile.
 PER_STEP = ["page_table", "table_stride", "query_start", "lengths", "sequences"]
@@ -24,6 +28,24 @@ class Batch(NamedTuple):
         """Returns the kernel arguments that `PER_STEP` names."""
         sizes = {"table_stride": self.page_table.stride(0), "sequences": len(self.lengths)}
         return self._asdict() | sizes
+
+
+def loadable(cached: Tensor) -> Tensor:
+    """Views fp8 as bytes for a GPU older than Ada, and for the interpreter, which loses its NaN."""
+    as_bytes = cached.dtype == torch.float8_e4m3fn and not current_gpu().converts_fp8
+    return cached.view(torch.uint8) if as_bytes else cached
+
+
+@triton.jit
+def load_cached(pointers: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Loads values from `loadable` pages, and widens them exactly to the activations' dtype."""
+    values = tl.load(pointers, mask, 0.0)
+    if values.dtype == tl.uint8:
+        # With a zero put in front of its exponent, a code is the fp16 of its value over 256.
+        size, sign = values.to(tl.int32) & 0x7F, values.to(tl.int32) & 0x80
+        bits = tl.where(size == 0x7F, 0x7E00, size << 7) | (sign << 8)
+        values = narrow(bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256, dtype)
+    return values.to(dtype)
 
 
 @triton.jit
@@ -48,8 +70,8 @@ def find_token(
 def append(pages: Tensor, latent: Tensor, batch: Batch) -> None:
     _append[(len(latent),)](
         **batch.arguments(),
-        pages=stack(pages),
-        latent=rows(latent),
+        pages=stack(loadable(pages)),
+        latent=rows(loadable(as_stored(latent, pages))),
         PAGE=pages.shape[1],
         WIDTH=latent.shape[1],
         num_warps=2,
