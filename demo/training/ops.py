@@ -44,6 +44,9 @@ class Packing:
     def kda_cache(self, layer: int) -> Any:
         return None
 
+    def replay(self, layer: int) -> None:
+        return None
+
     def mla_cache(self, layer: int) -> Any:
         return None
 

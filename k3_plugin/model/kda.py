@@ -1,5 +1,7 @@
 """A Kimi Delta Attention layer."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -40,5 +42,7 @@ class Kda:
         if step is None:
             heads = torch.zeros_like(v)
         else:
-            heads = self.attend(inputs, self.weights, step.kda_cache(self.layer), step.sequences)
+            replay = step.replay(self.layer)
+            attend = partial(replay.verify, self.attend) if replay else self.attend
+            heads = attend(inputs, self.weights, step.kda_cache(self.layer), step.sequences)
         return self.all_reduce(self.output(heads))

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from k3_kernels.kda import KdaCache
+from k3_kernels.kda.replay import Replay
 from k3_kernels.mla import MlaCache
 from k3_kernels.sequences import Sequences
 from k3_plugin.model.config import K3Config
@@ -22,6 +23,9 @@ class Step(Protocol):
     def kda_cache(self, layer: int) -> KdaCache: ...
 
     def mla_cache(self, layer: int) -> MlaCache: ...
+
+    def replay(self, layer: int) -> Replay | None:
+        """Returns what keeps a KDA layer's inputs, if the step has drafts."""
 
 
 class Residual(NamedTuple):

@@ -85,6 +85,9 @@ class StandaloneStep:
     def kda_cache(self, layer: int) -> KdaCache:
         return KdaCache(self.caches.history[layer], self.caches.state[layer], self.slots)
 
+    def replay(self, layer: int) -> None:
+        return None
+
     def mla_cache(self, layer: int) -> MlaCache:
         return MlaCache(self.caches.pages[layer], self.slots[:, None])
 

@@ -81,7 +81,7 @@ struct Sequences {
 struct KdaArgs {
   Tensor out, q, k, v, decay, beta, gate;
   Tensor conv, a_log, dt_bias, norm_weight;
-  Tensor history, state, slots, snapshot_after, snapshot_slots;
+  Tensor history, state, slots, snapshot_after, snapshot_slots, tentative;
   Sequences sequences;
   Index bounded;
   double lower_bound, eps, qk_eps;

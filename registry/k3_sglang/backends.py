@@ -125,6 +125,9 @@ class SglangStep:
     def kda_cache(self, layer: int) -> KdaCache:
         return self.kda.cache(layer)
 
+    def replay(self, layer: int) -> None:
+        return None
+
     def mla_cache(self, layer: int) -> MlaCache:
         return self.mla.cache(layer)
 

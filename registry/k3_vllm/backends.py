@@ -13,8 +13,13 @@ from vllm.v1.attention.backend import (
     AttentionMetadataBuilder,
     CommonAttentionMetadata,
 )
+from vllm.v1.attention.backends.recoverssm_metadata import (
+    RecoverSSMMetadata,
+    RecoverSSMPostprocessMetadata,
+)
 from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
 
+from k3_kernels.kda.replay import Replay
 from k3_kernels.sequences import Sequences
 
 # The KDA kernels can take a snapshot after any token.
@@ -33,6 +38,35 @@ class KdaMetadata:
     slots: Tensor
     snapshot_after: Tensor | None = None
     snapshot_slots: Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftedKdaMetadata(KdaMetadata, RecoverSSMMetadata):
+    """The metadata of a step with drafts. The runner commits it once it has sampled."""
+
+    replay: Replay
+    block_table: Tensor | None  # None with no prefix cache, where a request keeps one block
+    block_size: int
+
+    def commit_recoverssm_state(
+        self, num_accepted_tokens: Tensor
+    ) -> RecoverSSMPostprocessMetadata | None:
+        rows, past = self.replay.rows, self.replay.past
+        accepted = num_accepted_tokens[rows]
+        if self.block_table is None:
+            self.replay.commit(accepted)
+            return None
+        # Where a draft reached into a new block, vLLM moved the state there. The old block must
+        # get the state at its end, or the final one if the accepted tokens end inside it.
+        column = past // self.block_size
+        to_end = (column + 1) * self.block_size - past
+        moved = self.sequences.lengths[rows] > past + to_end
+        after = torch.minimum(accepted, to_end) * moved
+        self.replay.commit(accepted, after, self.block_table[rows, column])
+        computed = self.sequences.lengths - self.sequences.query_start.diff()
+        return RecoverSSMPostprocessMetadata(
+            len(rows), rows, self.block_table, computed, self.block_size
+        )
 
 
 class _Builder(AttentionMetadataBuilder):
@@ -93,12 +127,32 @@ class KdaMetadataBuilder(_Builder):
         )
         slots = self._slots[:count].copy_(current_blocks[:, 0])
 
-        prefilling = sequences.num_decodes < count
-        if prefilling and (snapshots := self._snapshots.build(common, list(range(count)))):
-            return KdaMetadata(
-                sequences, slots, snapshots.checkpoint_offsets, snapshots.state_indices
-            )
-        return KdaMetadata(sequences, slots)
+        if sequences.num_decodes == count:
+            return KdaMetadata(sequences, slots)
+
+        after = snapshot_slots = None
+        if snapshots := self._snapshots.build(common, list(range(count))):
+            after, snapshot_slots = snapshots.checkpoint_offsets, snapshots.state_indices
+        new = common.query_start_loc_cpu[: count + 1].diff()
+        if not (drafted := self._drafted_rows(common, new)):
+            return KdaMetadata(sequences, slots, after, snapshot_slots)
+
+        replay = Replay(new.tolist(), drafted, sequences)
+        caching = self.vllm_config.cache_config.enable_prefix_caching
+        return DraftedKdaMetadata(
+            sequences,
+            slots,
+            None if after is None else after.index_fill(0, replay.rows.long(), 0),
+            snapshot_slots,
+            replay=replay,
+            block_table=common.block_table_tensor if caching else None,
+            block_size=self.kv_cache_spec.block_size,
+        )
+
+    def _drafted_rows(self, common: CommonAttentionMetadata, new: Tensor) -> list[int]:
+        if not self.vllm_config.num_speculative_tokens:
+            return []
+        return ((new > 1) & ~common.is_prefilling[: len(new)]).nonzero().flatten().tolist()
 
 
 class _Backend(AttentionBackend):

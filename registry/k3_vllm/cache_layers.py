@@ -19,11 +19,12 @@ from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec, get_kv_quant_mode
 
 from k3_kernels.kda import KdaCache
+from k3_kernels.kda.replay import Replay
 from k3_kernels.mla import MlaCache
 from k3_kernels.sequences import Sequences
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.step import kda_slot_shapes
-from k3_vllm.backends import SNAPSHOT_ALIGNMENT, KdaBackend, MlaBackend
+from k3_vllm.backends import SNAPSHOT_ALIGNMENT, DraftedKdaMetadata, KdaBackend, MlaBackend
 from k3_vllm.page_index import MlaPageManager
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -134,6 +135,10 @@ class VllmStep:
         if is_conv_state_dim_first():
             history = history.mT
         return KdaCache(history, state, step.slots, step.snapshot_after, step.snapshot_slots)
+
+    def replay(self, layer: int) -> Replay | None:
+        step = self.metadata[self.layers[layer].prefix]
+        return step.replay if isinstance(step, DraftedKdaMetadata) else None
 
     def mla_cache(self, layer: int) -> MlaCache:
         step = self.metadata[self.layers[layer].prefix]

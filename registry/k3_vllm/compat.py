@@ -127,6 +127,33 @@ def share_numa_nodes(parallel_config: Any) -> None:
     parallel_config.assigned_physical_gpu_ids = None
 
 
+@cache
+@patches("vllm.config.vllm:VllmConfig._get_standalone_cpu_model_runner_unsupported_features")
+def allow_speculation_on_cpu(unsupported: Any) -> Any:
+    """Lifts the CPU runner's refusal of speculation, which our subclass of it adds."""
+    return lambda config: [name for name in unsupported(config) if name != "speculative decoding"]
+
+
+@patches("vllm.v1.worker.cpu.standalone_model_runner:StandaloneCPUModelRunner")
+def replace_cpu_runner(_: Any, runner: type) -> type:
+    """Has the CPU worker build `runner`. It has no setting for that."""
+    return runner
+
+
+@cache
+@patches("vllm.v1.worker.gpu.model_runner:GPUModelRunner.gather_batch_req_state")
+def mark_padded_prompts(gather: Any) -> Any:
+    """Marks a one-token prompt that vLLM padded with drafts. Else they would stay in its state."""
+
+    def gather_and_mark(*args: Any, **kwargs: Any) -> Any:
+        state, uniform_count = gather(*args, **kwargs)
+        if state and state.has_prefill and state.num_draft_tokens_np is not None:
+            state.prefill_runs_as_decode_np[state.num_draft_tokens_np > 0] = True
+        return state, uniform_count
+
+    return gather_and_mark
+
+
 def supply_runner_ops(ops: Mapping[str, Callable[..., Any]]) -> None:
     """Stands in for `vllm._C`, which vLLM's CPU runner calls and the official wheel lacks."""
     import torch

@@ -19,6 +19,7 @@ from k3_plugin.serving.support import refuse_for_our_model
 from k3_plugin.serving.vision import Vision, vision_problem
 from k3_vllm import compat, logger
 from k3_vllm.plan import FP8_NAMES
+from k3_vllm.speculation import replay_accepted_drafts, unsupported_with_speculation
 
 # A cache block holds thousands of tokens at K3's widths. Hits land on multiples of this instead.
 PREFIX_MATCH_UNIT = 16
@@ -84,6 +85,8 @@ def adapt_engine_config(vllm_config: VllmConfig, plan: Plan) -> None:
         plan.model.check_weights()
     _prefer_fine_hits(vllm_config)
     _capture_only_decodes(vllm_config)
+    if vllm_config.speculative_config:
+        replay_accepted_drafts(vllm_config)
     if plan.device_type == "cpu":
         _schedule_for_cpu(vllm_config)
 
@@ -102,17 +105,16 @@ def _refuse_unsupported(vllm_config: VllmConfig) -> None:
             cache.mamba_ssm_cache_dtype not in ("auto", "float32", "bfloat16")
         ),
         f"--runner {model.runner_type}": model.runner_type != "generate",
-        "--speculative-config": vllm_config.speculative_config is not None,
         "--enable-mm-embeds": bool(images and images.enable_mm_embeds),
         "--mm-encoder-only": bool(images and images.mm_encoder_only),
         "--enable-lora": vllm_config.lora_config is not None,
-        "--use-replayssm": cache.use_replayssm,
         "--enable-eplb": parallel.enable_eplb,
         "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
         "--enable-expert-parallel with --data-parallel-size": (
             parallel.enable_expert_parallel and parallel.data_parallel_size > 1
         ),
+        **unsupported_with_speculation(vllm_config),
     }
     refuse_for_our_model([flag for flag, given in asked.items() if given], "vLLM")
 

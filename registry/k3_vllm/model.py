@@ -15,8 +15,10 @@ from vllm.model_executor.models.interfaces import (
     IsHybrid,
     SupportsMultiModal,
     SupportsPP,
+    SupportsReplaySSM,
 )
 from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.platforms import current_platform
 from vllm.sequence import IntermediateTensors
 
 from k3_plugin.chat.segments import MEDIA_PAD
@@ -24,7 +26,7 @@ from k3_plugin.model.parallel import Collectives, GroupRank, Placement
 from k3_plugin.model.stack import K3Model
 from k3_plugin.model.step import Residual
 from k3_plugin.serving.loading import load_rank, reload_refused
-from k3_vllm import logger
+from k3_vllm import compat, logger
 from k3_vllm.cache_layers import (
     Shapes,
     VllmStep,
@@ -36,9 +38,10 @@ from k3_vllm.images import DummyImages, ImageInfo, ImageProcessor
 from k3_vllm.plan import read_plan, stored_model
 
 
-class KimiLinearForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP):
+class KimiLinearForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP, SupportsReplaySSM):
     core: K3Model
     encode_image: Any
+    step_metadata: Any  # the last step's, by layer
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
@@ -52,6 +55,11 @@ class KimiLinearForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP):
             expert_groups=self.plan.host.expert_groups,
         )
         self.cache_layers = declare_cache_layers(vllm_config, config, self.placement.layers)
+        if (
+            vllm_config.speculative_config
+            and not current_platform.uses_standalone_cpu_model_runner()
+        ):
+            compat.mark_padded_prompts()
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Maps the checkpoint itself. vLLM's stream, which would read it all, is never started."""
@@ -87,7 +95,7 @@ class KimiLinearForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP):
             assert input_ids is not None
             inputs = self.core.embed(input_ids)
 
-        metadata = get_forward_context().attn_metadata
+        metadata = self.step_metadata = get_forward_context().attn_metadata
         outputs = self.core(inputs, VllmStep(self.cache_layers, metadata) if metadata else None)
         return IntermediateTensors(outputs._asdict()) if isinstance(outputs, Residual) else outputs
 

@@ -13,6 +13,7 @@ class Options:
     tp: int = 1
     pp: int = 1
     ep: bool = False
+    drafts: int = 0  # n-gram speculation, with this many draft tokens a step
     extra: dict = field(default_factory=dict)  # the host's own arguments
 
 

@@ -3,6 +3,7 @@ import os
 import re
 from typing import ClassVar
 
+from tests.hosts import drafts
 from tests.hosts.options import Answer
 from tests.hosts.streams import open_stream
 
@@ -31,6 +32,13 @@ def engine_arguments(options):
         arguments |= {"tensor_parallel_size": options.tp, "pipeline_parallel_size": options.pp}
     if options.ep:
         arguments["enable_expert_parallel"] = True
+    if options.drafts:
+        arguments["speculative_config"] = {
+            "method": "ngram",
+            "num_speculative_tokens": options.drafts,
+            "prompt_lookup_min": 1,
+            "prompt_lookup_max": 3,
+        }
     return arguments | options.extra
 
 
@@ -41,6 +49,22 @@ class Probe:
         for layer in self.model_runner.get_model().cache_layers.values():
             for pool in layer.kv_cache if isinstance(layer.kv_cache, tuple) else [layer.pages]:
                 pool.fill_(float("nan"))
+
+    def script_drafts(self, scripts):
+        """With None, the drafts are n-grams again."""
+        runner, count = self.model_runner, self.vllm_config.num_speculative_tokens
+
+        def propose(batch, num_sampled):
+            lengths = runner.req_states.total_len[batch.idx_mapping].tolist()
+            rows = runner.req_states.all_token_ids
+            return [
+                drafts.draft(scripts, rows[request, :length].tolist(), length, count)
+                for request, length in zip(batch.idx_mapping_np, lengths, strict=True)
+            ]
+
+        vars(runner.drafter).pop("propose", None)
+        if scripts is not None:
+            runner.drafter.propose = propose
 
     def untouched_buffers(self):
         """Those that `compat.commit_memory_on_use` made: torch does not own their memory."""
@@ -103,7 +127,7 @@ class Driver:
             for output in engine.step():
                 if output.finished:
                     finished[int(output.request_id)] = self._answer(output)
-                elif len(output.outputs[0].token_ids) == 3 and output.request_id not in preempted:
+                elif len(output.outputs[0].token_ids) >= 3 and output.request_id not in preempted:
                     preempted.add(output.request_id)
                     assert engine.reset_prefix_cache(reset_running_requests=True)
         return [finished[index] for index in range(len(prompts))]
@@ -114,7 +138,21 @@ class Driver:
         return [entry[token].logprob for token, entry in pairs]
 
     def preemptions(self):
-        return sum(m.value for m in self.llm.get_metrics() if m.name == "vllm:num_preemptions")
+        return self._counter("num_preemptions")
+
+    def script_drafts(self, scripts):
+        self.llm.collective_rpc("script_drafts", args=(scripts,))
+
+    def draft_counts(self):
+        accepted = self._counter("spec_decode_num_accepted_tokens")
+        return accepted, self._counter("spec_decode_num_draft_tokens") - accepted
+
+    def sample(self, prompt, max_tokens, top_k, draws):
+        (output,) = self.outputs([prompt], max_tokens, temperature=1, top_k=top_k, n=draws, seed=0)
+        return [list(choice.token_ids) for choice in output.outputs]
+
+    def _counter(self, name):
+        return sum(m.value for m in self.llm.get_metrics() if m.name == f"vllm:{name}")
 
     def forget(self):
         assert self.llm.reset_prefix_cache()

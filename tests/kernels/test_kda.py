@@ -1,10 +1,12 @@
 from copy import copy
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 from k3_kernels.kda import KdaCache, KdaInputs, KdaWeights
+from k3_kernels.kda.replay import Replay
 from k3_kernels.sequences import Sequences
 from tests.kernels import oracles
 from tests.kernels.checks import assert_close, exact, fenced, int32
@@ -34,7 +36,7 @@ class Layer:
     def tokens(self, count):
         return KdaInputs(*(torch.randn(count, width).to(self.dtype) for width in self.widths))
 
-    def step(self, parts, snapshots=None, padding=0):
+    def step(self, parts, snapshots=None, padding=0, drafted=()):
         """Each part is (inputs, start, end, slot). Returns each part's output."""
         new = [end - start for _, start, end, _ in parts]
         columns = zip(
@@ -48,7 +50,11 @@ class Layer:
             cache = replace(cache, snapshot_after=after, snapshot_slots=slots)
         sequences = Sequences.of(new, [part[1] for part in parts], self.device)
         inputs = KdaInputs(*(fenced(x, self.device, self.dtype) for x in batch))
-        return self.kernels.kda(inputs, self.weights, cache, sequences)[: sum(new)].split(new)
+        kda = self.kernels.kda
+        if drafted:
+            self.replay = Replay(new, drafted, sequences)
+            kda = partial(self.replay.verify, kda)
+        return kda(inputs, self.weights, cache, sequences)[: sum(new)].split(new)
 
     def assert_slot(self, slot, expected):
         history, state = expected
@@ -158,6 +164,34 @@ def test_a_bf16_state_is_rounded_only_where_it_is_stored(kernels, device, dtype)
     assert torch.equal(narrow.state[5:7].float(), wide.state[5:7])
     assert_close(narrow.state[1], oracles.kda(prompt, wide.weights)[1][-1][1], torch.bfloat16)
     assert narrow.untouched_slots() == [0, 2, 3, 4, 7, 8]
+
+
+@pytest.mark.exhaustive_on_triton(dtype=torch.bfloat16)
+def test_only_accepted_drafts_reach_a_slot_or_a_snapshot(kernels, device, dtype):
+    layer = Layer(kernels, device, dtype, heads=1, key=16, value=24)
+    # The fourth is a prompt among the drafts, and the last has no past.
+    pasts, new, accepted = [4, 2, 6, 3, 5, 0], [1, 5, 5, 7, 3, 4], [1, 5, 1, 7, 2, 3]
+    prompts = [layer.tokens(past + count) for past, count in zip(pasts, new, strict=True)]
+    rows = [(x, pasts[b], pasts[b] + new[b], b) for b, x in enumerate(prompts)]
+    layer.step([(x, 0, past, slot) for x, past, _, slot in rows if past])
+    truth = [oracles.kda(x, layer.weights) for x in prompts]
+
+    drafted = [0, 1, 2, 4, 5]
+    for out, (expected, _), past in zip(
+        layer.step(rows, drafted=drafted), truth, pasts, strict=True
+    ):
+        assert_close(out, expected[past:], dtype)
+    for slot in drafted[:-1]:
+        layer.assert_slot(slot, truth[slot][1][pasts[slot] - 1])
+    assert layer.untouched_slots() == [5, 6, 7, 8]
+
+    choices = [accepted[b] for b in drafted], [0, 3, 0, 2, 0], [0, 7, 0, 8, 0]
+    layer.replay.commit(*(int32(values, device) for values in choices))
+    for slot, (_, after) in enumerate(truth):
+        layer.assert_slot(slot, after[pasts[slot] + accepted[slot] - 1])
+    layer.assert_slot(7, truth[1][1][4])
+    layer.assert_slot(8, truth[4][1][6])
+    assert layer.untouched_slots() == [6]
 
 
 def test_history_may_be_stored_transposed(kernels, device):

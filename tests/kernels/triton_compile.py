@@ -57,7 +57,7 @@ def run_kda(make, ranks):
         step = make.kda(new, past=64, ranks=ranks)
         slots = step.cache.slots
         # With snapshots at TP=8 and without at TP=1, so that both forms are compiled.
-        cache = replace(step.cache, snapshot_after=slots, snapshot_slots=slots)
+        cache = replace(step.cache, snapshot_after=slots, snapshot_slots=slots, tentative=slots)
         kda(*step._replace(cache=cache if ranks > 1 else step.cache))
 
 

@@ -104,9 +104,9 @@ class Head {
     }
   }
 
-  void run(Span span, Index slot, Index snapshot_after, Index snapshot_slot) {
-    // An fp32 state is updated where it lies, and a bf16 one at the end of the scratch space.
-    const bool in_place = args_.state.dtype == Dtype::kFloat32;
+  void run(Span span, Index slot, Index snapshot_after, Index snapshot_slot, bool tentative) {
+    // A bf16 or tentative state is advanced at the end of the scratch space.
+    const bool in_place = args_.state.dtype == Dtype::kFloat32 && !tentative;
     float* state = in_place ? args_.state.at<float>(slot, head_)
                             : window_ + size_.scratch_floats() - size_.state_floats();
     prefetch_weights();
@@ -115,7 +115,9 @@ class Head {
       fill_zero(window_, (size_.taps - 1) * size_.channels());
     } else {
       for_each_history_cell(slot, [](T* stored, float* held) { *held = load_one(stored); });
-      if (!in_place) convert(state, args_.state.at<Bf16>(slot, head_), size_.value * size_.key);
+      if (!in_place) {
+        read_row(state, args_.state.at(slot, head_), args_.state.dtype, size_.value * size_.key);
+      }
     }
 
     for (Index done = 0; done < span.count;) {
@@ -133,6 +135,7 @@ class Head {
         save_state(snapshot_slot, state);
       }
     }
+    if (tentative) return;
     save_history(slot);
     if (!in_place) save_state(slot, state);
   }
@@ -274,10 +277,11 @@ void kda(const KdaArgs& args, int threads) {
     const Span span = args.sequences[row];
     if (span.count == 0 || slot < 0) return;
     const Index after = args.snapshot_after.data ? args.snapshot_after.int32(row) : 0;
+    const bool tentative = args.tentative.data && args.tentative.int32(row);
     const FlushDenormals flush;
     with_type(args.q.dtype, [&](auto type) {
       Head<decltype(type)> head(args, task % size.heads, scratch + thread * size.scratch_floats());
-      head.run(span, slot, after, after > 0 ? args.snapshot_slots.int32(row) : -1);
+      head.run(span, slot, after, after > 0 ? args.snapshot_slots.int32(row) : -1, tentative);
     });
   });
 }

@@ -52,6 +52,8 @@ class KdaCache:
     also written to `snapshot_slots[b]`, which is no sequence's own slot. n may be any number up to
     the count of new tokens.
 
+    Where `tentative[b]` is not 0, sequence b's own slot is only read. `replay.py` says why.
+
     A bf16 state is carried through the step in fp32, and rounded only where it is stored.
     """
 
@@ -60,3 +62,4 @@ class KdaCache:
     slots: Tensor  # int32 [B]
     snapshot_after: Tensor | None = None  # int32 [B]
     snapshot_slots: Tensor | None = None  # int32 [B]
+    tentative: Tensor | None = None  # int32 [B]

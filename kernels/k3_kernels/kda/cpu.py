@@ -20,6 +20,7 @@ def kda(inputs: KdaInputs, weights: KdaWeights, cache: KdaCache, sequences: Sequ
             cache.slots,
             cache.snapshot_after,
             cache.snapshot_slots,
+            cache.tentative,
             sequences.query_start,
             sequences.lengths,
         ],
@@ -48,6 +49,8 @@ def _check(inputs: KdaInputs, weights: KdaWeights, cache: KdaCache, rows: int) -
     history_shape = [slots, weights.conv.shape[0] - 1, channels]
     require("history", cache.history, history_shape, [inputs.q.dtype], dense=0)
     require("slots", cache.slots, [rows], [torch.int32], dense=0)
+    if cache.tentative is not None:
+        require("tentative", cache.tentative, [rows], [torch.int32], dense=0)
     if cache.snapshot_after is not None and cache.snapshot_slots is not None:
         require("snapshot_after", cache.snapshot_after, [rows], [torch.int32], dense=0)
         require("snapshot_slots", cache.snapshot_slots, [rows], [torch.int32], dense=0)

@@ -13,7 +13,7 @@ def kda(inputs: KdaInputs, weights: KdaWeights, cache: KdaCache, sequences: Sequ
         slot = int(cache.slots[row])
         if slot < 0:
             continue
-        history, state = cache.history[slot], cache.state[slot].float()
+        history, state = cache.history[slot].clone(), cache.state[slot].float().clone()
         if past == 0:
             history.zero_()
             state.zero_()
@@ -29,7 +29,8 @@ def kda(inputs: KdaInputs, weights: KdaWeights, cache: KdaCache, sequences: Sequ
         if start < tokens.stop:
             rest = slice(start, tokens.stop)
             out[rest] = _advance(inputs, rest, weights, history, state)
-        cache.state[slot] = state
+        if cache.tentative is None or not cache.tentative[row]:
+            cache.history[slot], cache.state[slot] = history, state
     return out
 
 

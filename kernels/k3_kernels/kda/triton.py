@@ -23,6 +23,7 @@ def kda(inputs: KdaInputs, weights: KdaWeights, cache: KdaCache, sequences: Sequ
         cache.slots,
         cache.snapshot_after,
         cache.snapshot_slots,
+        cache.tentative,
         sequences.query_start,
         sequences.lengths,
         sequences.num_decodes,
@@ -42,15 +43,18 @@ def _launch(
     slots: Tensor,
     snapshot_after: Tensor | None,
     snapshot_slots: Tensor | None,
+    tentative: Tensor | None,
     query_start: Tensor,
     lengths: Tensor,
     num_decodes: int,
 ) -> None:
     conv, a_log, dt_bias, norm_weight = parameters
     weights = KdaWeights(conv, a_log, dt_bias, norm_weight, lower_bound, eps)
+    optional = snapshot_after, snapshot_slots, tentative
     for run, first, end in ((decode, 0, num_decodes), (prefill, num_decodes, len(lengths))):
         if first < end:
-            snapshots = (x if x is None else x[first:] for x in (snapshot_after, snapshot_slots))
-            cache = KdaCache(history, state, slots[first:], *snapshots)
+            cache = KdaCache(
+                history, state, slots[first:], *(x if x is None else x[first:] for x in optional)
+            )
             starts = query_start[first:]
             run(out, Batch(KdaInputs(*inputs), weights, cache, starts, lengths[first:end]))

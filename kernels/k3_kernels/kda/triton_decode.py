@@ -21,6 +21,7 @@ from k3_kernels.kda.triton_head import (
     log2_decay,
     store_history,
     unit,
+    writes_slot,
 )
 from k3_kernels.triton_layout import Rows, rows
 from k3_kernels.triton_numerics import sigmoid, store
@@ -33,6 +34,7 @@ def decode(out: Tensor, batch: Batch) -> None:
     _decode[(len(batch.lengths), heads)](
         **batch.arguments(),
         out=out,
+        tentative=batch.cache.tentative,
         states=rows(batch.cache.state),
         eps=batch.weights.eps,
         LOWER_BOUND=batch.weights.lower_bound,
@@ -40,7 +42,7 @@ def decode(out: Tensor, batch: Batch) -> None:
     )
 
 
-@triton.jit(do_not_specialize=PER_STEP)
+@triton.jit(do_not_specialize=[*PER_STEP, "tentative"])
 def _decode(
     out: tl.tensor,
     inputs: Inputs,
@@ -52,6 +54,7 @@ def _decode(
     slots: tl.tensor,
     snapshot_after: tl.tensor,
     snapshot_slots: tl.tensor,
+    tentative: tl.tensor,
     eps: tl.float32,
     LOWER_BOUND: tl.constexpr,
     H: tl.constexpr,
@@ -103,7 +106,7 @@ def _decode(
 
     # Every thread has read the slot before any overwrites it.
     tl.debug_barrier()
-    for copy in range(1 + (after > 0).to(tl.int32)):
+    for copy in range(tl.where(writes_slot(tentative, row), 0, 1), 1 + (after > 0).to(tl.int32)):
         target = slot if copy == 0 else snapshot
         store(states.base + target * states.stride + cells, state, is_cell)
         store_history(history, target, q_window, keys, is_key, TAPS)

@@ -92,6 +92,11 @@ def load_snapshot(
 
 
 @triton.jit
+def writes_slot(tentative: tl.tensor, row: tl.tensor) -> tl.tensor:
+    return True if tentative is None else tl.load(tentative + row) == 0
+
+
+@triton.jit
 def history_at(
     history: History, slot: tl.tensor, taps: tl.tensor, channels: tl.tensor
 ) -> tl.tensor:

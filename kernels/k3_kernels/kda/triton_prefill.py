@@ -41,6 +41,7 @@ def prefill(out: Tensor, batch: Batch) -> None:
     scan_chunks[(sequences, heads)](
         **shared,
         out=out,
+        tentative=batch.cache.tentative,
         states=rows(batch.cache.state),
         eps=batch.weights.eps,
         STAGES=stages,

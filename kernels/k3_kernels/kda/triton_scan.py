@@ -17,12 +17,13 @@ from k3_kernels.kda.triton_head import (
     load_snapshot,
     load_window,
     store_history,
+    writes_slot,
 )
 from k3_kernels.triton_layout import Rows, dot_size
 from k3_kernels.triton_numerics import dot, sigmoid, store
 
 
-@triton.jit(do_not_specialize=[*PER_STEP, "tokens"])
+@triton.jit(do_not_specialize=[*PER_STEP, "tentative", "tokens"])
 def scan_chunks(
     out: tl.tensor,
     chunks: Chunks,
@@ -35,6 +36,7 @@ def scan_chunks(
     slots: tl.tensor,
     snapshot_after: tl.tensor,
     snapshot_slots: tl.tensor,
+    tentative: tl.tensor,
     tokens: tl.int32,
     eps: tl.float32,
     H: tl.constexpr,
@@ -94,12 +96,13 @@ def scan_chunks(
             read *= scale * sigmoid(opening.to(tl.float32))
             store(out + token * (H * V) + columns, read, wanted)
 
-        target = tl.where(segment == 0, snapshot, slot)
-        span = (start, end, slot, has_past)
-        _save_history(q, history, span, target, head, 0, K, TAPS)
-        _save_history(k, history, span, target, head, H * K, K, TAPS)
-        _save_history(v, history, span, target, head, 2 * H * K, V, TAPS)
-        store(states.base + target * states.stride + cells, state, is_cell)
+        if (segment == 0) | writes_slot(tentative, row):
+            target = tl.where(segment == 0, snapshot, slot)
+            span = (start, end, slot, has_past)
+            _save_history(q, history, span, target, head, 0, K, TAPS)
+            _save_history(k, history, span, target, head, H * K, K, TAPS)
+            _save_history(v, history, span, target, head, 2 * H * K, V, TAPS)
+            store(states.base + target * states.stride + cells, state, is_cell)
 
 
 @triton.jit

@@ -53,6 +53,7 @@ class K3CpuPlatform(CpuPlatform):
         compilation.cudagraph_capture_sizes = []
         compilation.custom_ops = ["none"]
         vllm_config.kernel_config.enable_jit_warmup = False
+        compat.allow_speculation_on_cpu()
         if vllm_config.model_config is not None:
             compat.fit_context_to_memory(vllm_config.model_config)
         if envs.VLLM_CPU_KVCACHE_SPACE and vllm_config.cache_config.kv_cache_memory_bytes is None:

@@ -1,7 +1,7 @@
 """Implements in torch the compiled ops that vLLM's standalone CPU runner calls.
 
-`requests` maps each row of the batch to its row in the runner's per-request tables. The runner has
-no speculative decoding, so a request samples at most one token a step.
+`requests` maps each row of the batch to its row in the runner's per-request tables. Drafts are fed
+by `speculation.py`, not by these ops.
 """
 
 from collections.abc import Callable
@@ -96,7 +96,7 @@ def post_update(
     requests: Tensor,
     computed: Tensor,
     last_sampled: Tensor,
-    output_counts: Tensor | None,
+    output_counts: None,  # the CPU's penalties count for themselves
     sampled: Tensor,
     num_sampled: Tensor,
     num_rejected: Tensor,
@@ -109,13 +109,13 @@ def post_update(
     computed[requests[live]] += (fed - num_rejected[:count])[live].to(computed.dtype)
 
     grew = live & (num_sampled[:count] > 0)
-    owners, tokens = requests[grew], sampled[:count, 0][grew]
-    last_sampled[owners, 0] = tokens.to(last_sampled.dtype)
-    if output_counts is not None:
-        output_counts[owners, tokens] += 1
-    fits = total_len[owners] < token_ids.shape[1]
-    token_ids[owners[fits], total_len[owners[fits]]] = tokens[fits].to(token_ids.dtype)
-    total_len[owners] += 1
+    owners, tokens, added = requests[grew], sampled[:count][grew], num_sampled[:count][grew]
+    last_sampled[owners, 0] = tokens[torch.arange(len(owners)), added - 1].to(last_sampled.dtype)
+    offsets = torch.arange(tokens.shape[1])
+    positions = total_len[owners, None] + offsets
+    kept = (offsets < added[:, None]) & (positions < token_ids.shape[1])
+    token_ids[owners[:, None].expand_as(kept)[kept], positions[kept]] = tokens[kept].int()
+    total_len[owners] += added.to(total_len.dtype)
 
 
 def get_prompt_logprobs_token_ids(

@@ -12,6 +12,7 @@ from k3_plugin.serving.support import ARCHITECTURES, gpu_needed
 from k3_plugin.system.machine import available_bytes, thread_count
 from k3_vllm import compat, logger
 from k3_vllm.cpu.runner_ops import RUNNER_OPS
+from k3_vllm.cpu.speculation import SpeculativeRunner
 from k3_vllm.plan import read_plan
 
 # A small model gets room for this many full-length requests, rather than all that memory allows.
@@ -33,6 +34,8 @@ class K3CpuWorker(CPUWorker):
         compat.keep_threads()
         if envs.VLLM_BATCH_INVARIANT:
             compat.keep_torch_ops()
+        if self.speculative_config:
+            compat.replace_cpu_runner(SpeculativeRunner)
         super().init_device()
         compat.commit_memory_on_use(self.model_runner)
 

@@ -1,0 +1,154 @@
+"""Speculative decoding changes no output, whichever drafts the host accepts."""
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+import pytest
+
+from tests.checkpoints import TINY, WIDE, golden
+from tests.hosts.drafts import script
+from tests.hosts.engine import Engine
+from tests.hosts.expected import assert_golden, assert_right, reference_logprobs, tokens
+
+DRAFTS, STEPS = 4, 16
+
+
+class Counts(NamedTuple):
+    accepted: int
+    rejected: int
+
+
+def scripted(engine, scripts, ask):
+    """Calls `ask` while the drafts come from `scripts`. Adds what the host's counters gained."""
+    engine.call("script_drafts", scripts=scripts)
+    before = engine.call("draft_counts")
+    answers = ask()
+    gained = (now - then for now, then in zip(engine.call("draft_counts"), before, strict=True))
+    return answers, Counts(*gained)
+
+
+def golden_scripts(cases, *patterns):
+    return [
+        script(case.prompt, case.tokens, **patterns[index % len(patterns)])
+        for index, case in enumerate(cases)
+    ]
+
+
+ALL, NONE, SOME = {}, {"wrong": range(999)}, {"wrong": (3, 4, 9, 14), "missing": (7,)}
+NO_DRAFT = {"missing": range(999)}
+
+
+class TestOneRank:
+    @pytest.fixture(
+        scope="class",
+        params=[WIDE, pytest.param(TINY, marks=pytest.mark.exhaustive)],
+        ids=lambda path: path.name,
+    )
+    @classmethod
+    def engine(cls, host, request):
+        with Engine(host, request.param, drafts=DRAFTS, chunk=192) as engine:
+            engine.assert_served_by_plugin()
+            yield engine
+
+    @pytest.mark.parametrize("pattern", [ALL, NONE, SOME], ids=["all", "none", "some"])
+    def test_alone(self, engine, pattern):
+        cases = golden(engine.folder)
+        engine.forget()
+        answers, counts = scripted(
+            engine,
+            golden_scripts(cases, pattern),
+            lambda: [engine.generate([case.prompt], STEPS)[0] for case in cases],
+        )
+        assert_golden(cases, answers)
+        assert bool(counts.accepted) == (pattern is not NONE)
+        assert counts.rejected or pattern is ALL
+        assert counts.accepted >= 8 * len(cases) or pattern is not ALL
+
+    @pytest.mark.parametrize("method", ["generate", "generate_with_preemption"])
+    def test_in_a_mixed_batch_and_after_a_hit(self, engine, method):
+        cases = golden(engine.folder)
+        prompts, scripts = (
+            [c.prompt for c in cases],
+            golden_scripts(cases, SOME, NO_DRAFT, ALL, NONE),
+        )
+        engine.forget()
+        for _ in range(2):
+            answers, counts = scripted(
+                engine, scripts, lambda: getattr(engine, method)(prompts, STEPS)
+            )
+            assert_golden(cases, answers)
+            assert all(counts)
+        assert max(answer.cached for answer in answers) >= 64
+
+    def test_a_snapshot_at_a_boundary_holds_no_rejected_token(self, engine):
+        """A step meets the boundary at each offset, and its first wrong token lies at each too."""
+        boundary = math.lcm(128, engine.call("geometry")["block"])
+        prompts = [tokens(boundary - 2 - seed % 5, seed) for seed in range(15)]
+        engine.forget()
+        plain, counts = scripted(engine, [], lambda: engine.generate(prompts, 12))
+        assert not counts.accepted
+        scripts = [
+            script(prompt, answer.tokens, wrong=[(2, 4, 6)[seed // 5]])
+            for seed, (prompt, answer) in enumerate(zip(prompts, plain, strict=True))
+        ]
+        engine.forget()
+        answers, counts = scripted(engine, scripts, lambda: engine.generate(prompts, 12))
+        assert all(counts)
+        assert_right(engine.folder, prompts, answers)
+
+        next_turns = [[*truth[: boundary + 1], 5, 6] for truth, _ in scripts]
+        answers = engine.generate(next_turns, 2)
+        assert {answer.cached for answer in answers} == {boundary}
+        assert_right(engine.folder, next_turns, answers)
+
+    def test_the_hosts_own_ngrams(self, engine):
+        """Two favoured tokens make the reply repeat itself, though not always."""
+        prompts, bias = [tokens(9, seed) for seed in range(4)], {"5": 50.0, "6": 50.0}
+        engine.forget()
+        plain, _ = scripted(engine, [], lambda: engine.generate(prompts, 40, logit_bias=bias))
+        answers, counts = scripted(
+            engine, None, lambda: engine.generate(prompts, 40, logit_bias=bias)
+        )
+        assert all(counts)
+        assert [answer.tokens for answer in answers] == [answer.tokens for answer in plain]
+
+    def test_penalties_count_the_drafts_before_them(self, engine):
+        prompts = [tokens(9, seed) for seed in range(2)]
+        sampling = {"logit_bias": {"5": 9.0, "6": 9.0, "7": 9.0}, "frequency_penalty": 1.5}
+        plain, _ = scripted(engine, [], lambda: engine.generate(prompts, 20, **sampling))
+        scripts = [script(p, a.tokens, **SOME) for p, a in zip(prompts, plain, strict=True)]
+        answers, counts = scripted(
+            engine, scripts, lambda: engine.generate(prompts, 20, **sampling)
+        )
+        assert all(counts)
+        assert [answer.tokens for answer in answers] == [answer.tokens for answer in plain]
+
+    def test_samples_have_the_models_distribution(self, engine):
+        """Compares the second and third tokens, where the likeliest path is always drafted."""
+        prompt, draws = tokens(5, seed=3), 400
+
+        def choices(*reply):
+            best = reference_logprobs(engine.folder, [*prompt, *reply])[-1].topk(2)
+            return zip(best.indices.tolist(), best.values.softmax(0).tolist(), strict=True)
+
+        expected = {
+            (a, b, c): p * q * r
+            for a, p in choices()
+            for b, q in choices(a)
+            for c, r in choices(a, b)
+        }
+        likeliest = {path[0]: path for path in sorted(expected, key=expected.get)}
+        scripts = [script(prompt, [*path, 0]) for path in likeliest.values()]
+        replies, counts = scripted(
+            engine,
+            scripts,
+            lambda: engine.call("sample", prompt=prompt, max_tokens=4, top_k=2, draws=draws),
+        )
+        assert min(counts) > draws / 8
+        seen = Counter(tuple(reply[:3]) for reply in replies)
+        assert seen.keys() <= expected.keys()
+        chi_square = sum(
+            (seen[path] - draws * p) ** 2 / (draws * p) for path, p in expected.items()
+        )
+        assert chi_square < 24.3  # exceeded once in a thousand, with seven degrees of freedom
