@@ -108,8 +108,12 @@ def test_the_caller_of_llm_gets_the_cause(tmp_path):
             kv_cache_dtype="fp8", kv_cache_dtype_skip_layers=["3"]
         ),
         "--mamba-ssm-cache-dtype float16": flags(mamba_ssm_cache_dtype="float16"),
-        "--speculative-config": flags(
-            speculative_config={"method": "ngram", "num_speculative_tokens": 2}
+        "--speculative-config with --pipeline-parallel-size": flags(
+            speculative_config={"method": "ngram", "num_speculative_tokens": 2},
+            pipeline_parallel_size=2,
+        ),
+        "--speculative-config with method suffix on a CPU": flags(
+            speculative_config={"method": "suffix", "num_speculative_tokens": 2}
         ),
         "kv_role kv_consumer": flags(
             kv_transfer_config=connector
