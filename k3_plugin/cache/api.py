@@ -1,10 +1,12 @@
 """The cache's front door. An adapter imports this module, and no other of the cache."""
 
 from collections.abc import Sequence
+from functools import partial
 from logging import Logger
 from threading import Event
 
 from k3_plugin.cache.faults import Fault, TierLabel
+from k3_plugin.cache.format import marks
 from k3_plugin.cache.format.arrays import PAGE_TOKENS, Array, Draft, Layout, UnknownLayoutError
 from k3_plugin.cache.format.keys import Chain, Identity, Key, extend_page_hashes, hash_page
 from k3_plugin.cache.format.regions import Kind
@@ -15,10 +17,13 @@ from k3_plugin.cache.transfer.copies import PageViews, RankMemory, Views
 from k3_plugin.cache.transfer.lookup import PendingLookup
 from k3_plugin.cache.transfer.restore import Restore
 from k3_plugin.cache.transfer.save import Saver
-from k3_plugin.cache.transfer.store import Store
+from k3_plugin.cache.transfer.share import Share
+from k3_plugin.cache.transfer.store import STOP_SECONDS, Store
+from k3_plugin.cache.transfer.upkeep import start_upkeep
 
 __all__ = [
-    "PAGE_TOKENS", "Array", "CacheSettings", "Draft", "Exporter", "Fault", "Identity", "Key",
+    "PAGE_TOKENS", "STOP_SECONDS",
+    "Array", "CacheSettings", "Draft", "Exporter", "Fault", "Identity", "Key",
     "Kind", "Layout", "PageViews", "PendingLookup", "Restore", "TierLabel", "TieredCache",
     "UnknownLayoutError", "Views", "extend_page_hashes", "hash_page",
 ]  # fmt: skip
@@ -31,7 +36,8 @@ class TieredCache:
     never raises an exception here. It is counted as a `Fault`, and the request is recomputed.
     """
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, local_ranks: int | None = None) -> None:
+        self._local_ranks = local_ranks
         self._store, self.layout, self.metrics = store, store.layout, store.metrics
         # Setting this stops all saves and restores, as the keys then name other weights.
         self.weights_changed = Event()
@@ -49,8 +55,8 @@ class TieredCache:
         """Open the tiers. The `local_ranks` on this machine share the RAM budget equally."""
         store = Store(settings, identity, layout, Metrics(logger, export), local_ranks)
         store.repair_disk()
-        store.flush()
-        return cls(store)
+        store.disk_queue.wait(settings.timeout)
+        return cls(store, local_ranks)
 
     def __str__(self) -> str:
         return str(self._store)
@@ -60,24 +66,38 @@ class TieredCache:
 
         `page` and `snapshot` are samples of its memory, which must match the layout.
         """
-        self._memory = RankMemory(self._store.layout, layers, rank, ranks, page, snapshot)
-        self._saver, self.writes_pages = Saver(self._store, self._memory), self._memory.writes_pages
+        share = Share(self.layout, layers, rank, ranks, self._local_ranks)
+        self._memory = RankMemory(self.layout, share, page, snapshot)
+        self._saver, self.writes_pages = Saver(self._store, self._memory), share.writes_pages
+        start_upkeep(self._store, self._saver.uploader)
 
     def keys(self, page_hashes: Sequence[bytes]) -> list[Key]:
         """Turn a prompt's page hashes into its chain."""
         return self._store.keys(page_hashes)
 
-    def look_up(self, chain: Chain, local_pages: int = 0) -> PendingLookup:
-        """Start looking for a restorable prefix longer than the `local_pages` that the host has."""
-        return PendingLookup(self._store, chain, local_pages)
+    def look_up(self, chain: Chain, local_pages: int = 0, own_part: bool = False) -> PendingLookup:
+        """Start looking for a restorable prefix longer than the `local_pages` that the host has.
+
+        A host that asks each of its ranks needs only the attached rank's `own_part` to be there.
+        """
+        parts = self._memory.share.held if own_part else None
+        return PendingLookup(self._store, chain, local_pages, parts)
 
     def restore(
-        self, chain: Chain, pages: PageViews | None = None, snapshot: Views | None = None
+        self,
+        chain: Chain,
+        pages: PageViews | None = None,
+        snapshot: Views | None = None,
+        salt: str | None = None,
     ) -> Restore:
-        """Start copying some of a prefix's pages, its snapshot, or both into the host's memory."""
+        """Start copying some of a prefix's pages, its snapshot, or both into the host's memory.
+
+        Pages from the remote tier are written to disk on the way, under `salt` as in `save`.
+        """
         if self.weights_changed.is_set():
             return Restore(self._store, self._memory, chain, failure=Fault.WEIGHTS_CHANGED)
-        return Restore(self._store, self._memory, chain, pages, snapshot)
+        keep = partial(self._saver.keep_restored, chain, self._owner(salt))
+        return Restore(self._store, self._memory, chain, pages, snapshot, keep)
 
     def save(
         self,
@@ -85,15 +105,21 @@ class TieredCache:
         pages: PageViews | None = None,
         snapshot: Views | None = None,
         may_wait: bool = False,
+        salt: str | None = None,
     ) -> None:
-        """Copy out what is not stored yet, and write it in the background.
+        """Copy out this rank's share of what is not stored yet, and write it in the background.
 
-        A prefix's pages must come before its snapshot, or with it. If the disk is behind, the write
-        is dropped, unless the caller `may_wait` because it is not on the forward pass.
+        Every rank must be given every save. A prefix's pages must come before its snapshot, or with
+        it. If the disk is behind, the write is dropped, unless the caller `may_wait` because it is
+        not on the forward pass. `salt` is the request's `cache_salt`: "" if it has none, and None
+        if that is not known.
         """
         if not self.weights_changed.is_set():
-            self._saver.save(chain, pages, snapshot, may_wait)
+            self._saver.save(chain, pages, snapshot, may_wait, self._owner(salt))
 
-    def close(self) -> None:
-        """Finish the queued writes, for as long as they make progress, and close the tiers."""
-        self._store.close()
+    def close(self, seconds: float = STOP_SECONDS) -> None:
+        """Finish the queued writes within `seconds`, and close the tiers."""
+        self._store.close(seconds)
+
+    def _owner(self, salt: str | None) -> str | None:
+        return None if salt is None else marks.owner(salt, self._store.settings.secret)

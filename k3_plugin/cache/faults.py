@@ -49,6 +49,16 @@ class TierLabel(StrEnum):
         return max(tiers, key=list(cls).index)
 
 
+class Source(StrEnum):
+    """Where a prompt's tokens came from."""
+
+    HOST = auto()
+    RAM = auto()
+    DISK = auto()
+    REMOTE = auto()
+    COMPUTED = auto()
+
+
 class CacheError(Exception):
     """A fault with its details. It costs a recomputation, and never reaches the host."""
 

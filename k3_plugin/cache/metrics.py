@@ -1,4 +1,4 @@
-"""Counts hits, misses, faults and bytes, and warns of each fault."""
+"""Counts tokens, hits, misses, faults and bytes, and warns of each fault."""
 
 import threading
 import time
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from logging import Logger
 
-from k3_plugin.cache.faults import CacheError, Fault, Miss, TierLabel
+from k3_plugin.cache.faults import CacheError, Fault, Miss, Source, TierLabel
 
 _QUIET_SECONDS = 30
 _MAX_UNDRAINED = 100_000
@@ -25,6 +25,16 @@ class Metrics:
         self._export = export or self._samples.extend
         self._quiet_until: dict[tuple[TierLabel, Fault], float] = {}
         self._lock = threading.Lock()
+
+    def prompt(
+        self, tokens: int, cached: int, restored: int = 0, tier: TierLabel | None = None
+    ) -> None:
+        """Count a prompt that skipped `cached` tokens, of which `restored` came from `tier`."""
+        restored = min(restored, cached) if tier else 0
+        counts = {Source.HOST: cached - restored, Source.COMPUTED: tokens - cached}
+        if tier:
+            counts[Source(tier)] = restored
+        self._export([("tokens", (source,), count) for source, count in counts.items() if count])
 
     def hit(self, tier: TierLabel) -> None:
         self._export([("hits", (tier,), 1)])

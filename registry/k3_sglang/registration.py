@@ -65,6 +65,10 @@ def _prepare_process(server_args: Any, role: str) -> None:
         from k3_sglang.offload.scheduler import prepare_for_storage
 
         prepare_for_storage(server_args)
+    if role == "tokenizer" and storage_options(args):
+        from k3_sglang.compat.stopping import stop_engines_gently
+
+        stop_engines_gently()
     if args.attention_backend != BACKEND:
         if role == "tokenizer" and names_a_model(args):
             _account_for_host_model(server_args)

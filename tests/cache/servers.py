@@ -15,6 +15,13 @@ from tests.hosts.process import Child
 from tests.reference_data import ROOT
 
 PASSWORD = "pa55/w0rd-of-test"
+# AWS's credential chain must find nothing of the developer's, and must never leave this machine.
+NO_AMBIENT_AWS = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "BOTO_CONFIG": os.devnull,
+}
 
 
 def program(*names):
@@ -99,6 +106,7 @@ class S3(_Server):
             "AWS_ACCESS_KEY_ID": "test",
             "AWS_SECRET_ACCESS_KEY": PASSWORD,
             "AWS_REGION": "us-east-1",
+            **NO_AMBIENT_AWS,
         }
 
     def command(self):
@@ -110,9 +118,10 @@ class S3(_Server):
     def ready(self):
         """It listens well before it can store. The first write makes the bucket."""
         options = {"client_options": {"allow_http": True}, "retry_config": {"max_retries": 0}}
+        config = {name: value for name, value in self.env.items() if name not in NO_AMBIENT_AWS}
         try:
             for _ in range(3):  # the later ones wait while it makes its volumes
-                S3Store("cache", config=self.env, **options).put("ready", bytes(100_000))
+                S3Store("cache", config=config, **options).put("ready", bytes(100_000))
         except (BaseError, OSError):
             return False
         return True

@@ -1,6 +1,7 @@
 """Replays requests through the real index and policy, with sizes but no data."""
 
 import sqlite3
+from bisect import bisect_left
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -8,7 +9,6 @@ from k3_plugin.cache.format.keys import Chain
 from k3_plugin.cache.format.regions import Kind, Region
 from k3_plugin.cache.tiers.eviction import Lru, touch
 from k3_plugin.cache.tiers.index import SCHEMA, Index
-from k3_plugin.cache.transfer.lookup import longest_prefix
 
 _PAGE, _STATE = Region(Kind.PAGE, range(1)), Region(Kind.STATE, range(1))
 
@@ -35,7 +35,7 @@ def hit_rate(
 
     asked = restored = 0
     for now, (tokens, chain) in enumerate(requests):
-        stored = longest_prefix(chain, lambda key: index.node(key) is not None)
+        stored = bisect_left(chain, True, key=lambda key: index.node(key) is None)
         resumed, node = next(index.snapshots(chain[:stored]), (0, 0))
         touch(index, node, now)
         asked += tokens

@@ -97,6 +97,10 @@ class Layout:
         held = range(start, max(start + 1, (rank + 1) * heads // ranks))
         return Region(self.draft.kind, range(first, first + self.draft.layers), held)
 
+    def has(self, region: Region) -> bool:
+        """Return whether a record of this region could belong to the model."""
+        return any(region.overlap(part) == region for part in self.parts[region.kind])
+
     def arrays_in(self, region: Region) -> Sequence[Array]:
         """Return the arrays that each of a region's layers keeps."""
         past_model = region.layers.start >= self.whole[region.kind].layers.stop

@@ -9,7 +9,7 @@ from blake3 import blake3
 
 from k3_plugin.cache.faults import CacheError, Fault
 from k3_plugin.cache.format.arrays import ITEM_BYTES, Layout
-from k3_plugin.cache.format.keys import Key, secret_key
+from k3_plugin.cache.format.keys import Chain, Key, secret_key
 from k3_plugin.cache.format.regions import Kind, Region
 
 MAGIC, VERSION = b"K3CACHE\0", 1
@@ -36,6 +36,10 @@ class Header(NamedTuple):
     parent: Key  # the page before, so that an index can be rebuilt from records alone
     depth: int  # pages from the start of the prompt, this one included
     region: Region
+
+
+def header_for(chain: Chain, depth: int, region: Region) -> Header:
+    return Header(chain[depth - 1], chain[depth - 2] if depth > 1 else NO_PARENT, depth, region)
 
 
 class Sealer:

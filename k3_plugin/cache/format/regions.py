@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterable
 from enum import IntEnum
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 _NAME = re.compile(r"(page|state)\.(\d{1,4})-(\d{1,4})\.(\d{1,4})-(\d{1,4})", re.ASCII)
+_REMEMBERED = 4096
 
 
 class Kind(IntEnum):
@@ -30,12 +32,13 @@ class Region(NamedTuple):
         kind, layers, heads = self
         return f"{kind.name.lower()}.{layers.start}-{layers.stop}.{heads.start}-{heads.stop}"
 
-    @classmethod
-    def named(cls, name: str) -> "Region | None":
+    @staticmethod
+    @lru_cache(_REMEMBERED)
+    def named(name: str) -> "Region | None":
         if not (match := _NAME.fullmatch(name)):
             return None
         edges = [int(edge) for edge in match.groups()[1:]]
-        return cls(Kind[match[1].upper()], range(*edges[:2]), range(*edges[2:]))
+        return Region(Kind[match[1].upper()], range(*edges[:2]), range(*edges[2:]))
 
     @property
     def cells(self) -> int:
@@ -54,10 +57,32 @@ class Region(NamedTuple):
         return tuple(slice(ours.start - its.start, ours.stop - its.start) for ours, its in pairs)
 
 
-def covers(regions: Iterable[Region], wanted: Region) -> bool:
-    """Return whether the regions, taken together, hold every layer and head of `wanted`."""
-    held = np.zeros((len(wanted.layers), len(wanted.heads)), dtype=bool)
+def regions_named(names: Iterable[str]) -> list[Region]:
+    """Return the regions among some names."""
+    return [region for name in names if (region := Region.named(name))]
+
+
+def covers(regions: Iterable[Region], *wanted: Region) -> bool:
+    """Return whether the regions, taken together, hold every layer and head of all `wanted`."""
+    return _covers(tuple(regions), wanted)
+
+
+@lru_cache(_REMEMBERED)  # a prompt's thousands of pages are all cut alike
+def _covers(regions: tuple[Region, ...], wanted: tuple[Region, ...]) -> bool:
+    for part in wanted:
+        held = np.zeros((len(part.layers), len(part.heads)), dtype=bool)
+        for region in regions:
+            if (common := region.overlap(part)).cells:
+                held[common.inside(part)] = True
+        if not held.all():
+            return False
+    return True
+
+
+def cover_of(regions: Iterable[Region], wanted: Region) -> list[Region]:
+    """Pick each region that holds some of `wanted` which those before it do not."""
+    picked: list[Region] = []
     for region in regions:
-        if (common := region.overlap(wanted)).cells:
-            held[common.inside(wanted)] = True
-    return bool(held.all())
+        if not covers(picked, region.overlap(wanted)):
+            picked.append(region)
+    return picked

@@ -14,6 +14,7 @@ from k3_plugin.cache.format.regions import Kind, Region
 from k3_plugin.cache.tiers.eviction import ConversationLru, touch
 from k3_plugin.cache.tiers.folder import Folder, as_faults
 from k3_plugin.cache.tiers.index import Index, disk_cost
+from k3_plugin.cache.tiers.notes import Notes
 
 _DEFAULT_SHARE_OF_FREE = 0.25
 _INDEX_LOG_BYTES = 512 << 10
@@ -27,7 +28,7 @@ class DiskTier:
 
     def regions(self, keys: Sequence[Key]) -> Sequence[Collection[Region]]:
         with self.folder.reading() as index:
-            return [index.records(key).keys() for key in keys]
+            return index.regions(keys)
 
     def snapshot_depths(self, chain: Chain) -> list[int]:
         with self.folder.reading() as index:
@@ -46,11 +47,13 @@ class DiskTier:
             if (node := index.node(key)) is not None:
                 (index.release_subtree if region.kind == Kind.PAGE else index.release)(node)
 
-    def write(self, chain: Chain, records: Sequence[tuple[Header, Record]]) -> int:
+    def write(
+        self, chain: Chain, records: Sequence[tuple[Header, Record]], owner: str | None = None
+    ) -> int:
         """Store records in one transaction, evicting as needed. Return the bytes that were new."""
         written, refusal = 0, None
         with self.folder.writing() as index:
-            policy = ConversationLru(index, min(self._budget_for(index), self._room_for(index)))
+            policy = ConversationLru(index, min(self.budget_for(index), self._room_for(index)))
             policy.release_abandoned_pages(now := time.time())
             try:
                 for (_, _, depth, region), record in records:
@@ -59,6 +62,8 @@ class DiskTier:
                         written += len(record)
             except CacheError as error:  # what was evicted is gone, so that must be committed
                 refusal = error
+            if owner:
+                Notes(index).set_owner(chain[0], owner)
         if refusal:
             raise refusal
         return written
@@ -72,7 +77,8 @@ class DiskTier:
         """Repair the folder, and bring it within the budget."""
         with self.folder.writing() as index:
             index.db.execute("INSERT OR IGNORE INTO identities VALUES (?)", (identity,))
-            policy = ConversationLru(index, self._budget_for(index))
+            Notes(index).set_budget(self._budget or 0)
+            policy = ConversationLru(index, self.budget_for(index))
             policy.release_abandoned_pages(time.time())
             policy.shrink_to(policy.budget)
 
@@ -82,13 +88,20 @@ class DiskTier:
             raise CacheError(Fault.READ_ONLY, f"{self.folder.path} cannot be written")
         try:
             with self.folder.reading() as index:
-                budget, room = self._budget_for(index), self._room_for(index)
+                budget, room = self.budget_for(index), self._room_for(index)
         except CacheError:  # the write that follows repairs the index, or reports it
             return
         if size > room:
             raise CacheError(Fault.DISK_FULL, f"the disk has no room for a {size:,}-byte prefix")
         if size > budget:
             raise CacheError(Fault.TOO_LARGE, f"a prefix needs {size:,} bytes; raise K3_CACHE_DISK")
+
+    def budget_for(self, index: Index) -> int:
+        """Return what the records may take."""
+        if self._budget is None:
+            # Never below what is held, so that a start with no budget cannot empty a larger store.
+            return max(index.total_bytes, int(self._room_for(index) * _DEFAULT_SHARE_OF_FREE))
+        return self._budget - min(_INDEX_LOG_BYTES, self._budget // 4)
 
     def _write_file(self, index: Index, listed: int, record: Record) -> None:
         try:
@@ -97,12 +110,6 @@ class DiskTier:
         except CacheError:
             index.remove_record(listed)
             raise
-
-    def _budget_for(self, index: Index) -> int:
-        if self._budget is None:
-            # Never below what is held, so that a start with no budget cannot empty a larger store.
-            return max(index.total_bytes, int(self._room_for(index) * _DEFAULT_SHARE_OF_FREE))
-        return self._budget - min(_INDEX_LOG_BYTES, self._budget // 4)
 
     def _room_for(self, index: Index) -> int:
         """Return the most that the disk could hold for us, whatever the budget."""

@@ -17,6 +17,7 @@ from k3_plugin.cache.faults import CacheError, Fault, TierLabel
 from k3_plugin.cache.metrics import Metrics
 from k3_plugin.cache.settings import CacheSettings
 from k3_plugin.cache.tiers.index import SCHEMA, Index
+from k3_plugin.cache.tiers.notes import Notes
 from k3_plugin.cache.tiers.rebuild import list_records
 from k3_plugin.system.private_files import make_private_folder, write_private_file
 
@@ -44,6 +45,13 @@ def as_faults() -> Iterator[None]:
     except sqlite3.Error as error:
         code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
         raise CacheError(_SQLITE_FAULTS.get(code, Fault.UNAVAILABLE), f"index: {error}") from error
+
+
+def _try_to_lock(file: int) -> bool:
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
 
 
 class Folder:
@@ -79,11 +87,35 @@ class Folder:
                 self._rebuild()
             with self.reading() as index:
                 self._delete_unlisted(index)
+                Notes(index).create()
                 try:
                     with index.db:
                         yield index
                 finally:
                     self._delete_unlisted(index)
+
+    @contextlib.contextmanager
+    def sole_turn(self, name: str, patience: float = 0) -> Iterator[bool]:
+        """Hold a lock among the processes that share the folder. Yield whether it came in time."""
+        with as_faults():
+            lock = os.open(self.path / name, os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            deadline = time.monotonic() + patience
+            while not (is_ours := _try_to_lock(lock)) and time.monotonic() < deadline:
+                time.sleep(0.002)
+            yield is_ours
+        finally:
+            os.close(lock)
+
+    def note_forgetting(self) -> None:
+        """Tell the servers that share the folder to empty their RAM tiers."""
+        with as_faults():
+            (self.path / "forgotten").touch(0o600)
+
+    def last_forgetting(self) -> int:
+        with contextlib.suppress(OSError):
+            return (self.path / "forgotten").stat().st_mtime_ns
+        return 0
 
     def write_file(self, record: int, data: memoryview) -> None:
         path = self.record_path(record)
@@ -143,19 +175,10 @@ class Folder:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         make_private_folder(self.path)
-        lock = os.open(self.path / "lock", os.O_WRONLY | os.O_CREAT, 0o600)
-        try:
-            deadline = time.monotonic() + self._lock_timeout
-            while True:
-                with contextlib.suppress(BlockingIOError):
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                if time.monotonic() > deadline:
-                    raise CacheError(Fault.TIMEOUT, f"another process holds {self.path / 'lock'}")
-                time.sleep(0.002)
+        with self.sole_turn("lock", self._lock_timeout) as is_ours:
+            if not is_ours:
+                raise CacheError(Fault.TIMEOUT, f"another process holds {self.path / 'lock'}")
             yield
-        finally:
-            os.close(lock)
 
     def _index_is_usable(self) -> bool:
         try:

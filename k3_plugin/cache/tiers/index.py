@@ -6,11 +6,11 @@ the last tip that it leads to. The column `piece` holds a region's name.
 """
 
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from k3_plugin.cache.format.keys import Chain, Key
-from k3_plugin.cache.format.regions import Kind, Region
+from k3_plugin.cache.format.regions import Kind, Region, regions_named
 
 SCHEMA = """
 CREATE TABLE nodes (id INTEGER PRIMARY KEY, key BLOB NOT NULL UNIQUE, parent INTEGER);
@@ -31,6 +31,10 @@ CREATE TABLE evicted (id INTEGER PRIMARY KEY, key BLOB NOT NULL);
 CREATE TABLE identities (json TEXT PRIMARY KEY);
 PRAGMA user_version = 1;
 """
+_BELOW = (
+    "WITH RECURSIVE below (id) AS "
+    "(SELECT ? UNION SELECT nodes.id FROM nodes JOIN below ON parent = below.id)"
+)
 _KEYS_A_QUERY = 256
 _EVICTIONS_REMEMBERED = 1000
 _BLOCK, _INDEX_BYTES_A_RECORD = 4096, 512
@@ -73,6 +77,34 @@ class Index:
         query = "SELECT piece, records.id FROM nodes JOIN records ON node = nodes.id WHERE key = ?"
         rows = self.db.execute(query, (key,))
         return {region: record for name, record in rows if (region := Region.named(name))}
+
+    def regions(self, keys: Sequence[Key]) -> list[list[Region]]:
+        """Return the regions that each key has.
+
+        A query gives one row, as each row costs a turn at the interpreter's lock.
+        """
+        query = "SELECT group_concat(hex(key) || piece) FROM nodes JOIN records ON node = nodes.id"
+        names: dict[Key, list[str]] = {key: [] for key in keys}
+        for start in range(0, len(keys), _KEYS_A_QUERY):
+            some = keys[start : start + _KEYS_A_QUERY]
+            if found := self.value(f"{query} WHERE key IN ({','.join('?' * len(some))})", *some):
+                for entry in found.split(","):
+                    names[bytes.fromhex(entry[:64])].append(entry[64:])
+        return [regions_named(names[key]) for key in keys]
+
+    def chain_to(self, key: Key) -> list[Key]:
+        """Return the keys from a prompt's first page to this one, or none if it is not listed."""
+        return self.column(
+            "WITH RECURSIVE above (key, parent, height) AS (SELECT key, parent, 0 FROM nodes "
+            "WHERE key = ? UNION ALL SELECT nodes.key, nodes.parent, height + 1 FROM above "
+            "JOIN nodes ON id = above.parent) SELECT key FROM above ORDER BY height DESC",
+            key,
+        )
+
+    def records_below(self, node: int) -> list[tuple[Key, int]]:
+        """Return the key and cost of each record of a page, and of all that follow it."""
+        query = "SELECT key, bytes FROM below JOIN nodes USING (id) JOIN records ON node = below.id"
+        return self.db.execute(f"{_BELOW} {query}", (node,)).fetchall()
 
     def snapshots(self, chain: Chain) -> Iterator[tuple[int, int]]:
         """Yield the depth and node of each snapshot on a chain, deepest first."""
@@ -133,13 +165,7 @@ class Index:
 
     def release_subtree(self, node: int) -> None:
         """Remove a page, and so every snapshot that depends on it."""
-        tips = self.column(
-            "WITH RECURSIVE below (id) AS "
-            "(SELECT ? UNION SELECT nodes.id FROM nodes JOIN below ON parent = below.id) "
-            "SELECT node FROM below JOIN tips ON node = below.id",
-            node,
-        )
-        for tip in tips:
+        for tip in self.column(f"{_BELOW} SELECT node FROM below JOIN tips ON node = id", node):
             self.release(tip)
 
     def _is_needed(self, node: int) -> bool:

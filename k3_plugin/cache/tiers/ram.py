@@ -42,6 +42,11 @@ class RamTier:
             while self.size > self.budget:
                 self.size -= sum(map(len, self._records.popitem(last=False)[1].values()))
 
+    def clear(self) -> None:
+        with self._lock:
+            self._records.clear()
+            self.size = 0
+
     def discard(self, key: Key, region: Region) -> None:
         with self._lock:
             self.size -= len(self._records.get(key, {}).pop(region, ()))

@@ -2,8 +2,9 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Collection, Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from k3_plugin.cache.faults import CacheError, Fault, TierLabel
 from k3_plugin.cache.format.keys import Key
 from k3_plugin.cache.format.record import Record
-from k3_plugin.cache.format.regions import Region
+from k3_plugin.cache.format.regions import Region, regions_named
 from k3_plugin.cache.metrics import Metrics
 from k3_plugin.cache.settings import CacheSettings
 
@@ -19,16 +20,22 @@ _PROBE_SECONDS = 1.0
 
 
 class Client(Protocol):
-    """Stores values by group and name. A group is a key in hex, and a name is a region's."""
+    """Stores values by group and name. A group is a key in hex, and a name a region's or a mark's.
+
+    Each method takes a batch, and waits for about one round trip.
+    """
 
     def names(self, groups: Sequence[str]) -> Sequence[Sequence[str]]: ...
 
-    def get(self, group: str, name: str, limit: int) -> bytes | None:
-        """Return a value, or None if it is absent. One over `limit` bytes may be cut short."""
+    def get(self, wanted: Sequence[tuple[str, str, int]]) -> Sequence[Any]:
+        """Return each value's bytes, or None. One over its size limit may be cut short."""
 
-    def put(self, group: str, name: str, value: memoryview) -> None: ...
+    def put(self, values: Sequence[tuple[str, str, memoryview]]) -> None: ...
 
-    def delete(self, group: str, name: str) -> None: ...
+    def delete(self, values: Sequence[tuple[str, str]]) -> None: ...
+
+    def scan(self) -> Iterator[tuple[str, Sequence[str]]]:
+        """Yield every group with its names."""
 
 
 class RemoteTier:
@@ -43,34 +50,72 @@ class RemoteTier:
         self._down, self._closed = threading.Lock(), threading.Event()
         # Rises whenever the server may have lost something, so that writers check again.
         self.suspected_losses = 0
+        # The records that last covered each region. The next key most likely has the same.
+        self.last_covers: dict[Region, list[Region]] = {}
+
+    @property
+    def is_down(self) -> bool:
+        return self._down.locked()
+
+    def names(self, keys: Sequence[Key]) -> Sequence[Sequence[str]]:
+        """Return the names of each key's records and marks."""
+        if not keys:
+            return []
+        with self._calling():
+            return self._client.names([key.hex() for key in keys])
 
     def regions(self, keys: Sequence[Key]) -> Sequence[Collection[Region]]:
-        with self._calling():
-            listed = self._client.names([key.hex() for key in keys])
-        return [[region for name in names if (region := Region.named(name))] for names in listed]
+        return [regions_named(names) for names in self.names(keys)]
 
     def read(self, key: Key, region: Region, size: int) -> Record:
-        with self._calling():
-            value = self._client.get(key.hex(), region.name, size + 1)
-        if value is None:
+        if (record := self.read_batch([(key, region, size)])[0]) is None:
             raise CacheError(Fault.GONE, f"{self.address} no longer has a record")
-        return np.frombuffer(value, np.uint8)
+        return record
+
+    def read_batch(self, wanted: Sequence[tuple[Key, Region, int]]) -> list[Record | None]:
+        if not wanted:
+            return []
+        started = time.perf_counter()
+        with self._calling():
+            values = self._client.get([(key.hex(), at.name, size + 1) for key, at, size in wanted])
+        records = [None if value is None else np.frombuffer(value, np.uint8) for value in values]
+        size = sum(len(record) for record in records if record is not None)
+        self._metrics.moved(self.label, "read", size, started)
+        return records
 
     def write(self, key: Key, region: Region, record: Record) -> None:
-        with self._calling(writes=True):
-            self._client.put(key.hex(), region.name, record.data)
+        self.write_batch([(key, region.name, record.data)])
+
+    def write_batch(self, values: Sequence[tuple[Key, str, memoryview]]) -> None:
+        """Store records and marks, by their names."""
+        if values:
+            started = time.perf_counter()
+            with self._calling(writes=True):
+                self._client.put([(key.hex(), name, value) for key, name, value in values])
+            self._metrics.moved(self.label, "write", sum(len(v) for *_, v in values), started)
 
     def discard(self, key: Key, region: Region) -> None:
-        self.suspected_losses += 1
-        with self._calling(writes=True):
-            self._client.delete(key.hex(), region.name)
+        self.delete_batch([(key, region.name)])
+
+    def delete_batch(self, values: Sequence[tuple[Key, str]]) -> None:
+        if values:
+            self.suspected_losses += 1
+            with self._calling(writes=True):
+                self._client.delete([(key.hex(), name) for key, name in values])
+
+    def scan(self) -> Iterator[tuple[Key, Sequence[str]]]:
+        """Yield every key on the server, with its names."""
+        with self._calling():
+            for group, names in self._client.scan():
+                if len(group) == 64 and not group.strip("0123456789abcdef"):
+                    yield bytes.fromhex(group), names
 
     def close(self) -> None:
         self._closed.set()
 
     @contextlib.contextmanager
     def _calling(self, writes: bool = False) -> Iterator[None]:
-        if self._down.locked():
+        if self.is_down:
             raise CacheError(Fault.REMOTE_DOWN, f"{self.address} is not answering")
         try:
             yield

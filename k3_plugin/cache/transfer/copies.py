@@ -1,4 +1,4 @@
-"""Copies between a host's tensors and records. A GPU uses pinned memory and a side stream."""
+"""Copies between a host's tensors and records."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from k3_plugin.cache.format.arrays import Layout, UnknownLayoutError
-from k3_plugin.cache.format.record import HEADER_BYTES, Record, payload_arrays, record_bytes
+from k3_plugin.cache.format.record import Record, payload_arrays, record_bytes
 from k3_plugin.cache.format.regions import Kind, Region
+from k3_plugin.cache.transfer.gpu import GpuCopies
+from k3_plugin.cache.transfer.share import Share
 
 _AS_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
@@ -25,77 +27,55 @@ class PageViews(NamedTuple):
 
 
 class RankMemory:
-    """Knows which layers and heads one rank holds, and copies them in and out."""
+    """Copies one rank's layers and heads in and out."""
 
-    def __init__(
-        self, layout: Layout, layers: range, rank: int, ranks: int, page: Views, snapshot: Views
-    ) -> None:
-        self._layout, self.held = layout, layout.regions_of(layers, rank, ranks)
-        self.pages, self.state = self.held[Kind.PAGE], self.held[Kind.STATE]
-        self.writes_pages = rank == 0 and bool(self.pages.cells)  # the others hold copies
+    def __init__(self, layout: Layout, share: Share, page: Views, snapshot: Views) -> None:
+        self._layout, self.share = layout, share
         for kind, views in zip(Kind, (page, snapshot), strict=True):
-            self._check(views, self.held[kind])
-        self._device = next(t for each in (*page.values(), *snapshot.values()) for t in each).device
-        self._side = None if self._device.type == "cpu" else torch.cuda.Stream(self._device)
+            for held in share.held[kind]:
+                self._check(views, held)
+        device = next(t for each in (*page.values(), *snapshot.values()) for t in each).device
+        self._gpu = None if device.type == "cpu" else GpuCopies(device)
 
     def follow_host(self) -> None:
-        """Order later copies after all that the host has queued, such as zeroing new blocks."""
-        if self._side:
-            self._side.wait_stream(torch.cuda.current_stream(self._device))
+        """Order later restores after all that the host has queued, such as zeroing new blocks."""
+        if self._gpu:
+            self._gpu.restore_after_host()
 
     def copy_out(self, views: Views, region: Region) -> Callable[[], Record]:
         """Start a copy, and return a function that waits for it. The views are free at once."""
         size, arrays = record_bytes(self._layout, region), self._select(views, region)
-        if not self._side:
-            record = np.empty(size, np.uint8)
-            payload = payload_arrays(record, self._layout, region)
-            for out, layers in zip(payload, arrays, strict=True):
-                # NumPy, since torch would start a second team of threads beside the model's.
-                np.stack([view.numpy() for view in layers], out=out)
-            return lambda: record
-
-        gathered = torch.cat([torch.stack(layers).flatten().view(torch.uint8) for layers in arrays])
-        pinned = torch.empty(size, dtype=torch.uint8, pin_memory=True)
-        self.follow_host()
-        with torch.cuda.stream(self._side):
-            pinned[HEADER_BYTES:].copy_(gathered, non_blocking=True)
-        gathered.record_stream(self._side)
-        arrived = self._side.record_event()
-
-        def finish() -> Record:
-            arrived.synchronize()
-            return pinned.numpy().copy()  # the RAM tier keeps it, and pinned memory is scarce
-
-        return finish
+        if self._gpu:
+            return self._gpu.copy_out(arrays, size)
+        record = np.empty(size, np.uint8)
+        for out, layers in zip(payload_arrays(record, self._layout, region), arrays, strict=True):
+            # NumPy, since torch would start a second team of threads beside the model's.
+            np.stack([view.numpy() for view in layers], out=out)
+        return lambda: record
 
     def copy_in(self, views: Views, wanted: Region, record: Record, region: Region) -> None:
         """Copy in the part of `wanted` that a record of `region` has, and wait for the copy."""
         common = region.overlap(wanted)
         arrays = [a[common.inside(region)] for a in payload_arrays(record, self._layout, region)]
         for array, targets in zip(arrays, self._select(views, common), strict=True):
-            if not self._side:
+            if self._gpu:
+                self._gpu.copy_in(targets, array)
+            else:
                 for target, values in zip(targets, array, strict=True):
                     np.copyto(target.numpy(), values)
-                continue
-            with torch.inference_mode(), torch.cuda.stream(self._side):
-                pinned = torch.empty(array.shape, dtype=targets[0].dtype, pin_memory=True)
-                np.copyto(pinned.numpy(), array)
-                staged = pinned.to(self._device, non_blocking=True)
-                for target, layer in zip(targets, staged, strict=True):
-                    target.copy_(layer)
-                self._side.synchronize()
 
     def _select(self, views: Views, region: Region) -> list[list[Tensor]]:
         """Cut each array's layers to a region, with heads first and as integers, like a record."""
-        layers, heads = region.inside(self.held[region.kind])
+        held = next(part for part in self.share.held[region.kind] if part.overlap(region).cells)
+        layers, heads = region.inside(held)
         return [
-            [_heads_first(view, array.split_axis)[heads] for view in views[array.name][layers]]
-            for array in self._layout.arrays[region.kind]
+            [_heads_first(view, array.split_axis, heads) for view in views[array.name][layers]]
+            for array in self._layout.arrays_in(region)
         ]
 
     def _check(self, views: Views, held: Region) -> None:
         """Refuse memory that differs from its description, as it would be restored wrong."""
-        for array in self._layout.arrays[held.kind]:
+        for array in self._layout.arrays_in(held):
             shape = list(array.shape)
             if array.split_axis is not None:
                 shape[array.split_axis] = len(held.heads)
@@ -108,6 +88,6 @@ class RankMemory:
                 )
 
 
-def _heads_first(view: Tensor, split_axis: int | None) -> Tensor:
+def _heads_first(view: Tensor, split_axis: int | None, heads: slice) -> Tensor:
     view = view.view(_AS_INTEGERS[view.itemsize])  # NumPy has no bf16 or fp8
-    return view[None] if split_axis is None else view.movedim(split_axis, 0)
+    return view[None] if split_axis is None else view.movedim(split_axis, 0)[heads]

@@ -3,17 +3,28 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import product
+from typing import NamedTuple
 
 from k3_plugin.cache.faults import CacheError, Fault, TierLabel
 from k3_plugin.cache.format.keys import Chain, Key
-from k3_plugin.cache.format.regions import Region, covers
+from k3_plugin.cache.format.record import Header, Record, header_for
+from k3_plugin.cache.format.regions import Kind, Region, covers
 from k3_plugin.cache.transfer.copies import PageViews, RankMemory, Views
 from k3_plugin.cache.transfer.store import Store
 
-_READERS = 4
+# A remote tier's readers mostly wait, so it takes more of them to keep the link busy.
+_READERS, _REMOTE_READERS = 4, 12
+_BATCH_BYTES, _BATCH_RECORDS = 8 << 20, 32
+
+# Takes pages that came from the remote tier. It returns False if it wants no more.
+Keep = Callable[[list[tuple[Header, Record]]], bool]
+
+
+class _Piece(NamedTuple):
+    index: int  # in the chain
+    wanted: Region
 
 
 class Restore:
@@ -29,22 +40,21 @@ class Restore:
         chain: Chain,
         pages: PageViews | None = None,
         snapshot: Views | None = None,
+        keep: Keep | None = None,
         failure: Fault | None = None,
     ) -> None:
         self.failure, self.slowest_tier = failure, TierLabel.RAM
-        self._store, self._memory, split = store, memory, store.layout.split
-        self._tasks: deque[tuple[Key, Region, Callable[[], Views]]] = deque()
+        self._store, self._memory, self._chain = store, memory, chain
+        self._pages, self._snapshot, self._keep = pages, snapshot, keep
+        self._batches: deque[list[_Piece]] = deque()
+        self._changed = threading.Condition()
+        self._reading: dict[int, tuple[float, Key, Region]] = {}  # by thread
+        self._readers = self._copying = 0
         if snapshot is not None:
-            self._tasks += [(chain[-1], region, lambda: snapshot) for region in split(memory.state)]
             with store.metrics.catching(TierLabel.DISK):
                 store.disk_queue.submit(partial(store.disk.touch, chain[-1]))
-        if pages is not None:
-            for index, region in product(range(pages.first, len(chain)), split(memory.pages)):
-                self._tasks.append((chain[index], region, partial(pages.at, index)))
-        self._changed = threading.Condition()
-        self._reading: dict[int, tuple[float, Key, Region]] = {}
-        self._copying = 0
-        self._attempt(self._start)
+        if not failure:
+            self._attempt(self._start)
 
     def done(self) -> bool:
         """Return whether it has ended. Polling also enforces each record's deadline."""
@@ -52,7 +62,7 @@ class Restore:
             for started, key, region in self._reading.values():
                 if not self.failure and time.monotonic() - started > self._store.settings.timeout:
                     self._time_out(key, region)
-            return not self._copying if self.failure else not (self._tasks or self._reading)
+            return not (self._copying if self.failure else self._readers)
 
     def wait(self) -> bool:
         """Wait until it ends, and return whether it succeeded."""
@@ -88,30 +98,82 @@ class Restore:
 
     def _start(self) -> None:
         self._memory.follow_host()
-        for _ in range(min(_READERS, len(self._tasks))):
-            threading.Thread(target=self._work, name="k3-cache-read", daemon=True).start()
+        self._add_reader(self._plan_and_read)
 
-    def _work(self) -> None:
-        reader = threading.get_ident()
+    def _add_reader(self, work: Callable[[], None]) -> None:
+        def run() -> None:
+            self._attempt(work)
+            with self._changed:
+                self._reading.pop(threading.get_ident(), None)
+                self._readers -= 1
+                self._changed.notify_all()
+
+        with self._changed:
+            self._readers += 1
+        threading.Thread(target=run, name="k3-cache-read", daemon=True).start()
+
+    def _plan_and_read(self) -> None:
+        size = 0
+        for piece in self._pieces():
+            size += (its_size := self._store.layout.payload_bytes(piece.wanted))
+            if not self._batches or size > _BATCH_BYTES or len(self._batches[-1]) == _BATCH_RECORDS:
+                self._batches.append([])
+                size = its_size
+            self._batches[-1].append(piece)
+        readers = _REMOTE_READERS if self._store.remote else _READERS
+        for _ in range(1, min(readers, len(self._batches))):
+            self._add_reader(self._read)
+        self._read()
+
+    def _pieces(self) -> Iterator[_Piece]:
+        store, chain, held = self._store, self._chain, self._memory.share.held
+        for part in held[Kind.STATE] if self._snapshot is not None else ():
+            self._start_clock(chain[-1], part)
+            # Cut as the writers did, or a server with fewer ranks reads each record many times.
+            yield from (_Piece(len(chain) - 1, cut) for cut in store.cuts(chain[-1], part))
+        if self._pages is not None:
+            cuts = [cut for part in held[Kind.PAGE] for cut in store.layout.split(part)]
+            for index in range(self._pages.first, len(chain)):
+                yield from (_Piece(index, cut) for cut in cuts)
+
+    def _start_clock(self, key: Key, wanted: Region) -> None:
+        with self._changed:
+            self._reading[threading.get_ident()] = time.monotonic(), key, wanted
+
+    def _read(self) -> None:
         while True:
             with self._changed:
-                self._reading.pop(reader, None)
-                if self.failure or not self._tasks:
-                    self._changed.notify_all()
+                if self.failure or not self._batches:
                     return
-                key, wanted, views = self._tasks.popleft()
-                self._reading[reader] = time.monotonic(), key, wanted
-            self._attempt(partial(self._restore, key, wanted, views))
-
-    def _restore(self, key: Key, wanted: Region, views: Callable[[], Views]) -> None:
-        for tier, region, record in self._store.fetch(key, wanted, self._store.tiers):
+                batch = self._batches.popleft()
+            from_remote = list(self._restore(batch))
             with self._changed:
-                if self.failure:
-                    return
-                self._copying += 1
-                self.slowest_tier = TierLabel.slowest([self.slowest_tier, tier.label])
-            try:
-                self._memory.copy_in(views(), wanted, record, region)
-            finally:
+                self._reading.pop(threading.get_ident(), None)
+            if from_remote and (keep := self._keep) and not keep(from_remote):
+                self._keep = None
+
+    def _restore(self, batch: list[_Piece]) -> Iterator[tuple[Header, Record]]:
+        """Restore a batch, and yield the pages that came from the remote tier."""
+        chain = self._chain
+        tiers = self._store.tiers_for([(chain[index], wanted) for index, wanted in batch])
+        for index, wanted in batch:
+            self._start_clock(chain[index], wanted)
+            for tier, region, record in self._store.fetch(chain[index], wanted, tiers):
                 with self._changed:
-                    self._copying -= 1
+                    if self.failure:
+                        return
+                    self._copying += 1
+                    self.slowest_tier = TierLabel.slowest([self.slowest_tier, tier.label])
+                try:
+                    self._copy_in(index, wanted, record, region)
+                finally:
+                    with self._changed:
+                        self._copying -= 1
+                if tier.label == TierLabel.REMOTE and region.kind == Kind.PAGE:
+                    yield header_for(chain, index + 1, region), record
+
+    def _copy_in(self, index: int, wanted: Region, record: Record, region: Region) -> None:
+        if wanted.kind == Kind.STATE and self._snapshot is not None:
+            self._memory.copy_in(self._snapshot, wanted, record, region)
+        elif pages := self._pages:
+            self._memory.copy_in(pages.at(index), wanted, record, region)

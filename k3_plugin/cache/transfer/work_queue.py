@@ -1,6 +1,8 @@
 """A bounded queue of jobs that one background thread runs in order."""
 
+import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -35,13 +37,23 @@ class WorkQueue:
         with self._changed:
             self._changed.notify_all()
 
-    def wait(self, patience: float) -> bool:
-        """Wait until no job is left, or none has made progress for `patience` seconds."""
+    def wait(self, patience: float, deadline: float = math.inf) -> bool:
+        """Wait until no job is left, and return whether that came.
+
+        It gives up after `patience` seconds without progress, or at a `time.monotonic()` deadline.
+        """
         with self._changed:
             while self._jobs:
-                if not self._changed.wait(patience):
+                seconds = min(patience, deadline - time.monotonic())
+                if seconds <= 0 or not self._changed.wait(seconds):
                     return False
             return True
+
+    def drop_waiting(self) -> None:
+        """Drop each job that has not started."""
+        with self._changed:
+            while len(self._jobs) > 1:
+                self.held_bytes -= self._jobs.pop()[1]
 
     def _work(self) -> None:
         while True:

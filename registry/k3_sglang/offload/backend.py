@@ -11,11 +11,20 @@ from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolName, PoolT
 from sglang.srt.runtime_context import get_server_args
 from torch import Tensor
 
-from k3_plugin.cache.api import PAGE_TOKENS, Exporter, Key, PageViews, Restore, TierLabel
+from k3_plugin.cache.api import (
+    PAGE_TOKENS,
+    STOP_SECONDS,
+    Exporter,
+    Key,
+    PageViews,
+    Restore,
+    TierLabel,
+)
 from k3_plugin.errors import K3Error
 from k3_plugin.serving.cache_identity import open_cache
 from k3_sglang import logger
 from k3_sglang.compat.hicache import weights_changed
+from k3_sglang.compat.prompts import Recent, salts
 from k3_sglang.offload.pools import HostPools
 from k3_sglang.plan import read_plan
 
@@ -25,11 +34,15 @@ _export = Exporter(Counter, Histogram)
 class K3Storage(HiCacheStorage):
     """SGLang moves pages through the `_v1` methods, and snapshots through the `_v2` ones."""
 
+    # Every rank is offered its pages. The cache knows which of them hold copies.
+    requires_rank_local_backup = True
+
     def __init__(self, config: Any, options: dict[str, Any]) -> None:
         self._config = config
         self._counts_requests = config.tp_rank == config.pp_rank == 0
         self._held_snapshot: tuple[list[Key], int] | None = None  # a chain and its slot
         self._slowest_read: dict[Key, TierLabel] = {}  # by the last key read
+        self._restored_from, self._salts = Recent(), Recent()  # by request, and by first key
 
     def on_host_pools_registered(self) -> None:
         config, pools = self._config, HostPools(self.registered_pools)
@@ -44,8 +57,14 @@ class K3Storage(HiCacheStorage):
         if self._counts_requests:
             logger.info("The tiered cache is on, in %s", cache)
 
-    def close(self) -> None:
-        self._cache.close()
+    def close(self, seconds: float = STOP_SECONDS) -> None:
+        self._cache.close(seconds)
+
+    def count_tokens(self, request: Any) -> None:
+        if self._counts_requests:
+            skipped = request.cached_tokens, request.cached_tokens_storage
+            tier = self._restored_from.get(request.rid)
+            self._cache.metrics.prompt(len(request.origin_input_ids), *skipped, tier)
 
     def batch_exists_v2(
         self, keys: list[str], pool_transfers: Any = None, extra_info: Any = None
@@ -65,11 +84,11 @@ class K3Storage(HiCacheStorage):
         self, keys: list[str], host_indices: Tensor, extra_info: Any = None
     ) -> list[bool]:
         chain, pages = self._pages(keys, host_indices, extra_info)
-        restore = self._cache.restore(chain, pages)
+        restore = self._cache.restore(chain, pages, salt=self._salts.get(chain[0]))
         restored = self._finish(restore, follows=chain[pages.first - 1], ends=chain[-1])
         if restored and restore.slowest_tier != TierLabel.DISK:
             # SGLang never sends these back, and later pages are stored only if these are on disk.
-            self._cache.save(chain, pages, may_wait=True)
+            self._save(chain, pages)
         return [restored] * len(keys)
 
     def batch_get_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
@@ -79,9 +98,10 @@ class K3Storage(HiCacheStorage):
         restore = self._cache.restore(chain, snapshot=snapshot)
         restored = self._finish(restore, follows=chain[-1], ends=chain[-1])
         if restored and restore.slowest_tier != TierLabel.DISK:
-            self._cache.save(chain, snapshot=snapshot)
+            self._save(chain, snapshot=snapshot, may_wait=False)
         if restored and self._counts_requests:
-            self._cache.metrics.hit(self._slowest_read[chain[-1]])
+            self._cache.metrics.hit(tier := self._slowest_read[chain[-1]])
+            self._restored_from.put(extra_info.extra_info["request_id"], tier)
         return {transfer.name: [restored]}
 
     def batch_set_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
@@ -97,7 +117,7 @@ class K3Storage(HiCacheStorage):
     ) -> list[bool]:
         """Save pages. A dropped write also reports success, as it is only a later miss."""
         chain, pages = self._pages(keys, host_indices, extra_info)
-        self._cache.save(chain, pages, may_wait=True)
+        self._save(chain, pages)
         if self._held_snapshot and self._held_snapshot[0][-1] == chain[-1]:
             self._save_held_snapshot()
         return [True] * len(keys)
@@ -116,7 +136,9 @@ class K3Storage(HiCacheStorage):
 
     def _chain(self, hashes: Sequence[str], extra_info: Any) -> list[Key]:
         whole_prompt = (*(extra_info.prefix_keys or ()), *hashes)
-        return self._cache.keys([bytes.fromhex(text) for text in whole_prompt])
+        chain = self._cache.keys([bytes.fromhex(text) for text in whole_prompt])
+        self._salts.put(chain[0], salts.get(whole_prompt[0]))
+        return chain
 
     def _pages(
         self, hashes: list[str], slots: Tensor, extra_info: Any
@@ -125,10 +147,15 @@ class K3Storage(HiCacheStorage):
         first = len(chain) - len(hashes)
         return chain, PageViews(lambda index: self._pools.page(starts[index - first]), first)
 
+    def _save(
+        self, chain: list[Key], pages: Any = None, snapshot: Any = None, may_wait: bool = True
+    ) -> None:
+        self._cache.save(chain, pages, snapshot, may_wait, self._salts.get(chain[0]))
+
     def _save_held_snapshot(self) -> None:
         assert self._held_snapshot
         (chain, slot), self._held_snapshot = self._held_snapshot, None
-        self._cache.save(chain, snapshot=self._pools.snapshot(slot), may_wait=True)
+        self._save(chain, snapshot=self._pools.snapshot(slot))
 
     def _finish(self, restore: Restore, follows: Key, ends: Key) -> bool:
         """Wait for one of a request's reads. Its hit counts for the slowest tier of them all."""

@@ -1,8 +1,10 @@
 """Turns the connector on, and refuses the flags that it cannot work with."""
 
+import os
+
 from vllm.config import KVTransferConfig, VllmConfig
 
-from k3_plugin.cache.api import PAGE_TOKENS
+from k3_plugin.cache.api import PAGE_TOKENS, STOP_SECONDS
 from k3_plugin.errors import K3Error
 from k3_plugin.serving.cache_identity import refuse_unsupported
 from k3_plugin.serving.plan import Plan
@@ -21,6 +23,9 @@ def enable_connector(vllm_config: VllmConfig, plan: Plan) -> None:
         transfer = KVTransferConfig(kv_connector=CONNECTOR, kv_role="kv_both")
     vllm_config.kv_transfer_config = transfer
     transfer.kv_load_failure_policy = "recompute"
+
+    # On SIGTERM, vLLM kills its engine at once unless this is set. It waits only as long as needed.
+    os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", str(2 * STOP_SECONDS))
 
     cache = vllm_config.cache_config
     cache.prefix_match_unit = cache.prefix_match_unit or PAGE_TOKENS
