@@ -6,6 +6,7 @@ a value back from the device. Capture has never run on a GPU.
 """
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from torch import Tensor
 
 from k3_kernels.kda import KdaCache
+from k3_kernels.kda.replay import Replay
 from k3_kernels.mla import MlaCache
 from k3_kernels.sequences import Sequences
 
@@ -43,7 +45,7 @@ class MlaBackend(AttentionBackend):
         self.context_length = runner.model_config.context_len
 
     def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
-        sequences = _sequences(forward_batch, int(forward_batch.seq_lens_cpu.max()))
+        sequences = _sequences(forward_batch, _longest(forward_batch))
         self.forward_metadata = MlaMetadata(sequences, self._page_table(forward_batch))
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
@@ -73,8 +75,7 @@ class MlaBackend(AttentionBackend):
         return MlaCache(pages, self.forward_metadata.page_table)
 
     def _page_table(self, batch: ForwardBatch) -> Tensor:
-        longest = int(batch.seq_lens_cpu.max())
-        first_slots = self.req_to_token_pool.req_to_token[:, : longest : self.page_size]
+        first_slots = self.req_to_token_pool.req_to_token[:, : _longest(batch) : self.page_size]
         return first_slots[batch.req_pool_indices] // self.page_size
 
 
@@ -82,10 +83,15 @@ class KdaBackend(MambaAttnBackendBase):
     """Gives KDA its slots, and says where the kernels must write the radix cache's snapshots."""
 
     forward_metadata: KdaMetadata
+    replay: Replay | None = None
 
     def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
         slots = self.req_to_token_pool.get_mamba_indices(forward_batch.req_pool_indices).int()
-        wanted = forward_batch.mamba_track_mask
+        wanted, self.replay = forward_batch.mamba_track_mask, None
+        if forward_batch.forward_mode.is_target_verify():
+            new, wanted = forward_batch.spec_info.chain_lengths, None
+            sequences = _sequences(forward_batch, _longest(forward_batch))
+            self.replay = Replay(new, range(len(new)), sequences)
         if wanted is None:
             self.forward_metadata = KdaMetadata(slots)
             return
@@ -106,6 +112,17 @@ class KdaBackend(MambaAttnBackendBase):
     def init_forward_metadata_in_graph(self, forward_batch: ForwardBatch) -> None:
         self.init_forward_metadata(forward_batch)
 
+    def commit(
+        self, last_accepted: Tensor, snapshot_at: Tensor | None, snapshot_slots: Tensor | None
+    ) -> None:
+        """Keeps a verified step's accepted tokens. Places count from 0, and -1 means none."""
+        assert self.replay
+        if snapshot_at is None or snapshot_slots is None:
+            self.replay.commit(last_accepted + 1)
+        else:
+            after = (snapshot_at + 1) * (snapshot_slots >= 0)
+            self.replay.commit(last_accepted + 1, after, snapshot_slots)
+
     def cache(self, layer: int) -> KdaCache:
         pools = self.state_layer_cache(layer)  # waits for a layer that HiCache is loading back
         return KdaCache(pools.conv[0], pools.temporal, *self.forward_metadata)
@@ -125,11 +142,17 @@ class SglangStep:
     def kda_cache(self, layer: int) -> KdaCache:
         return self.kda.cache(layer)
 
-    def replay(self, layer: int) -> None:
-        return None
+    def replay(self, layer: int) -> Replay | None:
+        return self.kda.replay
 
     def mla_cache(self, layer: int) -> MlaCache:
         return self.mla.cache(layer)
+
+
+def _longest(batch: ForwardBatch) -> int:
+    """Bounds the sequences' lengths. In a step that verifies drafts, SGLang's leave them out."""
+    drafted = batch.spec_info.draft_token_num if batch.forward_mode.is_target_verify() else 0
+    return int(batch.seq_lens_cpu.max()) + drafted
 
 
 def _sequences(batch: ForwardBatch, max_length: int) -> Sequences:
@@ -137,6 +160,11 @@ def _sequences(batch: ForwardBatch, max_length: int) -> Sequences:
     if batch.forward_mode.is_decode():
         starts = torch.arange(count + 1, dtype=torch.int32, device=lengths.device)
         return Sequences(starts, lengths, count, 1, max_length)
+    if batch.forward_mode.is_target_verify():
+        new = batch.spec_info.chain_lengths
+        starts = torch.tensor([0, *accumulate(new)], dtype=torch.int32)
+        starts = starts.to(lengths.device, non_blocking=True)
+        return Sequences(starts, lengths + starts.diff(), 0, max(new), max_length)
     # A mixed batch has its decodes last, so none of them counts as leading.
     starts = F.pad(batch.extend_seq_lens.cumsum(0, dtype=torch.int32), (1, 0))
     return Sequences(starts, lengths, 0, max(batch.extend_seq_lens_cpu), max_length)

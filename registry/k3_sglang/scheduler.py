@@ -29,3 +29,15 @@ def prepare_scheduler(server_args: Any) -> None:
         determinism.keep_torch_ops()
     if args.enable_deterministic_inference or on_our_platform():
         determinism.sample_without_triton()
+    if args.speculative_algorithm:
+        _prepare_speculation(args.device)
+
+
+def _prepare_speculation(device: str) -> None:
+    if device == "cpu":  # first, as SGLang's worker cannot be imported without it
+        from k3_sglang.cpu.speculation import speculate_without_native_kernels
+
+        speculate_without_native_kernels()
+    from k3_sglang.speculation.worker import verify_chains
+
+    verify_chains()

@@ -15,6 +15,7 @@ from k3_plugin.serving.vision import vision_problem
 from k3_plugin.system.machine import CPU_STEP_SECONDS
 from k3_sglang import logger
 from k3_sglang.model_config import overrides_for_host
+from k3_sglang.speculation.config import speculation_defaults, unsupported_with_speculation
 
 BACKEND = "k3_plugin"
 PARSER = "kimi_k3"
@@ -29,8 +30,8 @@ _HOSTS_STEP_SECONDS = 300
 
 def adapt_server_args(server_args: Any, plan: Plan) -> None:
     args, dtype = resolving_view(server_args), str(plan.host.dtype).removeprefix("torch.")
-    _refuse_unsupported(args, dtype)
-    defaults = _defaults(args, plan.model)
+    _refuse_unsupported(args, dtype, plan.device_type)
+    defaults = _defaults(args, plan.model) | speculation_defaults(args)
     if plan.device_type == "cpu":
         defaults |= _cpu_defaults(args)
     plan.model.check_weights()
@@ -78,7 +79,7 @@ def _cpu_defaults(args: Any) -> dict[str, Any]:
     return defaults
 
 
-def _refuse_unsupported(args: Any, dtype: str) -> None:
+def _refuse_unsupported(args: Any, dtype: str, device_type: str) -> None:
     backends = (None, BACKEND)
     honoured = {
         "attention_backend": backends,
@@ -106,6 +107,7 @@ def _refuse_unsupported(args: Any, dtype: str) -> None:
         if getattr(args, name) not in values
     ]
     refused += [_flag(name) for name in _FEATURES_WE_LACK if getattr(args, name)]
+    refused += unsupported_with_speculation(args, on_cpu=device_type == "cpu")
     for variable, values in (
         (envs.SGLANG_MAMBA_CONV_DTYPE, (dtype,)),
         (envs.SGLANG_MAMBA_SSM_DTYPE, honoured["mamba_ssm_dtype"]),
@@ -129,7 +131,6 @@ _DEGREES_HELD_AT_ONE = (
     "lm_head_vp_size",
 )
 _FEATURES_WE_LACK = (
-    "speculative_algorithm",
     "dllm_algorithm",
     "enable_lora",
     "lora_paths",

@@ -34,6 +34,9 @@ def engine_arguments(options):
         arguments |= {"tp_size": options.tp, "pp_size": options.pp}
     if options.ep:
         arguments["ep_size"] = options.tp
+    if options.drafts:
+        arguments["speculative_algorithm"] = "NGRAM"
+        arguments["speculative_num_draft_tokens"] = options.drafts + 1
     return arguments | options.extra
 
 
@@ -51,11 +54,12 @@ class Driver:
             run_scheduler_process_func = staticmethod(sglang_probe.run_scheduler)
 
         # `forget` writes to every page and slot, so there are few of them.
-        defaults = {"skip_tokenizer_init": True, "max_total_tokens": 16384}
+        defaults = {"skip_tokenizer_init": True, "max_total_tokens": 16384, "random_seed": 0}
         if not options.one_slot:
             defaults["max_mamba_cache_size"] = 80
         self.engine = ProbedEngine(model_path=folder, **defaults | engine_arguments(options))
         self.world_size, self.retractions = options.tp * options.pp, 0
+        self.accepted = self.drafted = 0
         self.greedy = {"temperature": 0, "ignore_eos": not options.cramped}
 
     def generate(self, prompts, max_tokens, **sampling):
@@ -78,7 +82,20 @@ class Driver:
             **request,
         )
         self.retractions += sum(output["meta_info"]["num_retractions"] for output in outputs)
+        for counts in (output["meta_info"] for output in outputs):
+            self.accepted += counts.get("spec_num_correct_drafts", 0)
+            self.drafted += counts.get("spec_num_proposed_drafts", 0)
         return outputs
+
+    def script_drafts(self, scripts):
+        self.probe("script_drafts", scripts=scripts)
+
+    def draft_counts(self):
+        return self.accepted, self.drafted - self.accepted
+
+    def sample(self, prompt, max_tokens, top_k, draws):
+        outputs = self.outputs([prompt] * draws, max_tokens, {"temperature": 1, "top_k": top_k})
+        return [output["output_ids"] for output in outputs]
 
     def generate_with_preemption(self, prompts, max_tokens):
         self.probe("retract_every", steps=5)

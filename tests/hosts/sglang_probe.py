@@ -6,6 +6,8 @@ import traceback
 from importlib import import_module
 from pathlib import Path
 
+from tests.hosts import drafts
+
 
 def run_scheduler(*args, **kwargs):
     from sglang.srt.managers import scheduler
@@ -53,6 +55,28 @@ def retract_every(scheduler, steps):
     """SGLang's own test switch. None turns it off."""
     module = sys.modules[type(scheduler).__module__]
     module.TEST_RETRACT, module.TEST_RETRACT_INTERVAL = steps is not None, steps
+
+
+def script_drafts(scheduler, scripts):
+    """Offers each draft as SGLang's corpus would, as a tree. With None, they are n-grams again."""
+    import numpy as np
+
+    corpus = scheduler.draft_worker.ngram_corpus
+    width = corpus.draft_token_num
+
+    def batch_get(requests, tails, lengths):
+        tokens, masks = [], []
+        for tail, length in zip(tails, lengths, strict=True):
+            chain = [tail[-1], *drafts.draft(scripts, tail, length, width - 1)]
+            mask = np.eye(width, dtype=np.int64)
+            mask[:, 0], mask[: len(chain)] = 1, np.tri(width)[: len(chain)]
+            tokens += chain + [0] * (width - len(chain))
+            masks.append(mask.ravel())
+        return np.array(tokens), np.concatenate(masks)
+
+    vars(corpus).pop("batch_get", None)
+    if scripts is not None:
+        corpus.batch_get = batch_get
 
 
 def geometry(scheduler):

@@ -149,8 +149,12 @@ def test_the_caller_of_engine_gets_the_cause(tmp_path):
         "SGLANG_MAMBA_CONV_DTYPE=float16": flags(SGLANG_MAMBA_CONV_DTYPE="float16"),
         "--enable-memory-saver": flags(enable_memory_saver=True),
         "--attn-dp-size 2": flags(tp_size=2, attn_dp_size=2),
-        "--speculative-algorithm, --enable-lora": flags(
-            speculative_algorithm="NGRAM", enable_lora=True
+        "--enable-lora, --speculative-algorithm EAGLE": flags(
+            speculative_algorithm="EAGLE", enable_lora=True
+        ),
+        "--speculative-algorithm with --pp-size": flags(speculative_algorithm="NGRAM", pp_size=2),
+        "drafts are chains, not trees": flags(
+            speculative_algorithm="NGRAM", speculative_ngram_max_bfs_breadth=4
         ),
         "For LlamaForCausalLM, use a GPU or SGLang's CPU build": {"model_path": llama},
         "k3_plugin is only for": {"model_path": llama, "attention_backend": "k3_plugin"},

@@ -1,3 +1,5 @@
+from collections.abc import Callable
+
 import torch
 from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
@@ -30,3 +32,8 @@ class K3CpuPlatform(CpuDeviceMixin, SRTPlatform):
 
     def support_mamba_cache_extra_buffer(self) -> bool:
         return True
+
+    def get_speculative_cache_locs_fn(self) -> Callable[..., torch.Tensor]:
+        from k3_sglang.cpu.speculation import draft_slots
+
+        return draft_slots

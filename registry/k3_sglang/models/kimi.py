@@ -71,6 +71,8 @@ class KimiLinearForCausalLM(nn.Module):
         input_embeds: Tensor | None = None,
         pp_proxy_tensors: PPProxyTensors | None = None,
     ) -> LogitsProcessorOutput | PPProxyTensors:
+        if forward_batch.forward_mode.is_target_verify():
+            return self._verify(input_ids, forward_batch)
         prefills = not forward_batch.forward_mode.is_decode()
         if self.takes_images and prefills and forward_batch.contains_mm_inputs():
             input_embeds = prepare_mm_inputs(input_ids, forward_batch, self, {}, self)
@@ -82,19 +84,33 @@ class KimiLinearForCausalLM(nn.Module):
         else:
             inputs = self.core.embed(input_ids)
 
-        backends = get_attn_backend()
-        step = SglangStep(backends.full_attn_backend, backends.linear_attn_backend)
-        outputs = self.core(inputs, step)
+        outputs = self.core(inputs, _current_step())
         if not isinstance(outputs, Residual):
             return self.logits_processor(input_ids, outputs, self.core.head, forward_batch)
         bank = {BANK: outputs.bank} if self.k3_config.residual_block_size else {}
         return PPProxyTensors({RUNNING_SUM: outputs.running_sum, **bank})
+
+    def _verify(self, input_ids: Tensor, batch: ForwardBatch) -> LogitsProcessorOutput:
+        """Runs each request's chain of drafts, without the padding that follows it."""
+        width, lengths = batch.spec_info.draft_token_num, batch.spec_info.chain_lengths
+        rows = [row * width + depth for row, count in enumerate(lengths) for depth in range(count)]
+        real = torch.tensor(rows).to(input_ids.device, non_blocking=True)
+        hidden = self.core(self.core.embed(input_ids[real]), _current_step())
+        assert isinstance(hidden, Tensor), "a pipeline cannot speculate"
+        logits = self.core.head(hidden)
+        padded = logits.new_zeros(len(input_ids), logits.shape[1]).index_copy_(0, real, logits)
+        return self.logits_processor(input_ids, padded, lambda logits: logits, batch)
 
     def _received(self, tensors: PPProxyTensors) -> Residual:
         running_sum = tensors[RUNNING_SUM]
         if self.k3_config.residual_block_size:
             return Residual(running_sum, tensors[BANK])
         return Residual(running_sum, running_sum[:, None][:, :0])
+
+
+def _current_step() -> SglangStep:
+    backends = get_attn_backend()
+    return SglangStep(backends.full_attn_backend, backends.linear_attn_backend)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Speculative decoding with SGLang's n-gram drafts."""
