@@ -11,6 +11,7 @@ constexpr int kMinStreams = kRegisters == 32 ? 6 : 4, kMaxStreams = kRowUnit;
 constexpr Index kChunkFloats = 5376;  // two thirds of a 32 KB L1 cache
 // Weights are fetched into L2, which keeps more misses in flight than L1 does.
 constexpr Index kPrefetchBytes = 2048;
+constexpr Index kShortTurnBytes = 512, kNearBytes = 256;
 
 // As many rows as leave registers for decoding.
 template <class Format>
@@ -20,9 +21,36 @@ constexpr int tile_rows(int tokens) {
   return tokens <= (Format::kScaleBytes ? 3 : 4) ? 3 : 2;
 }
 
-// One or two tokens wait on memory, which is fastest when a few streams run without a break. More
-// would wait on their activations, so many streams take turns on a chunk of those that stays in L1.
-constexpr bool takes_turns(Index tokens) { return tokens > 2; }
+// How the streams share the thread.
+enum class Sharing {
+  // One or two tokens wait on memory, which is fastest when a few streams run without a break.
+  kUnbroken,
+  // With 16 registers, one band needs about as long for its arithmetic as for its weights, so
+  // neither may wait for the other. Few streams take short turns, which the CPU's own prefetcher
+  // can follow, and weights are fetched on from L2 into L1.
+  kShortTurns,
+  // More tokens would wait on their activations, so many streams share a chunk of those in L1.
+  kLongTurns,
+};
+
+constexpr Sharing sharing_for(Index band, Index bands) {
+  if (band <= 2) return Sharing::kUnbroken;
+  return kRegisters == 16 && bands == 1 ? Sharing::kShortTurns : Sharing::kLongTurns;
+}
+
+template <class Format>
+constexpr int stream_count(Sharing sharing, Index band) {
+  if (sharing == Sharing::kShortTurns) return 2 * tile_rows<Format>(band);
+  return sharing == Sharing::kLongTurns ? kMaxStreams : kMinStreams;
+}
+
+// The most groups in one turn.
+template <class Format>
+Index longest_turn(Sharing sharing, const PackedTokens& x) {
+  if (sharing == Sharing::kShortTurns) return kShortTurnBytes / Format::kGroupBytes;
+  if (sharing == Sharing::kUnbroken) return x.groups();
+  return kChunkFloats / Format::kWords / (x.bands() * x.band);
+}
 
 struct Stream {
   Row row;
@@ -40,7 +68,7 @@ using Sums = Vec[kMaxStreams];  // of one token
 
 // The bands share the fetching, so that memory is kept evenly busy: this one's starts at `fetched`,
 // and moves on by `pace` bytes with each group.
-template <class Format, int Rows, int Tokens>
+template <class Format, int Rows, int Tokens, Sharing How>
 K3_INLINE void add_tile(Sums* sums, int first_stream, const Stream* streams, Range groups,
                         const float* x, Index fetched, Index pace) {
   streams += first_stream;
@@ -54,10 +82,14 @@ K3_INLINE void add_tile(Sums* sums, int first_stream, const Stream* streams, Ran
   for (Index group = groups.start; group < groups.end(); ++group, x += Tokens * Format::kWords) {
     K3_UNROLL for (int r = 0; r < Rows; ++r) {
       K3_UNROLL for (Index line = 0; line < Format::kGroupBytes; line += kCacheLine) {
-        if constexpr (takes_turns(Tokens)) {
-          prefetch_to_l2(streams[r].upcoming, fetched + line);
+        const Index here = group * Format::kGroupBytes + line;
+        if constexpr (How == Sharing::kUnbroken) {
+          prefetch_to_l2(rows[r].values, here + kPrefetchBytes);
         } else {
-          prefetch_to_l2(rows[r].values, group * Format::kGroupBytes + line + kPrefetchBytes);
+          prefetch_to_l2(streams[r].upcoming, fetched + line);
+        }
+        if constexpr (How == Sharing::kShortTurns && !Format::kScaleBytes) {
+          prefetch(rows[r].values, here + kNearBytes);
         }
       }
     }
@@ -93,24 +125,44 @@ K3_INLINE void add_tile(Sums* sums, int first_stream, const Stream* streams, Ran
 
 // A tile's weights meet every band at once. Rows often lie a multiple of 4 KB apart, and then L1
 // could not hold all the streams.
-template <class Format, int Tokens>
+template <class Format, int Tokens, Sharing How>
 __attribute__((noinline)) void add_chunk(Sums* sums, const Stream* streams, const Chunk& chunk) {
   constexpr int kRows = tile_rows<Format>(Tokens);
-  constexpr int kStreams = takes_turns(Tokens) ? kMaxStreams : kMinStreams;
+  constexpr int kStreams = stream_count<Format>(How, Tokens);
   static_assert(kStreams % kRows == 0);
-  const Index pace = ceil_div(Format::kGroupBytes, chunk.bands);
+  const Index bands = How == Sharing::kLongTurns ? chunk.bands : 1;
+  const Index pace = ceil_div(Format::kGroupBytes, bands);
   for (int stream = 0; stream < kStreams; stream += kRows) {
-    for (Index band = 0; band < chunk.bands; ++band) {
-      add_tile<Format, kRows, Tokens>(sums + band * Tokens, stream, streams, chunk.groups,
-                                      chunk.x + band * chunk.band_floats,
-                                      band * pace * chunk.groups.size, pace);
+    for (Index band = 0; band < bands; ++band) {
+      add_tile<Format, kRows, Tokens, How>(sums + band * Tokens, stream, streams, chunk.groups,
+                                           chunk.x + band * chunk.band_floats,
+                                           band * pace * chunk.groups.size, pace);
     }
   }
 }
 
-// Streams that take turns fetch for the one whose turn comes half a round later.
+// Returns the `add_chunk` for these tokens. Only bands of four or more come several at a time.
+template <class Format, int Tokens = kMaxBand>
+auto chunk_adder(const PackedTokens& x) {
+  if constexpr (Tokens > 1) {
+    if (x.band < Tokens) return chunk_adder<Format, Tokens - 1>(x);
+  }
+  if constexpr (Tokens >= 4) {
+    if (x.bands() > 1) return &add_chunk<Format, Tokens, sharing_for(Tokens, 2)>;
+  }
+  return &add_chunk<Format, Tokens, sharing_for(Tokens, 1)>;
+}
+
+// In a short turn, a stream fetches for its own next one. In a long turn, it fetches for the stream
+// whose turn comes half a round later.
 template <class Format>
-K3_INLINE void look_ahead(Stream* streams, Range groups) {
+K3_INLINE void look_ahead(Sharing sharing, Stream* streams, int count, Range groups) {
+  if (sharing == Sharing::kShortTurns) {
+    for (int s = 0; s < count; ++s) {
+      streams[s].upcoming = beyond(streams[s].row.values, groups.end() * Format::kGroupBytes);
+    }
+  }
+  if (sharing != Sharing::kLongTurns) return;
   K3_UNROLL for (int s = 0; s < kMaxStreams; ++s) {
     const int later = s + kMaxStreams / 2;
     const Index group = later < kMaxStreams ? groups.start : groups.end();
@@ -121,15 +173,13 @@ K3_INLINE void look_ahead(Stream* streams, Range groups) {
 
 template <class Format>
 void multiply_as(Product& out, const PackedTokens& x, const Matrix& weight, Range rows) {
-  constexpr decltype(&add_chunk<Format, 1>) kByBand[kMaxBand] = {
-      add_chunk<Format, 1>, add_chunk<Format, 2>, add_chunk<Format, 3>,
-      add_chunk<Format, 4>, add_chunk<Format, 5>, add_chunk<Format, 6>};
   constexpr Index kWords = Format::kWords;
-  const auto add = kByBand[x.band - 1];
-  const int count = takes_turns(x.tokens) ? kMaxStreams : kMinStreams;
+  const auto add = chunk_adder<Format>(x);
+  const Sharing sharing = sharing_for(x.band, x.bands());
+  const int count = stream_count<Format>(sharing, x.band);
   const Index run = ceil_div(rows.size, count), groups = whole_groups<Format>(x.columns);
   const Index bands = x.bands(), band_floats = x.words() * x.band;
-  const Index limit = takes_turns(x.tokens) ? kChunkFloats / kWords / (bands * x.band) : x.groups();
+  const Index limit = longest_turn<Format>(sharing, x);
   const Index chunk = groups ? ceil_div(groups, ceil_div(groups, limit)) : 0;
 
   for (Index row = 0; row < rows.size; row += run) {
@@ -149,7 +199,7 @@ void multiply_as(Product& out, const PackedTokens& x, const Matrix& weight, Rang
 
     for (Index group = 0; group < groups; group += chunk) {
       const Range part = {group, min(chunk, groups - group)};
-      if (takes_turns(x.tokens)) look_ahead<Format>(streams, part);
+      look_ahead<Format>(sharing, streams, count, part);
       add(sums, streams, {part, x.band_at(group * kWords, 0), bands, band_floats});
     }
     if (groups < x.groups()) {
