@@ -4,6 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.arg_groups.overrides import declare_resolution
+
 from k3_plugin.checkpoint.folder import read_json
 from k3_plugin.hosts.configs import peek_config
 from k3_plugin.model.fields import Fields
@@ -18,9 +21,24 @@ def names_a_model(args: Any) -> bool:
     return args.model_path.lower() not in ("none", "dummy")
 
 
+def is_url(path: str | None) -> bool:
+    return "://" in (path or "")
+
+
+def fetch_from_modelscope(server_args: Any) -> None:
+    """Turns ModelScope's names into folders, as SGLang would a few steps later."""
+    from sglang.srt.arg_groups.model_path_hook import handle_modelscope_paths
+
+    args = resolving_view(server_args)
+    name = args.served_model_name or args.model_path  # clients must not see the folder's
+    declare_resolution(server_args, "k3-plugin", served_model_name=name)
+    handle_modelscope_paths(server_args)
+
+
 def stored_model(args: Any) -> StoredModel:
     """Describes any model. It has no architecture if its config cannot be read."""
-    stored = peek_config(args.model_path, args.revision) if names_a_model(args) else {}
+    readable = names_a_model(args) and not is_url(args.model_path)
+    stored = peek_config(args.model_path, args.revision) if readable else {}
     raw = _overridden(stored, _overrides(args))
     return StoredModel(args.model_path, raw, args.revision, args.download_dir)
 

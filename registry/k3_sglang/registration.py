@@ -10,6 +10,7 @@ from typing import Any
 from sglang.srt.arg_groups import choices
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+from sglang.srt.environ import envs
 
 from k3_plugin.errors import K3Error
 from k3_plugin.hosts.configs import accept_byte_order_marks
@@ -17,8 +18,8 @@ from k3_plugin.serving.support import ARCHITECTURES, K3_ARCHITECTURES, gpu_neede
 from k3_sglang import logger
 from k3_sglang.compat import hooks
 from k3_sglang.cpu import on_our_platform
-from k3_sglang.model_config import names_a_model, stored_model
-from k3_sglang.offload.config import enable_storage
+from k3_sglang.model_config import fetch_from_modelscope, is_url, names_a_model, stored_model
+from k3_sglang.offload.config import enable_storage, report_storage_off, why_storage_is_off
 from k3_sglang.plan import read_plan, storage_options
 from k3_sglang.server_args import BACKEND, adapt_server_args
 from k3_sglang.turn_ends import keep_turn_ends
@@ -37,16 +38,22 @@ def install_hooks() -> None:
 def _resolve(server_args: Any, host_step: Callable[[Any], None]) -> None:
     host_step(server_args)
     args = resolving_view(server_args)
-    if (architecture := stored_model(args).architecture) not in ARCHITECTURES:
+    if envs.SGLANG_USE_MODELSCOPE.get() and names_a_model(args):
+        fetch_from_modelscope(server_args)
+    architecture = stored_model(args).architecture
+    may_be_ours = architecture in ARCHITECTURES or is_url(args.model_path)
+    if storage_off := may_be_ours and why_storage_is_off(args):
+        report_storage_off(args, storage_off)
+    if architecture not in ARCHITECTURES:
         _check_other_model(args, architecture)
         return
     plan = read_plan(args)
     plan.check(logger)
-    if plan.cache:
+    if stores := plan.cache and not storage_off:
         enable_storage(server_args, plan)
     if plan.ours:
         adapt_server_args(server_args, plan)
-    if plan.ours or plan.cache:
+    if plan.ours or stores:
         keep_turn_ends(server_args)
 
 
@@ -94,7 +101,7 @@ def _account_for_host_model(server_args: Any) -> None:
     """Logs that SGLang's own K3 serves, or refuses if ours should have."""
     if model_config_of(server_args).hf_config.architectures[0] not in ARCHITECTURES:
         return
-    plan = read_plan(resolving_view(server_args))
+    plan = read_plan(args := resolving_view(server_args))
     if plan.ours:
         raise K3Error(
             f"k3-plugin should serve {plan.model.name}, but did not see it in time. Give a folder "
@@ -102,3 +109,5 @@ def _account_for_host_model(server_args: Any) -> None:
             "launch_server(). K3_PLUGIN=off selects SGLang's own model."
         )
     plan.announce(logger)
+    if not (storage_options(args) or why_storage_is_off(args)):
+        report_storage_off(args, "Call sglang.srt.plugins.load_plugins() before launch_server().")

@@ -35,6 +35,22 @@ def watch_weight_updates(update: Callable[..., Any]) -> Any:
     return stop_caching_and_update
 
 
+@patches("sglang.srt.mem_cache.kv_cache_builder:build_kv_cache")
+def once_pools_exist(build: Any, then: Callable[[Any, Any], None]) -> Any:
+    """Calls `then` with HiCache's controller, and the config of the draft model if there is one.
+
+    SGLang adds a draft's pool only after it has told the backend that the pools are complete.
+    """
+
+    def build_and_tell(*, tp_worker: Any, **others: Any) -> Any:
+        built = build(tp_worker=tp_worker, **others)
+        draft_config = tp_worker.model_runner.spec_aux_config.draft_model_config
+        then(built.tree_cache.cache_controller, draft_config)
+        return built
+
+    return build_and_tell
+
+
 @patches(f"{_POOLS}.mamba:MambaPoolHost.backup_from_device_all_layer")
 def allow_stages_without_kda(back_up: Any) -> Any:
     """Skips the copy of a pipeline stage's states if it has none, where SGLang would crash."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from prometheus_client import Counter, Histogram
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
@@ -21,7 +21,7 @@ from k3_plugin.cache.api import (
     TierLabel,
 )
 from k3_plugin.errors import K3Error
-from k3_plugin.serving.cache_identity import open_cache
+from k3_plugin.serving.cache_identity import DraftModel, open_cache
 from k3_sglang import logger
 from k3_sglang.compat.hicache import weights_changed
 from k3_sglang.compat.prompts import Recent, salts
@@ -32,7 +32,15 @@ _export = Exporter(Counter, Histogram)
 
 
 class K3Storage(HiCacheStorage):
-    """SGLang moves pages through the `_v1` methods, and snapshots through the `_v2` ones."""
+    """SGLang moves pages through the `_v1` methods, and snapshots through the `_v2` ones.
+
+    It offers index keys and a draft's pages to `_v2` too. Here they travel with their page.
+    """
+
+    # A process keeps its pools, though an operator may detach the backend and attach a new one.
+    memory: ClassVar[tuple[HostPools, DraftModel | None] | None] = None
+    # Every rank is offered its pages. The cache knows which of them hold copies.
+    requires_rank_local_backup = True
 
     # Every rank is offered its pages. The cache knows which of them hold copies.
     requires_rank_local_backup = True
@@ -45,11 +53,13 @@ class K3Storage(HiCacheStorage):
         self._restored_from, self._salts = Recent(), Recent()  # by request, and by first key
 
     def on_host_pools_registered(self) -> None:
-        config, pools = self._config, HostPools(self.registered_pools)
+        if not self.memory:  # `open_storage` calls again
+            return
+        config, (pools, draft) = self._config, self.memory
         plan = read_plan(resolving_view(server_args := get_server_args()))
         # The keys name the dtype, and for its own model only SGLang knows what "auto" became.
         plan = replace(plan, host=replace(plan.host, dtype=model_config_of(server_args).dtype))
-        cache = open_cache(plan, *pools.describe(config.tp_size), logger, _export)
+        cache = open_cache(plan, pools.page_arrays, pools.snapshot_arrays, logger, _export, draft)
         layers = range(*get_pp_indices(cache.layout.num_layers, config.pp_rank, config.pp_size))
         cache.attach(layers, config.tp_rank, config.tp_size, pools.page(0), pools.snapshot(0))
         cache.weights_changed = weights_changed
@@ -92,7 +102,8 @@ class K3Storage(HiCacheStorage):
         return [restored] * len(keys)
 
     def batch_get_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
-        (transfer,) = transfers
+        if not (transfer := _snapshot_among(transfers)):
+            return _all_done(transfers)
         chain = self._chain(transfer.keys, extra_info)
         snapshot = self._pools.snapshot(int(transfer.host_indices))
         restore = self._cache.restore(chain, snapshot=snapshot)
@@ -106,11 +117,9 @@ class K3Storage(HiCacheStorage):
 
     def batch_set_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
         """Hold a snapshot until its pages come. SGLang leaves its slot alone until then."""
-        (transfer,) = transfers
-        self._held_snapshot = self._chain(transfer.keys, extra_info), int(transfer.host_indices)
-        if not self._cache.writes_pages:
-            self._save_held_snapshot()
-        return {transfer.name: [True]}
+        if transfer := _snapshot_among(transfers):
+            self._held_snapshot = self._chain(transfer.keys, extra_info), int(transfer.host_indices)
+        return _all_done(transfers)
 
     def batch_set_v1(
         self, keys: list[str], host_indices: Tensor, extra_info: Any = None
@@ -165,3 +174,11 @@ class K3Storage(HiCacheStorage):
         elif restore.failure and self._counts_requests:
             self._cache.metrics.miss(restore.failure)
         return not restore.failure
+
+
+def _snapshot_among(transfers: list[Any]) -> Any:
+    return next((transfer for transfer in transfers if transfer.name == PoolName.MAMBA), None)
+
+
+def _all_done(transfers: list[Any]) -> dict[str, list[bool]]:
+    return {transfer.name: [True] * len(transfer.keys) for transfer in transfers}

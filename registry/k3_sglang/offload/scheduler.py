@@ -3,9 +3,14 @@
 from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.runtime_context import get_parallel, get_server_args
 
 from k3_plugin.cache.api import PAGE_TOKENS
+from k3_plugin.checkpoint.folder import locate
+from k3_plugin.serving.cache_identity import DraftModel
 from k3_sglang.compat import hicache, page_hashes, prompts, snapshots, stopping
+from k3_sglang.offload.backend import K3Storage
+from k3_sglang.offload.pools import HostPools
 
 
 def prepare_for_storage(server_args: Any) -> None:
@@ -18,5 +23,23 @@ def prepare_for_storage(server_args: Any) -> None:
     stopping.write_before_stopping()
     hicache.watch_weight_updates()
     hicache.allow_stages_without_kda()
+    hicache.once_pools_exist(open_storage)
     if resolving_view(server_args).device == "cpu":
         hicache.copy_without_native_kernels()
+
+
+def open_storage(controller: Any, draft_config: Any) -> None:
+    """Gives the backend HiCache's pools. `draft_config` is that of the draft model, if any."""
+    heads = draft_config.get_total_num_kv_heads() if draft_config else 0
+    pools = HostPools(controller.mem_pool_host.entry_map, controller.storage_config.tp_size, heads)
+    draft = None
+    if draft_config:
+        # Only the last stage holds a draft, but the keys of every stage describe it.
+        stages, args = get_parallel().pp_group, resolving_view(get_server_args())
+        if described := stages.all_gather_object(pools.draft)[-1]:
+            revision = args.speculative_draft_model_revision
+            draft = DraftModel(
+                locate(draft_config.model_path, revision, args.download_dir), described
+            )
+    K3Storage.memory = pools, draft
+    controller.storage_backend.on_host_pools_registered()
