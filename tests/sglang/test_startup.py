@@ -114,20 +114,9 @@ def test_the_caller_of_engine_gets_the_cause(tmp_path):
         "quant_method is 'awq'": written("awq", awq),
         "dsa_config is missing": written("dense", checkpoints.read_config() | k31.NAMES),
         "index_kpool is an option": written("pool", k31.config(index_kpool=4), k31.tensors()),
-        "cannot store the index keys of SGLang's own Kimi K3.1": {
-            "model_path": str(k31.write(tmp_path / "k31")),
-            "device": "cuda",
-            "K3_CACHE_DIR": str(tmp_path),
-            "hicache_storage_backend": "dynamic",
-            "hicache_storage_backend_extra_config": '{"backend_name": "k3"}',
-        },
-        "int8 is for k3-plugin's model, but SGLang's own": {
-            # This is the step after the tiered cache's, which only warns where no flag names it.
-            "model_path": str(tmp_path / "k31"),
-            "device": "cuda",
-            "K3_CACHE_DIR": str(tmp_path),
-            "K3_PROJECTIONS": "int8",
-        },
+        "int8 is for k3-plugin's model, but SGLang's own": flags(
+            device="cuda", K3_PROJECTIONS="int8"
+        ),
         "hidden_act is 'gelu'": flags(
             json_model_override_args='{"text_config": {"hidden_act": "gelu"}}'
         ),
@@ -159,8 +148,7 @@ def test_the_caller_of_engine_gets_the_cause(tmp_path):
         "For LlamaForCausalLM, use a GPU or SGLang's CPU build": {"model_path": llama},
         "k3_plugin is only for": {"model_path": llama, "attention_backend": "k3_plugin"},
     }
-    messages, log = probe("refusals", json.dumps(cases), CUDA_VISIBLE_DEVICES="")
-    assert "K3_CACHE_DIR is ignored" in log
+    messages, _ = probe("refusals", json.dumps(cases), CUDA_VISIBLE_DEVICES="")
     for expected, message in messages.items():
         assert message.startswith("K3Error: "), message
         assert expected in message

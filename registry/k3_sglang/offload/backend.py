@@ -42,9 +42,6 @@ class K3Storage(HiCacheStorage):
     # Every rank is offered its pages. The cache knows which of them hold copies.
     requires_rank_local_backup = True
 
-    # Every rank is offered its pages. The cache knows which of them hold copies.
-    requires_rank_local_backup = True
-
     def __init__(self, config: Any, options: dict[str, Any]) -> None:
         self._config = config
         self._counts_requests = config.tp_rank == config.pp_rank == 0
@@ -64,6 +61,8 @@ class K3Storage(HiCacheStorage):
         cache.attach(layers, config.tp_rank, config.tp_size, pools.page(0), pools.snapshot(0))
         cache.weights_changed = weights_changed
         self._cache, self._pools = cache, pools
+        # With no remote tier, no machine has a whole snapshot. SGLang asks each rank about its part.
+        self._own_part = plan.host.machines > 1 and not (plan.cache and plan.cache.remote)
         if self._counts_requests:
             logger.info("The tiered cache is on, in %s", cache)
 
@@ -82,7 +81,8 @@ class K3Storage(HiCacheStorage):
         if weights_changed.is_set():
             return PoolTransferResult.empty()
         chain = self._chain(keys, extra_info)
-        match = self._cache.look_up(chain, local_pages := len(chain) - len(keys)).wait()
+        local_pages = len(chain) - len(keys)
+        match = self._cache.look_up(chain, local_pages, self._own_part).wait()
         if match.miss:
             if self._counts_requests:
                 self._cache.metrics.miss(match.miss)
