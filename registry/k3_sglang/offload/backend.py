@@ -61,7 +61,7 @@ class K3Storage(HiCacheStorage):
         cache.attach(layers, config.tp_rank, config.tp_size, pools.page(0), pools.snapshot(0))
         cache.weights_changed = weights_changed
         self._cache, self._pools = cache, pools
-        # With no remote tier, no machine has a whole snapshot. SGLang asks each rank about its part.
+        # With no remote tier, no machine has a whole snapshot. SGLang asks every rank anyway.
         self._own_part = plan.host.machines > 1 and not (plan.cache and plan.cache.remote)
         if self._counts_requests:
             logger.info("The tiered cache is on, in %s", cache)

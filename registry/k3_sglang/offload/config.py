@@ -33,7 +33,7 @@ def why_storage_is_off(args: Any) -> str | None:
     for path in (args.model_path, args.speculative_draft_model_path):
         if is_url(path):
             return (
-                f"SGLang streams the weights of {path}, so the cache cannot take their fingerprint. "
+                f"SGLang streams the weights of {path}, so the cache cannot fingerprint them. "
                 "Copy or mount them as a folder."
             )
     if args.disaggregation_mode != "decode":

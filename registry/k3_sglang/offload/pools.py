@@ -24,7 +24,7 @@ class _PagedArray(NamedTuple):
 
 
 class HostPools:
-    """One rank's pools. Those of index keys and of a draft number their pages as MLA's pool does."""
+    """One rank's pools. A page has the same place in those of rows, index keys and a draft."""
 
     def __init__(self, entries: Mapping[str, Any], ranks: int, draft_heads: int = 0) -> None:
         """`entries` pair each host pool with its device's, and `draft_heads` are over all ranks."""
