@@ -15,6 +15,7 @@ from tests import k31
 from tests.cache.servers import wait_for
 from tests.cache.world import Node
 from tests.checkpoints import TINY
+from tests.hosts.drafts import half_right_drafts
 from tests.hosts.engine import Engine
 from tests.hosts.expected import (
     assert_golden,
@@ -112,9 +113,12 @@ def test_a_restore_into_poisoned_pages(host, first_run):
 
 @pytest.mark.vllm
 @pytest.mark.sglang
-def test_c2_from_the_other_hosts_pipeline_at_tp_2(host, model, first_run):
+def test_c2_from_the_other_hosts_pipeline_at_tp_2_with_drafts(host, model, first_run):
     writer = {"vllm": "sglang", "sglang": "vllm"}[host]
-    with start(host, model, first_run(writer).store, tp=2) as engine:
+    with (
+        start(host, model, first_run(writer).store, tp=2, drafts=4) as engine,
+        half_right_drafts(engine, [WHOLE]),
+    ):
         (answer,) = engine.generate([WHOLE.prompt], STEPS)
     assert answer.cached == 256
     assert_golden([WHOLE], [answer])

@@ -15,6 +15,7 @@ import torch
 from tests import checkpoints
 from tests.cache.servers import wait_for
 from tests.checkpoints import TINY, WIDE, golden
+from tests.hosts.drafts import half_right_drafts
 from tests.hosts.engine import Engine
 from tests.hosts.expected import assert_golden
 from tests.hosts.server import Server
@@ -33,6 +34,7 @@ class Layout(NamedTuple):
     prefix_cache: bool
     tiered_cache: bool
     deterministic: bool
+    speculation: bool = OFF
 
     def __str__(self):
         named = (name if v is ON else f"{name}={v}" for name, v in self._asdict().items() if v)
@@ -40,13 +42,13 @@ class Layout(NamedTuple):
 
 
 SWITCH = (ON, OFF)
-VALUES = Layout((1, 2, 3, 4), ("", "tp", "ep"), (1, 2), SWITCH, (None, 64), SWITCH, SWITCH, SWITCH)
+VALUES = Layout((1, 2, 3, 4), ("", "tp", "ep"), (1, 2), SWITCH, (None, 64), *[SWITCH] * 4)
 
 # fmt: off
-#          pp split dp overlap chunk prefix tiered deterministic
+#          pp split dp overlap chunk prefix tiered deterministic speculation
 QUICK = [
     Layout(1, "tp", 1, ON,  64,   ON,  ON,  OFF),
-    Layout(1, "ep", 1, OFF, None, ON,  OFF, ON),
+    Layout(1, "ep", 1, OFF, None, ON,  OFF, ON,  ON),
     Layout(1, "",   2, ON,  None, ON,  ON,  ON),
     Layout(3, "",   1, OFF, None, ON,  OFF, OFF),
     Layout(4, "",   1, ON,  64,   ON,  ON,  OFF),
@@ -65,6 +67,10 @@ TABLE = [
     Layout(4, "",   2, OFF, None, ON,  OFF, OFF),
     Layout(4, "tp", 1, OFF, None, ON,  ON,  ON),
     Layout(4, "ep", 1, ON,  None, OFF, OFF, OFF),
+    Layout(1, "tp", 1, OFF, 64,   ON,  ON,  OFF, ON),
+    Layout(1, "",   2, OFF, 64,   OFF, OFF, OFF, ON),
+    Layout(1, "",   1, ON,  None, ON,  OFF, OFF, ON),
+    *(Layout(pp, "", 1, OFF, None, ON, OFF, OFF, ON) for pp in (2, 3, 4)),
 ]
 # fmt: on
 
@@ -73,8 +79,13 @@ REFUSED = {
     "vllm": {
         (("prefix_cache", OFF), ("tiered_cache", ON)): "--no-enable-prefix-caching",
         (("split", "ep"), ("dp", 2)): "--enable-expert-parallel with --data-parallel-size",
+        (("overlap", ON), ("speculation", ON)): "--speculative-config with --async-scheduling",
+        **{(("pp", pp), ("speculation", ON)): "with --pipeline-parallel-size" for pp in (2, 3, 4)},
     },
-    "sglang": {(("prefix_cache", OFF), ("tiered_cache", ON)): "--disable-radix-cache"},
+    "sglang": {
+        (("prefix_cache", OFF), ("tiered_cache", ON)): "--disable-radix-cache",
+        **{(("pp", pp), ("speculation", ON)): "with --pp-size" for pp in (2, 3, 4)},
+    },
 }
 
 
@@ -110,7 +121,8 @@ def test_golden_or_refused(host, tmp_path, layout):
         with Engine(host, folder, env, **options) as engine:
             engine.assert_served_by_plugin()
             _check_ranks(engine.call("ranks"), layout, checkpoints.read_config(fixture))
-            _check_answers(engine, layout, golden(fixture))
+            with half_right_drafts(engine, golden(fixture) if layout.speculation else []):
+                _check_answers(engine, layout, golden(fixture))
 
 
 class Replicas:
@@ -146,7 +158,7 @@ def _settings(host, layout, cache):
         if layout.dp > 1:  # each replica's ranks need a meeting place of their own
             env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = None
     ranks = {"tp": 2 if layout.split else 1, "ep": layout.split == "ep", "pp": layout.pp}
-    return env, {"chunk": layout.chunk, "extra": extra, **ranks}
+    return env, {"chunk": layout.chunk, "drafts": 4 * layout.speculation, "extra": extra, **ranks}
 
 
 def _check_ranks(ranks, layout, config):
@@ -155,7 +167,8 @@ def _check_ranks(ranks, layout, config):
     assert splits == [(tp, tp if layout.split == "ep" else 1)] * (tp * layout.pp)
     held = sorted(layer for rank in ranks for layer in rank["layers"])
     assert held == sorted(list(range(config["text_config"]["num_hidden_layers"])) * tp)
-    assert {rank["overlap"] for rank in ranks} <= {layout.overlap, None}
+    # SGLang turns overlap off when it speculates on a CPU.
+    assert {rank["overlap"] for rank in ranks} <= {layout.overlap and not layout.speculation, None}
 
 
 def _check_answers(engine, layout, cases):

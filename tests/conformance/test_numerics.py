@@ -46,7 +46,7 @@ class DeterministicServer(TieredServer):
         return answer
 
 
-def test_m10_equal_bits_alone_batched_rechunked_and_from_every_tier(host, tmp_path):
+def test_m10_equal_bits_alone_batched_rechunked_speculating_and_from_every_tier(host, tmp_path):
     cold, warm = [0], range(256, 300)
     with Valkey(tmp_path) as remote:
         env = {"K3_CACHE_REMOTE": remote.url}
@@ -67,7 +67,7 @@ def test_m10_equal_bits_alone_batched_rechunked_and_from_every_tier(host, tmp_pa
             assert sample(1) == server.among_others(lambda: sample(1)) != sample(2)
 
         env |= {"K3_CACHE_RAM": "0", "OMP_NUM_THREADS": "2"}
-        with DeterministicServer(host, tmp_path / "second", env, chunk=64) as server:
+        with DeterministicServer(host, tmp_path / "second", env, chunk=64, drafts=4) as server:
             assert server.bits(None, warm) == alone
             assert server.metric("hits_total", tier="remote") >= 1
             assert server.among_others(lambda: server.bits("chunked", cold)) == alone

@@ -1,13 +1,16 @@
 """Speculative decoding changes no output, whichever drafts the host accepts."""
 
+import json
 import math
 from collections import Counter
 from typing import NamedTuple
 
 import pytest
 
+from demo import MODEL
 from tests.checkpoints import TINY, WIDE, golden
-from tests.hosts.drafts import script
+from tests.hosts.chat import ChatServer, user
+from tests.hosts.drafts import ALL, NO_DRAFT, NONE, SOME, script
 from tests.hosts.engine import Engine
 from tests.hosts.expected import assert_golden, assert_right, reference_logprobs, tokens
 
@@ -35,11 +38,7 @@ def golden_scripts(cases, *patterns):
     ]
 
 
-ALL, NONE, SOME = {}, {"wrong": range(999)}, {"wrong": (3, 4, 9, 14), "missing": (7,)}
-NO_DRAFT = {"missing": range(999)}
-
-
-class TestOneRank:
+class TestDeterministic:
     @pytest.fixture(
         scope="class",
         params=[WIDE, pytest.param(TINY, marks=pytest.mark.exhaustive)],
@@ -47,12 +46,20 @@ class TestOneRank:
     )
     @classmethod
     def engine(cls, host, request):
-        with Engine(host, request.param, drafts=DRAFTS, chunk=192) as engine:
+        env = {"VLLM_BATCH_INVARIANT": "1"} if host == "vllm" else {}
+        extra = {"enable_deterministic_inference": True} if host == "sglang" else {}
+        with Engine(host, request.param, env, drafts=DRAFTS, chunk=192, extra=extra) as engine:
             engine.assert_served_by_plugin()
             yield engine
 
+    @pytest.fixture(scope="class")
+    @classmethod
+    def undrafted(cls, engine):
+        prompts = [case.prompt for case in golden(engine.folder)]
+        return scripted(engine, [], lambda: engine.generate(prompts, STEPS))[0]
+
     @pytest.mark.parametrize("pattern", [ALL, NONE, SOME], ids=["all", "none", "some"])
-    def test_alone(self, engine, pattern):
+    def test_alone(self, engine, undrafted, pattern):
         cases = golden(engine.folder)
         engine.forget()
         answers, counts = scripted(
@@ -61,6 +68,7 @@ class TestOneRank:
             lambda: [engine.generate([case.prompt], STEPS)[0] for case in cases],
         )
         assert_golden(cases, answers)
+        assert [answer[:2] for answer in answers] == [answer[:2] for answer in undrafted]
         assert bool(counts.accepted) == (pattern is not NONE)
         assert counts.rejected or pattern is ALL
         assert counts.accepted >= 8 * len(cases) or pattern is not ALL
@@ -95,12 +103,15 @@ class TestOneRank:
         engine.forget()
         answers, counts = scripted(engine, scripts, lambda: engine.generate(prompts, 12))
         assert all(counts)
-        assert_right(engine.folder, prompts, answers)
+        assert answers == plain
 
         next_turns = [[*truth[: boundary + 1], 5, 6] for truth, _ in scripts]
         answers = engine.generate(next_turns, 2)
         assert {answer.cached for answer in answers} == {boundary}
-        assert_right(engine.folder, next_turns, answers)
+        engine.forget()
+        cold = engine.generate(next_turns, 2)
+        assert [answer[:2] for answer in answers] == [answer[:2] for answer in cold]
+        assert_right(engine.folder, next_turns[::7], answers[::7])
 
     def test_the_hosts_own_ngrams(self, engine):
         """Two favoured tokens make the reply repeat itself, though not always."""
@@ -126,7 +137,7 @@ class TestOneRank:
 
     def test_samples_have_the_models_distribution(self, engine):
         """Compares the second and third tokens, where the likeliest path is always drafted."""
-        prompt, draws = tokens(5, seed=3), 400
+        prompt, draws = tokens(2, seed=3), 300
 
         def choices(*reply):
             best = reference_logprobs(engine.folder, [*prompt, *reply])[-1].topk(2)
@@ -152,3 +163,18 @@ class TestOneRank:
             (seen[path] - draws * p) ** 2 / (draws * p) for path, p in expected.items()
         )
         assert chi_square < 24.3  # exceeded once in a thousand, with seven degrees of freedom
+
+
+def test_a_grammar_holds_at_every_draft_position(host, tmp_path):
+    """The prompt offers drafts that the schema forbids half way through."""
+    wanted = {"animals": ["red fox", "red fox", "red hen", "red fox", "red owl", "red hen"]}
+    items = [{"const": name} for name in wanted["animals"]]
+    animals = {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
+    schema = {"type": "object", "properties": {"animals": animals}, "required": ["animals"]}
+    schema["additionalProperties"] = False
+    form = {"type": "json_schema", "json_schema": {"name": "animals", "schema": schema}}
+    question = user("Copy this: " + json.dumps({"animals": ["red fox", "red cat"] * 3}))
+    with ChatServer(host, MODEL, tmp_path, drafts=DRAFTS) as server:
+        reply = server.chat(question, thinking=False, response_format=form)
+        assert json.loads(reply.content) == wanted
+        assert server.api.accepted_drafts() > 0

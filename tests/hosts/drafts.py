@@ -1,6 +1,11 @@
 """Drafts from a script, so that a test decides which tokens the host will accept."""
 
+from contextlib import contextmanager
 from typing import NamedTuple
+
+# Patterns for `script`.
+ALL, NONE, SOME = {}, {"wrong": range(999)}, {"wrong": (3, 4, 9, 14), "missing": (7,)}
+NO_DRAFT = {"missing": range(999)}
 
 
 class Script(NamedTuple):
@@ -24,3 +29,14 @@ def draft(scripts, tail, length, count):
             tokens = [*offered[length : length + count], None]
             return tokens[: tokens.index(None)]
     return []
+
+
+@contextmanager
+def half_right_drafts(engine, cases):
+    """Drafts the golden replies with some errors, and checks that the host took some of them."""
+    if cases:
+        engine.call("script_drafts", scripts=[script(c.prompt, c.tokens, **SOME) for c in cases])
+    yield
+    if cases:
+        accepted, rejected = engine.call("draft_counts")
+        assert accepted > 0 < rejected

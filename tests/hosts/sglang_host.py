@@ -1,4 +1,5 @@
 import json
+import re
 import tempfile
 import time
 from pathlib import Path
@@ -54,7 +55,7 @@ class Driver:
             run_scheduler_process_func = staticmethod(sglang_probe.run_scheduler)
 
         # `forget` writes to every page and slot, so there are few of them.
-        defaults = {"skip_tokenizer_init": True, "max_total_tokens": 16384, "random_seed": 0}
+        defaults = {"skip_tokenizer_init": True, "max_total_tokens": 16384}
         if not options.one_slot:
             defaults["max_mamba_cache_size"] = 80
         self.engine = ProbedEngine(model_path=folder, **defaults | engine_arguments(options))
@@ -82,10 +83,13 @@ class Driver:
             **request,
         )
         self.retractions += sum(output["meta_info"]["num_retractions"] for output in outputs)
+        self._count_drafts(outputs)
+        return outputs
+
+    def _count_drafts(self, outputs):
         for counts in (output["meta_info"] for output in outputs):
             self.accepted += counts.get("spec_num_correct_drafts", 0)
             self.drafted += counts.get("spec_num_proposed_drafts", 0)
-        return outputs
 
     def script_drafts(self, scripts):
         self.probe("script_drafts", scripts=scripts)
@@ -94,7 +98,10 @@ class Driver:
         return self.accepted, self.drafted - self.accepted
 
     def sample(self, prompt, max_tokens, top_k, draws):
-        outputs = self.outputs([prompt] * draws, max_tokens, {"temperature": 1, "top_k": top_k})
+        sampling = {"temperature": 1, "top_k": top_k, "max_new_tokens": max_tokens}
+        seeded = [self.greedy | sampling | {"sampling_seed": seed} for seed in range(draws)]
+        outputs = self.engine.generate(input_ids=[prompt] * draws, sampling_params=seeded)
+        self._count_drafts(outputs)
         return [output["output_ids"] for output in outputs]
 
     def generate_with_preemption(self, prompts, max_tokens):
@@ -187,6 +194,16 @@ class Api:
 
     def preemptions(self):
         return sum(self.retractions)
+
+    def accepted_drafts(self):
+        """A request gets one token from its prompt and one from each step. The rest were drafts."""
+        text = self.http.get("/metrics").text
+        tokens, steps, requests = (
+            sum(map(float, re.findall(rf"^sglang:{name}_total{{.*}} (\S+)$", text, re.M)))
+            for name in ("generation_tokens", "spec_verify_calls", "num_requests")
+        )
+        assert steps
+        return tokens - steps - requests
 
     def leaks(self):
         """What is still held. Once the server is idle, nothing should be.

@@ -240,6 +240,9 @@ class Api:
     def preemptions(self):
         return self._metric("num_preemptions_total")
 
+    def accepted_drafts(self):
+        return self._metric("spec_decode_num_accepted_tokens_total")
+
     def leaks(self):
         """What is still held. Once the server is idle, nothing should be."""
         held = {
