@@ -9,6 +9,7 @@ from k3_plugin.cli.bench.cases import SPEED_CASES
 from k3_plugin.cli.bench.limits import Limits
 from k3_plugin.cli.bench.report import lines
 from k3_plugin.cli.bench.rounds import Rounds
+from k3_plugin.cli.bench.speculation import cost_with_k3s_experts
 from k3_plugin.model.config import K3Config
 from tests import checkpoints
 from tests.cache.servers import wait_for
@@ -25,6 +26,24 @@ def test_the_limits_follow_from_the_slices_known_costs():
     assert limits.tokens_per_second(SLICE, decode) == pytest.approx(26 / 6.64, rel=0.005)
     assert limits.tokens_per_second(SLICE, prefill) == pytest.approx(300 / 8.9, rel=0.02)
     assert limits.mla_seconds(SLICE, 1000) == pytest.approx(1000 * 96 * (576 + 512) * 2 / 150e9)
+
+
+def test_k3s_positions_share_fewer_experts_than_the_slices():
+    """Five positions reach 31 of 32 experts, or 77.2 of 896. An expert is 17.55 MB."""
+    in_slice = 3 * (31 - 16) * 17.55e6 / 6.64e9
+    expected = 1.4 - in_slice + 0.19 * (77.2 / 16 - 1)
+    assert cost_with_k3s_experts(SLICE, 1.4) == pytest.approx(expected, abs=0.002)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.vllm
+@pytest.mark.sglang
+def test_speculation_is_timed_in_both_hosts(k3):
+    hosts = [quick_python(host).with_name(host) for host in ("vllm", "sglang")]
+    status, report = k3("bench", WIDE, "--hosts", *hosts, "--cases", "speculation", "--threads", 1)
+    assert status == 0, report
+    assert all(result["speculation"]["tokens_a_step"] > 2 for result in report["engines"].values())
+    assert "sglang: verifying four drafts costs" in "\n".join(lines(report))
 
 
 def test_a_machine_that_drifts_between_rounds_leaves_the_ratio_alone():

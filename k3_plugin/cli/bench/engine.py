@@ -5,7 +5,7 @@ import random
 import re
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -46,8 +46,10 @@ class Engine:
     def tokens_per_second(self, case: Case) -> float:
         return self._prefill(case) if case.prompt_tokens else self._decode(case)
 
-    def generate(self, prompt: Sequence[int], tokens: int) -> Timeline:
-        path, body = self._request(prompt, tokens)
+    def generate(
+        self, prompt: Sequence[int], tokens: int, bias: Mapping[int, float] | None = None
+    ) -> Timeline:
+        path, body = self._request(prompt, tokens, bias)
         timeline, cached = Timeline(time.perf_counter(), [], 0), 0
         url = self.server.url + path
         with (
@@ -111,8 +113,10 @@ class Engine:
             raise K3Error(f"{self.server.name} did not run {len(runs)} sequences at once.")
         return sum((len(run) - 1) / (run[-1] - run[0]) for run in together)
 
-    def _request(self, prompt: Sequence[int], tokens: int) -> tuple[str, dict[str, Any]]:
-        sampling = {"temperature": _TEMPERATURE, "ignore_eos": True}
+    def _request(
+        self, prompt: Sequence[int], tokens: int, bias: Mapping[int, float] | None
+    ) -> tuple[str, dict[str, Any]]:
+        sampling = {"temperature": _TEMPERATURE, "ignore_eos": True, "logit_bias": bias}
         if self.server.name == "sglang":  # its OpenAI routes need a tokenizer
             options = {"max_new_tokens": tokens, **sampling}
             return "/generate", {"input_ids": prompt, "sampling_params": options, "stream": True}

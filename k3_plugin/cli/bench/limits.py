@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from k3_kernels.cpu_runtime import launch
-from k3_plugin.checkpoint.layout import tensor_slices
+from k3_plugin.checkpoint.layout import TensorSlice, tensor_slices
 from k3_plugin.cli.bench.cases import Case
 from k3_plugin.model.config import K3Config
 
@@ -49,8 +49,7 @@ class Limits(NamedTuple):
         share = moe.routing.top_k / moe.experts if moe else 0
         size = flops = 0.0
         for name, part in tensor_slices(config).items():
-            values = math.prod(part.shape)
-            stored = values if part.packed else 2 * values
+            values, stored = math.prod(part.shape), _stored_bytes(part)
             if ".experts." in name:
                 size += stored * (1 - (1 - share) ** tokens)
                 weights = 0 if name.endswith("scale") else 2 * values if part.packed else values
@@ -65,6 +64,22 @@ class Limits(NamedTuple):
         mla, rows = config.mla, config.num_mla_layers * context
         products = mla.heads * (2 * mla.latent_rank + mla.rope_size)
         return self.seconds(rows * 2 * mla.cache_width, rows * 2 * products)
+
+
+def expert_share_of_bytes(config: K3Config) -> float:
+    """Returns the share of the bytes that one token reads which its routed experts take."""
+    assert config.moe
+    dense = experts = 0.0
+    for name, part in tensor_slices(config).items():
+        if ".experts." in name:
+            experts += _stored_bytes(part) * config.moe.routing.top_k / config.moe.experts
+        elif name != "embed_tokens.weight":
+            dense += _stored_bytes(part)
+    return experts / (dense + experts)
+
+
+def _stored_bytes(part: TensorSlice) -> int:
+    return math.prod(part.shape) * (1 if part.packed else 2)
 
 
 def disk_bytes_per_second(path: Path) -> float:

@@ -9,6 +9,14 @@ from k3_plugin.cli.bench.rounds import LIMIT
 from k3_plugin.cli.reporting.text import readable_size, table
 
 PEER = "llama.cpp"
+_SPECULATION = (
+    "a plain step takes {plain_step_seconds:.3f} s, and {undrafted_cost:.3f} times that with "
+    "speculation on but no draft",
+    "verifying four drafts costs {verifying_cost:.2f} plain steps (this machine's limit is "
+    "{least_verifying_cost:.2f}), or about {k3_verifying_cost:.2f} with K3's 896 experts",
+    "at {tokens_a_step:.2f} tokens a step, decode is {speed_up:.2f} times as fast, or about "
+    "{k3_speed_up:.2f} times with K3's experts",
+)
 
 
 def lines(report: Mapping[str, Any]) -> Iterator[str]:
@@ -39,6 +47,8 @@ def lines(report: Mapping[str, Any]) -> Iterator[str]:
             )
         for case, rate in result.get("disk_bytes_per_second", {}).items():
             yield f"{name}: {case} read {rate / 1e9:.2f} GB/s from disk"
+        if drafts := result.get("speculation"):
+            yield from (f"{name}: {line.format_map(drafts)}" for line in _SPECULATION)
         if long := result.get("long_context"):
             steps = ", ".join(f"{s * 1000:.0f} ms at {n}" for n, s in long["step_seconds"].items())
             share = long["mla_share_of_roofline"]

@@ -18,7 +18,7 @@ import psutil
 import torch
 
 from k3_plugin.checkpoint.folder import read_json
-from k3_plugin.cli.bench import divergence, long_context
+from k3_plugin.cli.bench import divergence, long_context, speculation
 from k3_plugin.cli.bench.cases import SPEED_CASES, STEPS, Case
 from k3_plugin.cli.bench.engine import Engine
 from k3_plugin.cli.bench.limits import Limits, disk_bytes_per_second, drop_from_memory
@@ -162,10 +162,16 @@ class Suite:
         if "long-context" in self.cases and mode == "exact":
             with TemporaryDirectory() as cache, self._serving(host, mode, config, cache) as engine:
                 result["long_context"] = long_context.measure(engine, self.model, Path(cache))
+        if "speculation" in self.cases:
+            with (
+                self._serving(host, mode, config) as plain,
+                self._serving(host, mode, config, drafts=True) as drafting,
+            ):
+                result["speculation"] = speculation.measure(plain, drafting, config, self.repeats)
 
     @contextmanager
     def _serving(
-        self, host: Path, mode: str, config: K3Config, cache: str = ""
+        self, host: Path, mode: str, config: K3Config, cache: str = "", drafts: bool = False
     ) -> Iterator[Engine]:
         deterministic = mode == "deterministic"
         variables = {
@@ -177,6 +183,9 @@ class Suite:
             "K3_CACHE_RAM": "0" if cache else "",
         }
         flags = ["--enable-deterministic-inference"] * (deterministic and host.name == "sglang")
+        if drafts:
+            more_variables, more_flags = speculation.settings(host.name)
+            variables, flags = variables | more_variables, flags + more_flags
         with Server(host, self.model, variables, [*flags, REPORT_CACHE_HITS[host.name]]) as server:
             yield Engine(server.wait_until_ready(), config.vocab_size)
 
