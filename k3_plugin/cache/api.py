@@ -10,7 +10,7 @@ from k3_plugin.cache.format import marks
 from k3_plugin.cache.format.arrays import PAGE_TOKENS, Array, Draft, Layout, UnknownLayoutError
 from k3_plugin.cache.format.keys import Chain, Identity, Key, extend_page_hashes, hash_page
 from k3_plugin.cache.format.regions import Kind
-from k3_plugin.cache.metrics import Export, Metrics
+from k3_plugin.cache.metrics import Export, Metrics, Sample
 from k3_plugin.cache.prometheus import Exporter
 from k3_plugin.cache.settings import CacheSettings
 from k3_plugin.cache.transfer.copies import PageViews, RankMemory, Views
@@ -22,10 +22,28 @@ from k3_plugin.cache.transfer.store import STOP_SECONDS, Store
 from k3_plugin.cache.transfer.upkeep import start_upkeep
 
 __all__ = [
-    "PAGE_TOKENS", "STOP_SECONDS",
-    "Array", "CacheSettings", "Draft", "Exporter", "Fault", "Identity", "Key",
-    "Kind", "Layout", "PageViews", "PendingLookup", "Restore", "TierLabel", "TieredCache",
-    "UnknownLayoutError", "Views", "extend_page_hashes", "hash_page",
+    "PAGE_TOKENS",
+    "STOP_SECONDS",
+    "Array",
+    "CacheSettings",
+    "Draft",
+    "Export",
+    "Exporter",
+    "Fault",
+    "Identity",
+    "Key",
+    "Kind",
+    "Layout",
+    "PageViews",
+    "PendingLookup",
+    "Restore",
+    "Sample",
+    "TierLabel",
+    "TieredCache",
+    "UnknownLayoutError",
+    "Views",
+    "extend_page_hashes",
+    "hash_page",
 ]  # fmt: skip
 
 
@@ -116,6 +134,10 @@ class TieredCache:
         """
         if not self.weights_changed.is_set():
             self._saver.save(chain, pages, snapshot, may_wait, self._owner(salt))
+
+    def first_unsaved(self, chain: Chain) -> int:
+        """Return the first page that `save` would copy on this rank, or else the chain's length."""
+        return min(self._saver.unsaved(chain), default=len(chain))
 
     def close(self, seconds: float = STOP_SECONDS) -> None:
         """Finish the queued writes within `seconds`, and close the tiers."""

@@ -25,6 +25,7 @@ class CacheSettings:
     secret: str | None = field(default=None, repr=False)
     timeout: float = 10.0
     s3_endpoints: tuple[str, ...] = ()  # those that the S3 client will find in `AWS_*`
+    metrics_address: tuple[str, int] = ("127.0.0.1", 9731)  # for a host that cannot serve them
 
     @classmethod
     def from_environment(cls, folder: str | None = None) -> "CacheSettings | None":
@@ -45,7 +46,7 @@ class CacheSettings:
         if blocking := next((p for p in (path, *path.parents) if os.path.isfile(p)), None):  # noqa: PTH113
             raise K3Error(f"K3_CACHE_DIR must name a folder, but {blocking} is a file.")
         endpoints = tuple(filter(None, map(os.environ.get, _S3_ENDPOINTS)))
-        return cls(path, ram, disk, remote, secret, timeout, endpoints)
+        return cls(path, ram, disk, remote, secret, timeout, endpoints, _metrics_address(given))
 
     def check_machines(self, count: int) -> None:
         if count > 1 and not self.remote:
@@ -87,6 +88,15 @@ def _remote(given: Mapping[str, str]) -> str | None:
     if parts.scheme == "s3" and "@" in parts.netloc:
         raise K3Error("K3_CACHE_REMOTE must not hold S3 keys. Put them in the AWS_* variables.")
     return url
+
+
+def _metrics_address(given: Mapping[str, str]) -> tuple[str, int]:
+    default_host, default_port = CacheSettings.metrics_address
+    text = given.get("K3_CACHE_METRICS", str(default_port))
+    host, _, port = text.rpartition(":")
+    if "/" in host or not re.fullmatch(r"[0-9]{1,5}", port) or not 0 < int(port) < 1 << 16:
+        raise K3Error(f"K3_CACHE_METRICS={text!r} must be a port, or an address like 0.0.0.0:9731.")
+    return host.strip("[]") or default_host, int(port)
 
 
 def _timeout(given: Mapping[str, str]) -> float:

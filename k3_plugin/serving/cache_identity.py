@@ -19,9 +19,10 @@ from k3_plugin.cache.metrics import Export
 from k3_plugin.checkpoint.fingerprint import fingerprint
 from k3_plugin.checkpoint.folder import INDEX, read_json
 from k3_plugin.checkpoint.index import open_shards, read_index
+from k3_plugin.checkpoint.objects import fingerprint_objects
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
-from k3_plugin.serving.plan import Plan
+from k3_plugin.serving.plan import Plan, StoredModel
 
 _CACHE_SCALE = re.compile(r"\.(k|kv)_scale$|\.k_proj\.output_scale$")
 # The fields of a config that call for sparse attention.
@@ -33,6 +34,7 @@ class DraftModel(NamedTuple):
 
     folder: Path
     cache: Draft
+    weights_url: str | None = None  # as in `StoredModel`
 
 
 def cache_config(raw: Mapping[str, Any], ours: bool = True) -> K3Config:
@@ -67,25 +69,42 @@ def open_cache(
     export: Export | None = None,
     draft: DraftModel | None = None,
 ) -> TieredCache:
-    """Open the cache for a host that keeps these arrays for each page and each snapshot.
+    """Open the cache for a host that keeps these arrays for each page and each snapshot."""
+    return open_described(plan, *describe_host(plan, page, snapshot, draft), log, export)
+
+
+def open_described(
+    plan: Plan, identity: Identity, layout: Layout, log: Logger, export: Export | None = None
+) -> TieredCache:
+    assert plan.cache, "a host loads our connector or backend only if the plan has a cache"
+    return TieredCache.open(plan.cache, identity, layout, log, export, plan.host.ranks_here)
+
+
+def describe_host(
+    plan: Plan, page: list[Array], snapshot: list[Array], draft: DraftModel | None = None
+) -> tuple[Identity, Layout]:
+    """Return what the keys cover, for a host that keeps these arrays.
 
     An array's name, dtype and shape are part of the keys. So an array in a host's own packing, such
     as index keys, must be named after that host and packing.
     """
     assert plan.cache, "a host loads our connector or backend only if the plan has a cache"
-    raw, host, memos = plan.model.raw_config, plan.host, plan.cache.folder / "fingerprints"
+    raw, host = plan.model.raw_config, plan.host
     config, facts = cache_config(raw, plan.ours), dict(plan.key_facts)
     if not plan.ours and (sparse := (raw.get("text_config") or raw).get("dsa_config")):
         if len(page) == 1:
             raise UnknownLayoutError("its pages lack the index keys of Kimi K3.1")
         facts["dsa_config"] = sparse
-    if page[0].dtype.startswith("float8") and _has_cache_scales(plan.model.folder):
+    if page[0].dtype.startswith("float8") and _has_cache_scales(plan.model):
         facts["cache_scales"] = [host.name, plan.ours]  # each model class reads them in its own way
     if draft:
-        facts["draft"] = [fingerprint(draft.folder, memos), read_json(draft.folder / "config.json")]
-    identity = _identify(plan.model.folder, config, plan.cache.folder, host.dtype, facts)
-    layout = Layout(config.num_layers, config.kda_layers, page, snapshot, draft and draft.cache)
-    return TieredCache.open(plan.cache, identity, layout, log, export, host.ranks_here)
+        its_weights = _fingerprint(draft.folder, plan.cache.folder, draft.weights_url)
+        facts["draft"] = [its_weights, read_json(draft.folder / "config.json")]
+    weights = _fingerprint(plan.model.folder, plan.cache.folder, plan.model.weights_url)
+    identity = _identify(weights, config, host.dtype, facts)
+    return identity, Layout(
+        config.num_layers, config.kda_layers, page, snapshot, draft and draft.cache
+    )
 
 
 def describe_checkpoint(
@@ -103,19 +122,26 @@ def describe_checkpoint(
     state = Array("state", state_dtype, (heads, size, size), split_axis=0)
     history = Array("history", dtype, (config.kda.conv_taps - 1, 3, heads, size), split_axis=2)
     layout = Layout(config.num_layers, config.kda_layers, [rows], [state, history])
-    return _identify(checkpoint, config, cache, dtype, numerics or {}), layout
+    return _identify(_fingerprint(checkpoint, cache), config, dtype, numerics or {}), layout
 
 
-def _has_cache_scales(checkpoint: Path) -> bool:
-    """Return whether the checkpoint has scales for an fp8 cache. Without them every scale is 1."""
-    names = read_index(checkpoint) if (checkpoint / INDEX).exists() else open_shards(checkpoint)
+def _has_cache_scales(model: StoredModel) -> bool:
+    """Return whether the checkpoint may have scales for an fp8 cache. Without them each is 1."""
+    if model.weights_url:
+        return True
+    folder = model.folder
+    names = read_index(folder) if (folder / INDEX).exists() else open_shards(folder)
     return any(_CACHE_SCALE.search(name) for name in names if ".self_attn." in name)
 
 
+def _fingerprint(checkpoint: Path, cache: Path, url: str | None = None) -> str:
+    return fingerprint_objects(url) if url else fingerprint(checkpoint, cache / "fingerprints")
+
+
 def _identify(
-    checkpoint: Path, config: K3Config, cache: Path, dtype: object, numerics: Mapping[str, Any]
+    weights: str, config: K3Config, dtype: object, numerics: Mapping[str, Any]
 ) -> Identity:
-    """Fingerprint the weights, and list the settings that change the numbers, as format 1 does."""
+    """List the settings that change the numbers, as format 1 does."""
     mla, routing = config.mla, config.moe.routing if config.moe else None
     facts = {
         "eps": config.eps,
@@ -131,5 +157,4 @@ def _identify(
     }
     if mla.indexer:  # absent otherwise, so that K3's keys stay as they were
         facts["indexer"] = [mla.indexer.heads, mla.indexer.head_size, mla.indexer.top_k]
-    weights = fingerprint(checkpoint, memo_folder=cache / "fingerprints")
     return Identity(weights, {**facts, **numerics}, str(dtype).removeprefix("torch."))

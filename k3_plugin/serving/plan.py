@@ -52,6 +52,7 @@ class StoredModel:
     revision: str | None = None
     download_dir: str | None = None
     token: str | bool | None = None
+    weights_url: str | None = None  # an object store; `name` is then a folder of the other files
 
     @property
     def architecture(self) -> str | None:

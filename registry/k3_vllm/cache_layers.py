@@ -26,6 +26,7 @@ from k3_plugin.model.config import K3Config
 from k3_plugin.model.step import kda_slot_shapes
 from k3_vllm.backends import SNAPSHOT_ALIGNMENT, DraftedKdaMetadata, KdaBackend, MlaBackend
 from k3_vllm.page_index import MlaPageManager
+from k3_vllm.replies import stop_on_boundaries
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -108,6 +109,8 @@ def declare_cache_layers(
         kind = KdaCacheLayer if index in config.kda_layers else MlaCacheLayer
         name = f"model.layers.{index}.self_attn"
         layers[index] = declared[name] = kind(vllm_config, config, name)
+
+    stop_on_boundaries(vllm_config, vllm_config.cache_config.prefix_match_unit or 1)
 
     # vLLM sizes blocks from a stage's MLA layers and asserts that it has a state layer. A spare
     # cache of the kind that a stage lacks lets a pipeline be cut anywhere.

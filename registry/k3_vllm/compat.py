@@ -4,7 +4,7 @@ vLLM is imported inside each function, as one of them runs before vLLM knows its
 """
 
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import msgspec
@@ -90,6 +90,95 @@ def before_weight_reload(reload: Any, notify: Callable[[], None]) -> Any:
         return reload(*args, **kwargs)
 
     return notify_and_reload
+
+
+@patches("vllm.config.vllm:VllmConfig._verify_kv_transfer_compat")
+def allow_expandable_segments(verify: Any, connector: str) -> Any:
+    """Lets our connector run under `expandable_segments`, which breaks only those that use RDMA."""
+
+    def verify_others(vllm_config: Any) -> None:
+        if getattr(vllm_config.kv_transfer_config, "kv_connector", None) != connector:
+            verify(vllm_config)
+
+    return verify_others
+
+
+@cache
+@uses(
+    "vllm.v1.core.sched.scheduler:Scheduler.schedule",
+    "vllm.v1.core.sched.scheduler:Scheduler.update_from_output",
+    "vllm.v1.core.sched.scheduler:Scheduler._free_request_blocks",
+)
+def watch_scheduler(watcher_for: Callable[[Any], Any]) -> None:
+    """Shows a watcher each step and each request that leaves, whichever scheduler class runs."""
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    schedule, update = Scheduler.schedule, Scheduler.update_from_output
+    free = Scheduler._free_request_blocks
+
+    def watcher(scheduler: Any) -> Any:
+        if "k3_watcher" not in vars(scheduler):
+            scheduler.k3_watcher = watcher_for(scheduler)
+        return scheduler.k3_watcher
+
+    def watched_schedule(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+        step = partial(schedule, scheduler, *args, **kwargs)
+        return watching.schedule(step) if (watching := watcher(scheduler)) else step()
+
+    def watched_update(scheduler: Any, step: Any, output: Any) -> Any:
+        if watching := watcher(scheduler):
+            watching.step_has_run(step)
+        return update(scheduler, step, output)
+
+    def watched_free(scheduler: Any, request: Any) -> None:
+        if watching := watcher(scheduler):
+            watching.request_leaves(request)
+        free(scheduler, request)
+
+    Scheduler.schedule, Scheduler.update_from_output = watched_schedule, watched_update
+    Scheduler._free_request_blocks = watched_free
+
+
+@cache
+@patches("vllm.v1.worker.gpu.model_runner:GPUModelRunner.sample")
+def accept_drafts_up_to(sample: Any, interval: int) -> Any:
+    """Rejects the drafts past each multiple of `interval`. A shorter draft would lose the graph."""
+
+    def sample_and_cut(runner: Any, hidden_states: Any, batch: Any, *args: Any) -> Any:
+        output, sampled, rejected = sample(runner, hidden_states, batch, *args)
+        if batch.num_draft_tokens:
+            start = runner.req_states.num_computed_tokens.gpu[batch.idx_mapping]
+            excess = (start % interval + sampled - interval).clamp_(min=0)
+            sampled -= excess
+            rejected += excess
+        return output, sampled, rejected
+
+    return sample_and_cut
+
+
+@cache
+@patches("vllm.v1.worker.mamba_utils:MambaSpecDecodeGPUContext.run_fused_postprocess_align")
+def settle_states_at(settle: Any, interval: int) -> Any:
+    """Moves an accepted state out of its draft's slot at each multiple of `interval`.
+
+    vLLM does so for a request that is at the end of a block, so it is told that these are.
+    """
+
+    def settle_more(
+        context: Any, count: int, accepted: Any, columns: Any, at: Any, rows: Any
+    ) -> None:
+        block_end = at + -at % context.block_size
+        settle(context, count, accepted, columns, block_end.where(at % interval == 0, at), rows)
+
+    return settle_more
+
+
+@uses("vllm.ray.ray_env:DEFAULT_ENV_VAR_PREFIXES")
+def send_variables_to_ray(prefix: str) -> None:
+    """Has vLLM copy our variables to Ray's workers, which do not inherit the environment."""
+    from vllm.ray.ray_env import DEFAULT_ENV_VAR_PREFIXES
+
+    DEFAULT_ENV_VAR_PREFIXES.add(prefix)
 
 
 @uses("vllm.config.model_arch:ModelArchitectureConfig.quantization_config")

@@ -5,6 +5,8 @@ from typing import Any
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.request import Request
 
+from k3_vllm.replies import keep_replies
+
 
 class MlaPageManager(FullAttentionManager):
     """Indexes every hit boundary of a prompt, where vLLM indexes only block ends and its tail.
@@ -12,6 +14,10 @@ class MlaPageManager(FullAttentionManager):
     vLLM snapshots the KDA state where it sees a request leave the cached pages. A block holds
     some 5,700 tokens at K3's widths, so it would never see a shorter shared system prompt.
     """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        keep_replies(self.block_pool)  # no other code of our model runs in the scheduler
 
     def cache_blocks(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super().cache_blocks(request, *args, **kwargs)

@@ -1,5 +1,6 @@
 """Builds the start-up plan from vLLM's configuration."""
 
+from dataclasses import replace
 from typing import Any
 
 from vllm import envs
@@ -36,6 +37,20 @@ def stored_model(model_config: ModelConfig, download_dir: str | None = None) -> 
     """Takes vLLM's copy of the config, so that `--hf-overrides` applies."""
     name, raw = model_config.model, model_config.hf_config.to_dict()
     return StoredModel(name, raw, model_config.revision, download_dir, model_config.hf_token)
+
+
+def loaded_model(model_config: ModelConfig, vllm_config: VllmConfig) -> StoredModel:
+    """Says where a worker's weights came from, which may be ModelScope or an object store."""
+    from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
+
+    model = stored_model(model_config, vllm_config.load_config.download_dir)
+    if url := model_config.model_weights:
+        return replace(model, weights_url=url) if "://" in url else replace(model, name=url)
+    files = ["*.json", "*.safetensors"]
+    folder = maybe_download_from_modelscope(
+        model.name, model.revision, model.download_dir, allow_patterns=files
+    )
+    return replace(model, name=folder or model.name)
 
 
 def _connector_options(transfer: Any) -> dict[str, Any] | None:

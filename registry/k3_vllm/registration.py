@@ -25,6 +25,8 @@ def register_models() -> None:
         accept_byte_order_marks()
         _register_chat()
     KVConnectorFactory.register_connector(CONNECTOR, "k3_vllm.offload.connector", CONNECTOR)
+    compat.allow_expandable_segments(CONNECTOR)
+    compat.send_variables_to_ray("K3_")
     for architecture in ARCHITECTURES:
         compat.hook_config(architecture, _configure, adapt_model_config if ours else None)
         if ours:

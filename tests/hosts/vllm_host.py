@@ -95,10 +95,10 @@ class Driver:
         from vllm import LLM
 
         defaults = {"skip_tokenizer_init": True, "kv_cache_memory_bytes": 1 << 28}
+        defaults["worker_extension_cls"] = f"{__name__}.Probe"
         self.llm = LLM(
             folder,
             disable_log_stats=False,
-            worker_extension_cls=f"{__name__}.Probe",
             **defaults | engine_arguments(options),
         )
 

@@ -89,11 +89,14 @@ class Saver:
             return self._submit([header for header, _ in ours], write, 0, partial(count, -size))
         return False
 
-    def _save_pages(self, chain: Chain, pages: PageViews, owner: str | None) -> None:
+    def unsaved(self, chain: Chain) -> list[int]:
+        """Return which of this rank's pages are neither on disk nor queued."""
         # Read before the index, so that a page which is written in between is seen in one of them.
         queued = self._queued.copy()
-        missing = [i for i in self._not_on_disk(chain) if (chain[i], Kind.PAGE) not in queued]
-        if not missing:
+        return [i for i in self._not_on_disk(chain) if (chain[i], Kind.PAGE) not in queued]
+
+    def _save_pages(self, chain: Chain, pages: PageViews, owner: str | None) -> None:
+        if not (missing := self.unsaved(chain)):
             return
         if missing[0] < pages.first:
             raise CacheError(Fault.NO_PAGES, "the pages before these are not stored")

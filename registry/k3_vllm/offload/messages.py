@@ -1,19 +1,24 @@
-"""What passes between the scheduler, the workers and the metrics endpoint."""
+"""What passes between the scheduler and the workers."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from prometheus_client import Counter, Histogram
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
     KVConnectorWorkerMetadata,
 )
-from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
-    KVConnectorPromMetrics,
-    KVConnectorStats,
-)
 
-from k3_plugin.cache.api import Exporter, Fault, Key, TierLabel
+from k3_plugin.cache.api import Fault, Identity, Key, Layout, Sample, TierLabel
+
+
+@dataclass
+class Greeting(KVConnectorHandshakeMetadata):
+    """What a worker found at start-up. Only workers see the tensors and the weights."""
+
+    identity: Identity
+    layout: Layout
+    machine: str
 
 
 class Transfer(NamedTuple):
@@ -23,7 +28,8 @@ class Transfer(NamedTuple):
     chain: list[Key]
     page_blocks: dict[int, list[int]]
     state_blocks: dict[int, int]  # empty if no snapshot is to be saved
-    first_page: int = 0
+    salt: str
+    first_page: int = 0  # of a load: the host has those before it
 
 
 @dataclass
@@ -39,40 +45,9 @@ class Outcome(NamedTuple):
 
 
 @dataclass
-class Outcomes(KVConnectorWorkerMetadata):
-    ranks: list[Outcome]
+class Report(KVConnectorWorkerMetadata):
+    outcomes: list[Outcome]
+    samples: list[Sample]
 
-    def aggregate(self, other: "Outcomes") -> "Outcomes":
-        return Outcomes(self.ranks + other.ranks)
-
-
-class Stats(KVConnectorStats):
-    @property
-    def samples(self) -> list[Any]:
-        return self.data.setdefault("samples", [])
-
-    def reset(self) -> None:
-        self.samples.clear()
-
-    def aggregate(self, other: "Stats") -> "Stats":
-        return Stats({"samples": self.samples + other.samples})
-
-    def reduce(self) -> dict[str, int | float]:
-        totals: dict[str, int | float] = {}
-        for metric, labels, value in self.samples:
-            if metric != "seconds":
-                name = "_".join([metric, *labels])
-                totals[name] = totals.get(name, 0) + value
-        return totals
-
-    def is_empty(self) -> bool:
-        return not self.samples
-
-
-class PrometheusMetrics(KVConnectorPromMetrics):
-    def __init__(self, vllm_config: Any, metric_types: Any, labelnames: Any, *rest: Any) -> None:
-        super().__init__(vllm_config, metric_types, labelnames, *rest)
-        self._export = Exporter(metric_types[Counter], metric_types[Histogram], labelnames)
-
-    def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
-        self._export(transfer_stats_data["samples"], self.per_engine_labelvalues[engine_idx])
+    def aggregate(self, other: "Report") -> "Report":
+        return Report(self.outcomes + other.outcomes, self.samples + other.samples)

@@ -1,0 +1,45 @@
+"""Runs vLLM's own K3 class, under its GPU model runner, with Triton's interpreter for a GPU.
+
+Only dense layers run, in fp32. The few CUDA ops that it needs are restated in `ops.py`.
+"""
+
+from dataclasses import replace
+
+from tests import checkpoints
+from tests.vllm import plugins
+
+OPTIONS = {
+    "max_model_len": 1024,
+    "max_num_seqs": 2,
+    "block_size": 384,  # as at K3's size, a short conversation stays inside one block
+    "kv_cache_memory_bytes": 1 << 25,
+    "enforce_eager": True,
+    "language_model_only": True,
+    "enable_prefix_caching": True,
+    "worker_extension_cls": f"{__name__}.worker.Probe",
+}
+
+
+def environment(folder):
+    entry_points = f"[vllm.platform_plugins]\nown = {__name__}:offer_platform"
+    interpreted = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "VLLM_KIMI_K3_GEMM_AR": "0"}
+    return plugins.install(folder, "own", entry_points=entry_points) | interpreted
+
+
+def offer_platform():
+    """As on a GPU, the plugin leaves the model to vLLM and brings only its cache."""
+    from k3_plugin.serving import choices
+
+    choose = choices.choose
+    choices.choose = lambda *args: replace(choose(*args), ours=False, reason="this is a test")
+    return f"{__name__}.platform.OwnK3Platform"
+
+
+def write_model(folder):
+    """One KDA layer and one MLA layer, with K3's own head and latent sizes."""
+    config = checkpoints.read_config(
+        checkpoints.WIDE, num_hidden_layers=2, first_k_dense_replace=2, attn_res_block_size=1
+    )
+    del config["text_config"]["quantization_config"]
+    config["text_config"]["linear_attn_config"].update(kda_layers=[1], full_attn_layers=[2])
+    return checkpoints.write(folder, config)
