@@ -8,6 +8,7 @@ from typing import ClassVar
 from tests.hosts import sglang_probe
 from tests.hosts.options import Answer
 from tests.hosts.streams import open_stream
+from tests.sglang import own_class
 
 # What a start imports, and so what the fork server imports once.
 MODULES = (
@@ -51,11 +52,18 @@ class Driver:
     def __init__(self, folder, options):
         from sglang.srt.entrypoints.engine import Engine
 
+        own = options.extra.pop("own_class", False)
+
         class ProbedEngine(Engine):
-            run_scheduler_process_func = staticmethod(sglang_probe.run_scheduler)
+            run_scheduler_process_func = staticmethod(
+                (own_class if own else sglang_probe).run_scheduler
+            )
 
         # `forget` writes to every page and slot, so there are few of them.
         defaults = {"skip_tokenizer_init": True, "max_total_tokens": 16384}
+        if own:
+            own_class.choose_as_on_a_gpu()
+            defaults |= own_class.ARGUMENTS
         if not options.one_slot:
             defaults["max_mamba_cache_size"] = 80
         self.engine = ProbedEngine(model_path=folder, **defaults | engine_arguments(options))

@@ -1,0 +1,104 @@
+"""Runs SGLang's own K3 class on a CPU, with its Triton kernels in the interpreter.
+
+The model, its attention backends, its kernels and its pools are all SGLang's. The plugin acts as it
+does on a GPU. An `Engine` gets this with `extra={"own_class": True}`.
+"""
+
+import sys
+from functools import cache
+
+from tests.hosts import sglang_probe
+
+# What a CPU needs, where SGLang's default is for a GPU.
+ARGUMENTS = {
+    "attention_backend": "triton",
+    "language_model_only": True,
+    "disable_decode_cuda_graph": True,
+    "disable_prefill_cuda_graph": True,
+    "hicache_io_backend": "direct",
+    "hicache_mem_layout": "page_first_direct",
+    "sleep_on_idle": True,
+    "watchdog_timeout": 3600,
+    "context_length": 512,
+    "max_running_requests": 4,
+}
+
+
+def choose_as_on_a_gpu():
+    from k3_plugin.serving import choices, plan
+
+    plan.choose = lambda device_type, *others: choices.choose("cuda", *others)
+
+
+def run_scheduler(*args, **kwargs):
+    choose_as_on_a_gpu()
+    _interpret_kernels()
+    _fit_to_cpu()
+    _adapt_kda_kernels()
+    sglang_probe.run_scheduler(*args, **kwargs)
+
+
+def _fit_to_cpu():
+    import torch
+    from sglang.kernels.ops.mamba.causal_conv1d_triton import _CAUSAL_CONV1D_OP as convolution
+    from sglang.srt.layers import attn_residual
+    from sglang.srt.models import kimi_k3
+
+    from k3_sglang.compat import cpu
+
+    cpu.run_without_native_kernels()
+    cpu.skip_pinning()
+    cpu.default_to_cpu()
+    # Its side streams, which it uses only inside CUDA graphs.
+    kimi_k3.torch = _Except(torch, cuda=_Except(torch.cuda, Stream=lambda: None))
+    type(convolution).forward_native = type(convolution).forward_triton
+    # Its Triton kernel leaves a width that is no multiple of 1,024 unwritten.
+    attn_residual._mix_fused = attn_residual.aggregate_stream_torch
+
+
+def _interpret_kernels():
+    """Stands in for TRITON_INTERPRET, which a fork cannot honour, and takes what a compiler takes."""
+    import triton.language as tl
+    from triton.language.extra import libdevice
+    from triton.runtime import JITFunction, autotuner, interpreter
+
+    from tests.interpreter import speed_up_interpreter
+
+    speed_up_interpreter()
+    interpreted = cache(interpreter.InterpretedFunction)
+    JITFunction.run = lambda kernel, *args, **named: interpreted(kernel.fn).run(*args, **named)
+    JITFunction.__call__ = lambda helper, *args, **named: interpreted(helper.fn)(*args, **named)
+    autotuner.Autotuner.prune_configs = lambda tuner, arguments: tuner.configs[:1]
+    autotuner.Autotuner._bench = lambda *_, **__: [0]
+    libdevice.exp = lambda x: tl.exp(x)
+    memory = interpreter._interpreter
+    interpreter._interpreter = _Except(
+        memory,
+        load=lambda at, mask, *rest: memory.load(at, mask.astype(bool), *rest),
+        store=lambda at, values, mask: memory.store(at, values, mask.astype(bool)),
+    )
+
+
+def _adapt_kda_kernels():
+    import sglang.srt.layers.attention.linear.kda_backend  # noqa: F401
+    import triton.language as tl
+    from sglang.kernels.ops.attention.fla import chunk_delta_h, chunk_intra
+
+    # The interpreter replaces `tl.exp` while a kernel runs, and misses a copy of it.
+    for name, module in list(sys.modules.items()):
+        if name.startswith("sglang.kernels.ops.attention.fla"):
+            for copy in {"exp", "exp2", "log", "log2", "gather"} & set(vars(module)):
+                setattr(module, copy, lambda *args, copy=copy: getattr(tl, copy)(*args))
+    chunk_delta_h.range = lambda count: (tl.full((), index, tl.int32) for index in range(count))
+    # The interpreter's bf16 products are wrong, so this kernel's stay in fp32.
+    chunk_intra.language, chunk_intra.tl = tl, _Except(tl, bfloat16=tl.float32)
+
+
+class _Except:
+    """A module with a few of its names changed."""
+
+    def __init__(self, module, **changes):
+        vars(self).update(changes, _module=module)
+
+    def __getattr__(self, name):
+        return getattr(self._module, name)
