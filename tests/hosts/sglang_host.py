@@ -74,6 +74,9 @@ class Driver:
     def generate(self, prompts, max_tokens, **sampling):
         return [as_answer(output) for output in self.outputs(prompts, max_tokens, sampling)]
 
+    def generate_on(self, replica, prompt, max_tokens):
+        return as_answer(self.outputs([prompt], max_tokens, {}, routed_dp_rank=replica)[0])
+
     def generate_with_images(self, prompt, files, max_tokens):
         images = [Path(file).read_bytes() for file in files]
         return as_answer(self.outputs([prompt], max_tokens, {}, image_data=[images])[0])
@@ -126,9 +129,12 @@ class Driver:
     def preemptions(self):
         return self.retractions
 
-    def forget(self):
+    def flush(self):
         # The last answer arrives before the scheduler has finished the step that overlaps it.
         wait_for(lambda: self.engine.flush_cache().success)
+
+    def forget(self):
+        self.flush()
         self.probe("fill_caches_with_nan")
 
     def geometry(self):

@@ -25,8 +25,11 @@ ARGUMENTS = {
 
 
 def choose_as_on_a_gpu():
+    import torch
+
     from k3_plugin.serving import choices, plan
 
+    torch.cuda.get_device_capability = lambda *_: (9, 0)  # K3.1's configuration asks
     plan.choose = lambda device_type, *others: choices.choose("cuda", *others)
 
 
@@ -42,13 +45,16 @@ def _fit_to_cpu():
     import torch
     from sglang.kernels.ops.mamba.causal_conv1d_triton import _CAUSAL_CONV1D_OP as convolution
     from sglang.srt.layers import attn_residual
+    from sglang.srt.mem_cache.pool_host import dsa
     from sglang.srt.models import kimi_k3
 
-    from k3_sglang.compat import cpu
+    from k3_sglang.compat import cpu, hicache
 
     cpu.run_without_native_kernels()
     cpu.skip_pinning()
     cpu.default_to_cpu()
+    dsa.transfer_kv_all_layer_direct_lf_pf = hicache._to_host_pool
+    dsa.transfer_kv_per_layer_direct_pf_lf = hicache._from_host_pool
     # Its side streams, which it uses only inside CUDA graphs.
     kimi_k3.torch = _Except(torch, cuda=_Except(torch.cuda, Stream=lambda: None))
     type(convolution).forward_native = type(convolution).forward_triton

@@ -60,15 +60,15 @@ def allow_stages_without_kda(back_up: Any) -> Any:
 @uses(
     f"{_POOLS}.base:HICACHE_HOST_MEMORY_RESERVE_BYTES",
     f"{_POOLS}.common:ALLOC_MEMORY_FUNCS",
-    *(f"{_POOLS}.{pool}:{copy}" for pool in ("mamba", "mla") for copy in _COPIES),
+    *(f"{_POOLS}.{pool}:{copy}" for pool in ("mamba", "mha", "mla") for copy in _COPIES),
 )
 def copy_without_native_kernels() -> None:
     """Runs the host pools with no CUDA pinning, no `sgl_kernel`, and no 10 GiB of RAM held back."""
-    from sglang.srt.mem_cache.pool_host import base, common, mamba, mla
+    from sglang.srt.mem_cache.pool_host import base, common, mamba, mha, mla
 
     common.ALLOC_MEMORY_FUNCS["cpu"] = lambda dims, dtype, **_: untouched_zeros(dims, dtype)
     base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0
-    for pool in (mamba, mla):  # which import these names only where `sgl_kernel` exists
+    for pool in (mamba, mha, mla):  # which import these names only where `sgl_kernel` exists
         pool.transfer_kv_all_layer_direct_lf_pf = _to_host_pool
         pool.transfer_kv_per_layer_direct_pf_lf = _from_host_pool
 
@@ -80,9 +80,13 @@ def _to_host_pool(
     dst_indices: Tensor,
     page_size: int,
 ) -> None:
-    """Copies one [slots, ...] tensor a layer, into [pages, layers, page_size, ...]."""
+    """Copies one [slots, ...] tensor a layer, into [pages, layers, page_size, ...].
+
+    A draft's pool has two targets: one for every layer's keys, and then one for the values.
+    """
     pages, offsets = dst_indices // page_size, dst_indices % page_size
-    for source, target in zip(src_ptrs, dst_ptrs[0].unbind(1), strict=True):
+    layers = [layer for buffer in dst_ptrs for layer in buffer.unbind(1)]
+    for source, target in zip(src_ptrs, layers, strict=True):
         target[pages, offsets] = source[src_indices].reshape(len(pages), *target.shape[2:])
 
 
@@ -94,6 +98,6 @@ def _from_host_pool(
     layer_id: int,
     page_size: int,
 ) -> None:
-    source, target = src_ptrs[0][:, layer_id], dst_ptrs[0]
-    rows = source[src_indices // page_size, src_indices % page_size]
-    target[dst_indices] = rows.reshape(len(rows), *target.shape[1:])
+    for source, target in zip(src_ptrs, dst_ptrs, strict=True):
+        rows = source[src_indices // page_size, layer_id, src_indices % page_size]
+        target[dst_indices] = rows.reshape(len(rows), *target.shape[1:])
