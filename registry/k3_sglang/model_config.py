@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.environ import envs
 
 from k3_plugin.checkpoint.folder import read_json
 from k3_plugin.hosts.configs import peek_config
@@ -25,22 +27,36 @@ def is_url(path: str | None) -> bool:
     return "://" in (path or "")
 
 
-def fetch_from_modelscope(server_args: Any) -> None:
-    """Turns ModelScope's names into folders, as SGLang would a few steps later."""
-    from sglang.srt.arg_groups.model_path_hook import handle_modelscope_paths
+def in_s3(path: str | None) -> bool:
+    return (path or "").lower().startswith("s3://")
+
+
+def name_and_url(path: str) -> tuple[str, str | None]:
+    """For a model in S3, returns the folder of SGLang's copy of its config, and its URL."""
+    from sglang.srt.utils.runai_utils import ObjectStorageModel
+
+    return (ObjectStorageModel.get_path(path), path) if in_s3(path) else (path, None)
+
+
+def fetch_config(server_args: Any) -> None:
+    """Fetches a model from ModelScope, or its config from S3, as SGLang would a few steps later."""
+    from sglang.srt.arg_groups import model_path_hook
 
     args = resolving_view(server_args)
-    name = args.served_model_name or args.model_path  # clients must not see the folder's
-    declare_resolution(server_args, "k3-plugin", served_model_name=name)
-    handle_modelscope_paths(server_args)
+    if in_s3(args.model_path):
+        model_path_hook.handle_model_source_paths(server_args)
+    elif envs.SGLANG_USE_MODELSCOPE.get() and names_a_model(args):
+        name = args.served_model_name or args.model_path  # clients must not see the folder's
+        declare_resolution(server_args, "k3-plugin", served_model_name=name)
+        model_path_hook.handle_modelscope_paths(server_args)
 
 
 def stored_model(args: Any) -> StoredModel:
     """Describes any model. It has no architecture if its config cannot be read."""
-    readable = names_a_model(args) and not is_url(args.model_path)
-    stored = peek_config(args.model_path, args.revision) if readable else {}
-    raw = _overridden(stored, _overrides(args))
-    return StoredModel(args.model_path, raw, args.revision, args.download_dir)
+    name, url = name_and_url(args.model_path)
+    readable = Path(name).is_dir() if is_url(args.model_path) else names_a_model(args)
+    raw = _overridden(peek_config(name, args.revision) if readable else {}, _overrides(args))
+    return StoredModel(name, raw, args.revision, args.download_dir, weights_url=url)
 
 
 def overrides_for_host(args: Any, model: StoredModel) -> str:

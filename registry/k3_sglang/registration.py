@@ -10,7 +10,6 @@ from typing import Any
 from sglang.srt.arg_groups import choices
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
-from sglang.srt.environ import envs
 
 from k3_plugin.errors import K3Error
 from k3_plugin.hosts.configs import accept_byte_order_marks
@@ -18,7 +17,7 @@ from k3_plugin.serving.support import ARCHITECTURES, K3_ARCHITECTURES, gpu_neede
 from k3_sglang import logger
 from k3_sglang.compat import hooks
 from k3_sglang.cpu import on_our_platform
-from k3_sglang.model_config import fetch_from_modelscope, is_url, names_a_model, stored_model
+from k3_sglang.model_config import fetch_config, is_url, names_a_model, stored_model
 from k3_sglang.offload.config import enable_storage, report_storage_off, why_storage_is_off
 from k3_sglang.plan import read_plan, storage_options
 from k3_sglang.server_args import BACKEND, adapt_server_args
@@ -38,16 +37,17 @@ def install_hooks() -> None:
 def _resolve(server_args: Any, host_step: Callable[[Any], None]) -> None:
     host_step(server_args)
     args = resolving_view(server_args)
-    if envs.SGLANG_USE_MODELSCOPE.get() and names_a_model(args):
-        fetch_from_modelscope(server_args)
+    fetch_config(server_args)
     architecture = stored_model(args).architecture
-    may_be_ours = architecture in ARCHITECTURES or is_url(args.model_path)
+    may_be_ours = architecture in ARCHITECTURES or (not architecture and is_url(args.model_path))
     if storage_off := may_be_ours and why_storage_is_off(args):
         report_storage_off(args, storage_off)
     if architecture not in ARCHITECTURES:
         _check_other_model(args, architecture)
         return
     plan = read_plan(args)
+    if plan.ours and plan.model.weights_url:
+        raise K3Error(f"k3-plugin's model maps its weights from a folder. Copy {args.model_path}.")
     plan.check(logger)
     if stores := plan.cache and not storage_off:
         enable_storage(server_args, plan)

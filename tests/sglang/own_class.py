@@ -63,7 +63,7 @@ def _fit_to_cpu():
 
 
 def _interpret_kernels():
-    """Stands in for TRITON_INTERPRET, which a fork cannot honour, and takes what a compiler takes."""
+    """Does what TRITON_INTERPRET would before the fork, and accepts what the compiler accepts."""
     import triton.language as tl
     from triton.language.extra import libdevice
     from triton.runtime import JITFunction, autotuner, interpreter

@@ -22,6 +22,8 @@ def resolve(gpu, command):
     from sglang.srt.runtime_context import override_platform
     from sglang.srt.server_args import prepare_server_args
 
+    from k3_sglang.model_config import stored_model
+
     words, capability = shlex.split(command), (GPUS[gpu]["device_sm"] // 10, 0)
     variables = {}
     while not words[0].startswith("--"):
@@ -38,9 +40,12 @@ def resolve(gpu, command):
             server_args.resolve_once()
         except Exception as error:
             return {"refusal": f"{type(error).__name__}: {error}"}
-    args = resolving_view(server_args)
-    resolved = {field.name: getattr(args, field.name) for field in record_fields(type(server_args))}
-    return {"args": resolved, "warnings": [record.getMessage() for record in warnings.buffer]}
+        args = resolving_view(server_args)
+        return {
+            "args": {f.name: getattr(args, f.name) for f in record_fields(type(server_args))},
+            "warnings": [record.getMessage() for record in warnings.buffer],
+            "weights_url": stored_model(args).weights_url,
+        }
 
 
 def hosts_answer_to_dcp():
@@ -65,6 +70,6 @@ if __name__ == "__main__":
     from sglang.srt.plugins import load_plugins
 
     load_plugins()
-    sys.path.insert(0, sys.argv[1])  # it holds a stand-in for ModelScope's client
+    sys.path.insert(0, sys.argv[1])  # it holds stand-ins for the download clients
     found = {name: resolve(*case) for name, case in json.loads(sys.argv[2]).items()}
     print("RESULT", json.dumps(found | {"dcp": hosts_answer_to_dcp()}, default=repr))

@@ -32,11 +32,13 @@ ACCEPTED = {
     "K3.1 with a draft": ("hopper", f"K31 --tp-size 8 {DSPARK}"),
     "K3.1 decode": ("blackwell", f"SGLANG_DECODE_STATE_FREE_RADIX=0 K31 {DECODE_WITH_RADIX}"),
     "ModelScope": ("blackwell", "SGLANG_USE_MODELSCOPE=1 --model-path moonshotai/Kimi-K3"),
+    "S3": ("blackwell", "--model-path s3://models/k3"),
 }
 # Each warning or refusal ends with a change that makes one of the commands above.
 OFF = {
     "add --disaggregation-decode-enable-radix-cache.": ("blackwell", f"K3 {DECODE}"),
     "set SGLANG_DECODE_STATE_FREE_RADIX=0.": ("blackwell", f"K31 {DECODE_WITH_RADIX}"),
+    "Serve them from a folder or S3.": ("blackwell", "--model-path gs://models/k3"),
 }
 REFUSED = {
     "Drop --dcp-size 8 to use": ("blackwell", f"K3 --tp-size 8 {THROUGHPUT} --dcp-size 8"),
@@ -45,7 +47,7 @@ REFUSED = {
     "--quantization-param-path. Drop": ("blackwell", "K3 --quantization-param-path scales.json"),
     "policy prefill_complete. Drop": (
         "blackwell",
-        "K3 --disaggregation-mode prefill --disaggregation-decode-allocation-policy prefill_complete",
+        f"K3 {DECODE_WITH_RADIX} --disaggregation-decode-allocation-policy prefill_complete",
     ),
     "backend cannot run. SGLang gives a decode server": (
         "blackwell",
@@ -69,9 +71,23 @@ DRAFT = {
     "dflash_config": {"target_layer_ids": [0, 1], "mask_token_id": 3},
 }
 
+# They stand in for two download clients, and find every model in a local folder.
+CLIENTS = {
+    "modelscope/hub/snapshot_download": "snapshot_download = None",
+    "modelscope/utils/file_utils": "get_model_cache_root = lambda: {cache!r}",
+    "runai_model_streamer": """
+import contextlib, shutil
+class ObjectStorageModel(contextlib.nullcontext):
+    def __init__(self, model_path, dst):
+        self.dst = dst
+    def pull_files(self, *patterns):
+        shutil.copytree({cache!r} + "/moonshotai/Kimi-K3", self.dst, dirs_exist_ok=True)
+""",
+}
+
 
 def write_models(folder):
-    """Only their configs, with K3's count of heads. ModelScope's cache holds the K3."""
+    """Only their configs, with K3's count of heads."""
 
     def write(name, config):
         (folder / name).mkdir(parents=True)
@@ -82,12 +98,9 @@ def write_models(folder):
         checkpoints.WIDE, num_attention_heads=96, num_key_value_heads=96
     )
     config["text_config"]["linear_attn_config"]["num_heads"] = 96
-    for module, line in {
-        "hub/snapshot_download": "snapshot_download = None",
-        "utils/file_utils": f"get_model_cache_root = lambda: {str(folder)!r}",
-    }.items():
-        (file := folder / "modelscope" / f"{module}.py").parent.mkdir(parents=True)
-        file.write_text(line)
+    for module, text in CLIENTS.items():
+        (file := folder / f"{module}.py").parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text.format(cache=str(folder)))
     k3 = write("moonshotai/Kimi-K3", config)
     sparse = k31.as_k31(config, index_head_dim=128, index_num_heads=32, index_topk=2048)
     return k3, write("k31", sparse), write("draft", DRAFT)
@@ -102,7 +115,7 @@ def resolved(tmp_path_factory):
         command = short.replace("K31 ", f"--model-path {sparse} ").replace(
             "K3 ", f"--model-path {k3} "
         )
-        command = command.format(draft=draft)
+        command = f"SGLANG_CACHE_DIR={folder} {command.format(draft=draft)}"
         cases[name] = gpu, f"K3_CACHE_DIR={folder / 'cache'} {command}"
         if name not in REFUSED:
             cases[f"plain {name}"] = gpu, command
@@ -128,6 +141,11 @@ def test_the_variable_turns_the_cache_on_and_changes_nothing_else(resolved, name
 
 def test_a_model_from_modelscope_keeps_its_name(resolved):
     assert resolved["ModelScope"]["args"]["served_model_name"] == "moonshotai/Kimi-K3"
+
+
+def test_a_model_in_s3_is_keyed_by_its_objects(resolved):
+    assert resolved["S3"]["weights_url"] == "s3://models/k3"
+    assert resolved["default"]["weights_url"] is None
 
 
 @pytest.mark.parametrize("remedy", OFF)

@@ -13,7 +13,7 @@ from k3_plugin.serving.cache_identity import refuse_unsupported
 from k3_plugin.serving.plan import Plan
 from k3_plugin.serving.support import K31
 from k3_sglang import logger
-from k3_sglang.model_config import is_url, stored_model
+from k3_sglang.model_config import in_s3, is_url, stored_model
 from k3_sglang.plan import STORAGE_BACKEND, storage_options
 
 _REQUIRED = {
@@ -31,11 +31,8 @@ _SPECULATION = (None, "NGRAM", "DSPARK", "DFLASH")
 def why_storage_is_off(args: Any) -> str | None:
     """Says why this server runs without the tiered cache, although its command is a sound one."""
     for path in (args.model_path, args.speculative_draft_model_path):
-        if is_url(path):
-            return (
-                f"SGLang streams the weights of {path}, so the cache cannot fingerprint them. "
-                "Copy or mount them as a folder."
-            )
+        if is_url(path) and not in_s3(path):
+            return f"It cannot fingerprint the weights at {path}. Serve them from a folder or S3."
     if args.disaggregation_mode != "decode":
         return None
     loss = "Its prefill servers store the prompts. To store the replies too,"

@@ -9,6 +9,7 @@ from k3_plugin.cache.api import PAGE_TOKENS
 from k3_plugin.checkpoint.folder import locate
 from k3_plugin.serving.cache_identity import DraftModel
 from k3_sglang.compat import hicache, page_hashes, prompts, snapshots, stopping
+from k3_sglang.model_config import name_and_url
 from k3_sglang.offload.backend import K3Storage
 from k3_sglang.offload.pools import HostPools
 
@@ -37,9 +38,8 @@ def open_storage(controller: Any, draft_config: Any) -> None:
         # Only the last stage holds a draft, but the keys of every stage describe it.
         stages, args = get_parallel().pp_group, resolving_view(get_server_args())
         if described := stages.all_gather_object(pools.draft)[-1]:
-            revision = args.speculative_draft_model_revision
-            draft = DraftModel(
-                locate(draft_config.model_path, revision, args.download_dir), described
-            )
+            name, url = name_and_url(args.speculative_draft_model_path)
+            folder = locate(name, args.speculative_draft_model_revision, args.download_dir)
+            draft = DraftModel(folder, described, url)
     K3Storage.memory = pools, draft
     controller.storage_backend.on_host_pools_registered()
