@@ -8,7 +8,7 @@ from k3_plugin.chat.segments import Segment, turn
 from k3_plugin.errors import RequestError
 
 MAX_JSON_DEPTH = 64
-# Only K3.1 knows "medium". Each host refuses or maps it for K3 before it reaches us.
+# Only K3.1 knows "medium". For K3, `efforts.py` has already made it "high".
 EFFORTS = ("low", "medium", "high", "max")
 
 _TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n"

@@ -21,12 +21,19 @@ class Segment(NamedTuple):
     is_marker: bool = False
 
 
+def escape(attribute: str) -> str:
+    return attribute.replace("&", "&amp;").replace('"', "&quot;")
+
+
+def unescape(attribute: str) -> str:
+    return attribute.replace("&quot;", '"').replace("&amp;", "&")
+
+
 def start_tag(name: str, /, **attributes: object) -> Iterator[Segment]:
     yield Segment(OPEN, True)
     yield Segment(name)
     for key, value in attributes.items():
-        escaped = str(value).replace("&", "&amp;").replace('"', "&quot;")
-        yield from map(Segment, (f" {key}", '="', escaped, '"'))
+        yield from map(Segment, (f" {key}", '="', escape(str(value)), '"'))
     yield Segment(SEP, True)
 
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from transformers import AddedToken, PreTrainedTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from k3_plugin.chat.efforts import DEFAULT_EFFORT
 from k3_plugin.chat.segments import END_OF_MESSAGE, MEDIA_PAD
 from k3_plugin.chat.vocabulary import RANKS_FILE, SETTINGS_FILE, TokenLimit, Vocabulary
 from k3_plugin.chat.xtml import render
@@ -15,7 +16,14 @@ from k3_plugin.checkpoint.folder import read_json
 # transformers names a token by a printable stand-in for each of its bytes.
 _SPELLING = {byte: ord(char) for byte, char in bytes_to_unicode().items()}
 _BYTES = {char: byte for byte, char in _SPELLING.items()}
-_CHAT_OPTIONS = ("thinking", "thinking_effort", "tool_choice", "response_format", "image_prompts")
+_CHAT_OPTIONS = (
+    "thinking",
+    "thinking_effort",
+    "tool_choice",
+    "response_format",
+    "image_prompts",
+    "continue_final_message",
+)
 
 
 class K3Tokenizer(PreTrainedTokenizer):
@@ -43,7 +51,7 @@ class K3Tokenizer(PreTrainedTokenizer):
         }
         super().__init__(
             added_tokens_decoder=added,
-            # The settings name [EOS]. The model never writes that, but a grammar would force it to.
+            # The settings name [EOS]. A grammar would force that, but the model ends with this.
             eos_token=END_OF_MESSAGE,
             **{role: settings.get(role) for role in ("bos_token", "pad_token", "unk_token")},
             extra_special_tokens=[token.content for token in added.values() if token.special],
@@ -51,6 +59,8 @@ class K3Tokenizer(PreTrainedTokenizer):
             clean_up_tokenization_spaces=False,
             **options,
         )
+        # The model should not write [EOS], but if it does, the reply is over.
+        self.other_stop_ids = {id_ for id_, token in added.items() if token.content == "[EOS]"}
         self.all_special_ids_set = frozenset(self.all_special_ids)
 
     @property
@@ -88,7 +98,7 @@ class K3Tokenizer(PreTrainedTokenizer):
         """
         if not isinstance(token_limit, TokenLimit):  # a client's chat_template_kwargs land here too
             token_limit = self.default_limit()
-        chosen: dict[str, Any] = {"thinking_effort": "max"}
+        chosen: dict[str, Any] = {"thinking_effort": DEFAULT_EFFORT}
         chosen |= {name: options[name] for name in _CHAT_OPTIONS if options.get(name) is not None}
         segments = render(
             conversation,

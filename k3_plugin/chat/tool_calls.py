@@ -1,10 +1,9 @@
 """Reads an assistant's tool calls, and pairs the results that follow with them."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from k3_plugin.chat.instructions import check_depth
+from k3_plugin.chat.arguments import Argument, read_arguments
 from k3_plugin.errors import RequestError
 
 Message = Mapping[str, Any]
@@ -13,7 +12,7 @@ Message = Mapping[str, Any]
 class Call(NamedTuple):
     id: str | None
     name: str
-    arguments: Mapping[str, Any] | str  # text is what the model wrote, where that was not JSON
+    arguments: list[Argument] | str  # text is what the model wrote, if not a JSON object
 
 
 def read_calls(message: Message) -> list[Call]:
@@ -22,7 +21,7 @@ def read_calls(message: Message) -> list[Call]:
         function = call.get("function", call) if isinstance(call, Mapping) else None
         if not isinstance(function, Mapping) or function.get("name") is None:
             raise RequestError("A tool call has no function name.")
-        arguments = _parse_arguments(function.get("arguments"), function["name"])
+        arguments = read_arguments(function.get("arguments"), function["name"])
         calls.append(Call(_text_or_none(call.get("id")), function["name"], arguments))
     return calls
 
@@ -52,20 +51,6 @@ def answered_tool(result: Message, index: int, calls: Sequence[Call]) -> str:
             "Send that turn with its tool_calls, or give the message a name."
         )
     return calls[index - 1].name
-
-
-def _parse_arguments(arguments: Any, tool: str) -> Mapping[str, Any] | str:
-    if arguments is None or (isinstance(arguments, str) and not arguments.strip()):
-        return {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            return arguments
-    if not isinstance(arguments, Mapping):
-        raise RequestError(f"The arguments of a call to {tool} must be a JSON object.")
-    check_depth(arguments, f"An argument of a call to {tool}")
-    return arguments
 
 
 def _text_or_none(value: Any) -> str | None:

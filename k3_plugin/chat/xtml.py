@@ -1,6 +1,5 @@
 """Renders OpenAI-style messages in XTML, K3's chat format."""
 
-import json
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
@@ -13,15 +12,6 @@ from k3_plugin.errors import RequestError
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
-# bool comes first, as it is a kind of int.
-_JSON_TYPES = (
-    (bool, "boolean"),
-    (type(None), "null"),
-    (int | float, "number"),
-    (str, "string"),
-    (Mapping, "object"),
-)
-
 
 def render(
     messages: Sequence[Message],
@@ -29,6 +19,7 @@ def render(
     *,
     thinking: bool = True,
     add_generation_prompt: bool = True,
+    continue_final_message: bool = False,
     thinking_effort: str | None = None,
     tool_choice: Any = None,
     response_format: Any = None,
@@ -41,6 +32,9 @@ def render(
     image parts, and the image placeholders in text, in order. `segments.image_prompt` writes one.
     """
     writer = _Writer(thinking, image_prompts, image_slot)
+    begun: Message = {}
+    if continue_final_message and messages and _role(messages[-1]) == "assistant":
+        *messages, begun = messages
     segments = [
         *(instructions.declare_tools(tools) if tools else ()),
         *(instructions.set_effort(thinking_effort) if thinking and thinking_effort else ()),
@@ -48,11 +42,10 @@ def render(
         *instructions.set_tool_choice(tool_choice),
         *instructions.set_response_format(response_format),
     ]
+    if add_generation_prompt or begun:
+        segments += writer.open_turn(begun)
     if writer.images:
         raise RequestError(f"The messages have no place for {len(writer.images)} of the images.")
-    if add_generation_prompt:
-        segments += start_tag("message", role="assistant")
-        segments += start_tag("think" if thinking else "response")
     return [segment for segment in segments if segment.text]
 
 
@@ -67,7 +60,7 @@ class _Writer:
         answered = 0
         for role, run in groupby(messages, _role):
             for message in in_call_order(list(run), calls) if role == "tool" else run:
-                name = {"name": message["name"]} if message.get("name") else {}
+                name = _name(message)
                 if role == "assistant":
                     calls, answered = read_calls(message), 0
                     yield from turn(self.reply(message, calls), role=role, **name)
@@ -80,10 +73,25 @@ class _Writer:
                 else:
                     yield from turn(self.content(message), role=role, **name)
 
+    def open_turn(self, begun: Message) -> Iterator[Segment]:
+        """Writes the assistant's turn as far as it has got. With no text, it is still thinking."""
+        yield from start_tag("message", role="assistant", **_name(begun))
+        if self.thinking and not begun.get("content"):
+            yield from start_tag("think")
+            yield from self.thought(begun)
+            return
+        if self.thinking:
+            yield from element("think", self.thought(begun))
+        yield from start_tag("response")
+        yield from self.content(begun)
+
+    def thought(self, message: Message) -> Iterator[Segment]:
+        thought = str(message.get("reasoning_content") or message.get("reasoning") or "")
+        return self.text(thought if thought.strip() else "")
+
     def reply(self, message: Message, calls: Sequence[Call]) -> Iterator[Segment]:
         if self.thinking:
-            thought = str(message.get("reasoning_content") or message.get("reasoning") or "")
-            yield from element("think", self.text(thought if thought.strip() else ""))
+            yield from element("think", self.thought(message))
         yield from element("response", self.content(message))
         if calls:
             yield from element("tools", self.calls(calls))
@@ -96,9 +104,7 @@ class _Writer:
         if isinstance(call.arguments, str):
             yield from element("json", self.text(call.arguments), type="object")
             return
-        for key, value in call.arguments.items():
-            kind = next((name for type_, name in _JSON_TYPES if isinstance(value, type_)), "array")
-            text = value if kind == "string" else json.dumps(value, ensure_ascii=False)
+        for key, kind, text in call.arguments:
             yield from element("argument", self.text(text), key=key, type=kind)
 
     def content(self, message: Message) -> Iterator[Segment]:
@@ -128,6 +134,10 @@ class _Writer:
         if self.images is not None and not self.images:
             raise RequestError("The messages have more places for images than there are images.")
         return Segment(self.images.popleft() if self.images else self.slot, True)
+
+
+def _name(message: Message) -> dict[str, Any]:
+    return {"name": message["name"]} if message.get("name") else {}
 
 
 def _role(message: Message) -> str:

@@ -1,4 +1,4 @@
-"""Gives each of SGLang's processes our tokenizer, image processor and mended parser."""
+"""Gives each of SGLang's processes our tokenizer, image processor and chat routes."""
 
 from typing import Any
 
@@ -21,11 +21,12 @@ def prepare_inputs(args: Any, role: str) -> None:
         return ImageProcessor(*arguments, **options) if role == "tokenizer" else None
 
     compat.supply_tokenizer(load_tokenizer)
+    compat.add_stop_tokens()
     compat.supply_processor(has_tokenizer=not args.skip_tokenizer_init)
     if role in ("tokenizer", "scheduler"):
         compat.skip_other_image_processors()
         compat.supply_image_processor(build_image_processor)
     if role == "tokenizer":
-        from k3_sglang.compat.parsers import mend_parser
+        from k3_sglang.compat.chat_routes import serve_chats
 
-        mend_parser()
+        serve_chats()

@@ -44,8 +44,13 @@ def _check(manager: Any, request: Any, message: Any) -> None:
     for name in ("temperature", "repetition_penalty"):
         if not 1e-20 <= getattr(sampling, name) <= 1e20:  # float32 logits would turn to NaN
             raise RequestError(f"{name} must be from 1e-20 to 1e20.")
-    if sampling.json_schema:
-        _check_schema(sampling.json_schema)
+    grammars = {
+        "The JSON schema": sampling.json_schema,
+        "The structural tag": sampling.structural_tag,
+    }
+    for name, text in grammars.items():
+        if text:
+            _check_nesting(text, name)
 
 
 def _convert_fields(message: msgspec.Struct) -> None:
@@ -61,11 +66,11 @@ def _convert_fields(message: msgspec.Struct) -> None:
             msgspec.structs.force_setattr(message, field.name, value)
 
 
-def _check_schema(text: str) -> None:
+def _check_nesting(text: str, name: str) -> None:
     try:
-        schema = json.loads(text)
+        grammar = json.loads(text)
     except RecursionError:
-        raise RequestError("The JSON schema is nested too deeply to read. Flatten it.") from None
+        raise RequestError(f"{name} is nested too deeply to read. Flatten it.") from None
     except ValueError:
         return  # SGLang reports this itself
-    check_depth(schema, "The JSON schema")
+    check_depth(grammar, name)

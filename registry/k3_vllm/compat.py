@@ -81,6 +81,19 @@ def refuse_unsendable_requests(add: Any) -> Any:
     return check_and_add
 
 
+@cache
+@patches("vllm.sampling_params:SamplingParams.update_from_generation_config")
+def stop_at(update: Any, ids: frozenset[int]) -> Any:
+    """Ends a reply at these tokens too. vLLM reads its list only from the checkpoint's files."""
+
+    def update_with_ids(params: Any, config: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        stored = config.get("eos_token_id") or ()
+        every = [*ids, *([stored] if isinstance(stored, int) else stored)]
+        update(params, config | {"eos_token_id": every}, *args, **kwargs)
+
+    return update_with_ids
+
+
 @patches("vllm.v1.worker.gpu_worker:Worker.reload_weights")
 def before_weight_reload(reload: Any, notify: Callable[[], None]) -> Any:
     """Calls `notify` before the weights are replaced. vLLM does not tell a connector of that."""

@@ -8,7 +8,6 @@ from vllm.platforms import current_platform
 from vllm.reasoning import ReasoningParserManager
 from vllm.renderers.registry import RENDERER_REGISTRY
 from vllm.tokenizers import TokenizerRegistry
-from vllm.tool_parsers import ToolParserManager
 
 from k3_plugin.hosts.configs import accept_byte_order_marks
 from k3_plugin.serving.choices import choose
@@ -50,5 +49,4 @@ def _register_chat() -> None:
     TokenizerRegistry.register(TOKENIZER_MODE, "k3_vllm.tokenizer", "Loader")
     RENDERER_REGISTRY.register(TOKENIZER_MODE, "k3_vllm.renderer", "Renderer")
     ReasoningParserManager.register_lazy_module(PARSER, "k3_vllm.parsers", "ReasoningParser")
-    ToolParserManager.register_lazy_module(PARSER, "k3_vllm.parsers", "ToolParser")
     compat.before_engine_args(default_to_parsers)

@@ -55,7 +55,9 @@ tools = st.lists(
 parts = st.lists(st.fixed_dictionaries({"type": st.just("text"), "text": texts}), max_size=2)
 contents = st.none() | texts | parts
 ids = st.sampled_from(["a", "b", "c"])
-arguments = st.none() | objects | objects.map(json.dumps) | texts.map("{{broken {}".format)
+# This copy of their encoder writes a value afresh. Newer ones keep its bytes, as ours does.
+spelt = objects.map(lambda values: json.dumps(values, ensure_ascii=False))
+arguments = st.none() | objects | spelt | texts.map("{{broken {}".format)
 calls = st.fixed_dictionaries(
     {"function": st.fixed_dictionaries({"name": texts, "arguments": arguments})},
     optional={"id": ids},

@@ -88,7 +88,7 @@ def called_with(arguments):
         ({"messages": [{"role": "user", "content": [{"type": "video"}]}]}, "'video' part"),
         ({"messages": [{"role": "tool", "content": "4"}]}, "answers no call"),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "no function name"),
-        ({"messages": called_with("[1]")}, "call to f must be a JSON object"),
+        ({"messages": called_with({"x": {1}})}, "call to f is not JSON"),
         ({"messages": called_with({"x": nested(99)})}, "call to f is nested past"),
         ({"image_prompts": ["unplaced"]}, "no place for 1 of the images"),
         (

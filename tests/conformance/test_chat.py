@@ -112,7 +112,7 @@ def test_t2_the_prompt_is_the_one_that_moonshots_code_builds(server):
         messages, tokenize=True, image_prompts=prompts, thinking_effort="low"
     )
     reply = server.chat(messages, reasoning_effort="low", max_tokens=1)
-    assert reply.usage.prompt_tokens + server.api.UNCOUNTED_PROMPT_TOKENS == len(expected)
+    assert reply.usage.prompt_tokens == len(expected) - 3  # the tag that opens the thought
 
 
 def test_the_next_turn_hits_the_cache(server):

@@ -167,7 +167,6 @@ class Api:
     ENV: ClassVar = {}
 
     REPORTING_FLAGS = ("--enable-metrics", "--enable-cache-report")
-    UNCOUNTED_PROMPT_TOKENS = 3  # the tag that opens the thought
 
     def __init__(self, http):
         self.http = http
@@ -242,9 +241,9 @@ class Parser:
     """The server's reasoning parser, and its tool parser if the request has tools."""
 
     def __init__(self, tokenizer):
-        from k3_sglang.compat.parsers import mend_parser
+        from k3_sglang.compat.parsers import mend_parsers
 
-        mend_parser()
+        mend_parsers()
         self.tokenizer = tokenizer
 
     def whole(self, text, ids, thinking, tools):

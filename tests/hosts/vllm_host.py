@@ -193,7 +193,6 @@ class Api:
 
     # With these, `complete` reports cached tokens and /metrics is served.
     REPORTING_FLAGS = ("--enable-prompt-tokens-details",)
-    UNCOUNTED_PROMPT_TOKENS = 0
 
     def __init__(self, http):
         self.http = http
@@ -267,7 +266,10 @@ class Parser:
         from vllm.parser.parser_manager import ParserManager
         from vllm.plugins import load_general_plugins
 
+        from k3_vllm.chat_routes import use_our_parser
+
         load_general_plugins()
+        use_our_parser()
         self.tokenizer = tokenizer
         self.build = ParserManager.get_parser("kimi_k3", "kimi_k3", enable_auto_tools=True)
 

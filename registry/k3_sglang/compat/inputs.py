@@ -20,6 +20,21 @@ def supply_tokenizer(ask_transformers: Any, load: Callable[[str, str | None], An
     return load_either
 
 
+@patches(
+    "sglang.srt.hf_transformers.tokenizer:attach_additional_stop_token_ids",
+    "sglang.srt.hf_transformers.processor:attach_additional_stop_token_ids",
+)
+def add_stop_tokens(attach: Any) -> Any:
+    """Ends a reply at our tokenizer's other stop tokens too. SGLang's own list is fixed."""
+
+    def attach_ours(tokenizer: Any) -> None:
+        attach(tokenizer)
+        if ids := getattr(tokenizer, "other_stop_ids", None):
+            tokenizer.additional_stop_token_ids = ids
+
+    return attach_ours
+
+
 @patches("sglang.srt.hf_transformers.processor:_get_processor")
 def supply_processor(_: Any, has_tokenizer: bool) -> Any:
     """Lets the tokenizer stand for the processor, where a model with images looks for it."""
