@@ -27,7 +27,7 @@ COLOUR, SMALL = {"enum": ["red", "blue"]}, {"type": "integer", "minimum": 1, "ma
 CAT = {"type": "object", "properties": {"kind": {"const": "cat"}, "n": SMALL}, "required": ["kind"]}
 DOG = {"type": "object", "properties": {"kind": {"const": "dog"}}, "required": ["kind"]}
 VALUES = [
-    *("red", "blue", "green", "", "a<b", "<ab>", "https://x", "2026-01-31", 'q"\n'),
+    *("red", "blue", "green", "", "a<b", "x<ab>", "https://x", "2026-01-31", 'q"\n'),
     *(0, 1, 3, 7, -2, 2.5, True, False, None),
     *([], [1], [1, 3], ["red"], ["red", 2], ["red", 7], [[1]], [[], [[]]]),
     *({"kind": "cat"}, {"kind": "cat", "n": 2}, {"kind": "cat", "n": 9}, {"kind": "dog"}, {}),
@@ -84,6 +84,8 @@ ONE_ARGUMENT = {
     ),
     "lengths": holding({"type": "string", "minLength": 1, "maxLength": 4}),
     "a pattern": holding({"type": "string", "pattern": "^https://"}),
+    "a pattern that may match anywhere": holding({"type": "string", "pattern": r"ee|ab"}),
+    "a pattern with classes": holding({"type": "string", "pattern": r"^[^r]\S+$"}),
     "anything": holding({}),
 }
 A, B = {"a": COLOUR}, {"b": SMALL}

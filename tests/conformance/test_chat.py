@@ -199,7 +199,16 @@ def test_a_bad_request_gets_a_400_and_the_server_goes_on(server, name, stream):
     assert server.chat(user("Hello")).finish == "stop"
 
 
-def test_a_raw_prompt_with_a_very_deep_schema_gets_a_400(server):
-    refusal = complete_raw(server, "Hello", deep_schema(200))
+def deep_tag(depth):
+    content = {"type": "const_string", "value": "a"}
+    for _ in range(depth):
+        content = {"type": "optional", "content": content}
+    return {"type": "structural_tag", "format": content}
+
+
+@pytest.mark.parametrize("deep_format", [deep_schema, deep_tag])
+def test_a_raw_prompt_with_a_very_deep_grammar_gets_a_400(server, deep_format):
+    assert complete_raw(server, "Hello", deep_format(5)).status_code == 200
+    refusal = complete_raw(server, "Hello", deep_format(200))
     assert refusal.status_code == 400
     assert re.search("nest|depth", refusal.text)

@@ -2,8 +2,10 @@
 
 import json
 import shutil
+from importlib import import_module
 from typing import NamedTuple
 
+import anthropic
 import openai
 
 from demo import MODEL
@@ -52,13 +54,21 @@ class Reply(NamedTuple):
 
 class ChatServer(TieredServer):
     def __init__(self, host, model, folder, **options):
-        super().__init__(host, model, folder, dtype=None, **options)
+        flags = import_module(f"tests.hosts.{host}_host").Api.CHAT_FLAGS
+        env = {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
+        super().__init__(host, model, folder, env, flags, dtype=None, **options)
         self.name = str(model)
         self.client = openai.OpenAI(
             base_url=f"{self.http.base_url}/v1",
             api_key="none",
             max_retries=0,
             http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+        self.anthropic = anthropic.Anthropic(
+            base_url=str(self.http.base_url),
+            api_key="none",
+            max_retries=0,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
         )
 
     def chat(self, messages, stream=False, thinking=True, **options):
@@ -78,8 +88,7 @@ class ChatServer(TieredServer):
 def _assemble(deltas, finish, usage):
     reasoning, content, calls = "", "", {}
     for delta in deltas:
-        extra = delta.model_extra  # vLLM and SGLang each have a name for the thought
-        reasoning += extra.get("reasoning") or extra.get("reasoning_content") or ""
+        reasoning += delta.model_extra.get("reasoning_content") or ""
         content += delta.content or ""
         for position, part in enumerate(delta.tool_calls or ()):
             function = {"name": part.function.name, "arguments": ""}

@@ -3,7 +3,6 @@
 Run it in the host's environment: `python -m tests.hosts.parsers HOST`.
 """
 
-import json
 import sys
 from importlib import import_module
 from itertools import accumulate, pairwise
@@ -33,9 +32,12 @@ WEATHER = (
 )
 RUN = (
     '⟨call tool="run" index="2"⟩⟨argument key="a&quot;b" type="string"⟩x < "y"\n⟨/argument⟩'
-    '⟨argument key="n" type="array"⟩[1, {"k": null}]⟨/argument⟩⟨/call⟩'
+    '⟨argument key="n" type="array"⟩[1,{"k": 2.50}]⟨/argument⟩⟨/call⟩'
 )
-CALLS = (("get_weather", {"city": "Oslo"}), ("run", {'a"b': 'x < "y"\n', "n": [1, {"k": None}]}))
+CALLS = (
+    ("get_weather", '{"city": "Oslo"}'),
+    ("run", r"""{"a\"b": "x < \"y\"\n", "n": [1,{"k": 2.50}]}"""),
+)
 CALLED = Parsed("Hm <", "", CALLS[:1])
 # Whether the model thinks, what it writes, and what the client should see.
 REPLIES = {
@@ -56,6 +58,11 @@ REPLIES = {
     ),
     "thought to tools": (True, f"Hm <⟨/think⟩⟨tools⟩{WEATHER}⟨/tools⟩⟨/message⟩", CALLED),
     "unclosed thought to tools": (True, f"Hm <⟨tools⟩{WEATHER}⟨/tools⟩⟨/message⟩", CALLED),
+    "a blank line and a call with no arguments": (
+        False,
+        '\n⟨/response⟩⟨tools⟩⟨call tool="run" index="1"⟩⟨/call⟩⟨/tools⟩⟨/message⟩',
+        Parsed("", "\n", (("run", "{}"),)),
+    ),
     "words and two calls": (
         False,
         f"Wait.⟨/response⟩⟨tools⟩{WEATHER}{RUN}⟨/tools⟩⟨/message⟩",
@@ -93,8 +100,7 @@ def faults(parser, tokenizer):
         for tools in [TOOLS] if expected.calls else [TOOLS, None]:
             runs = [parser.stream(s, thinking, tools) for s in streams(text, ids, ends)]
             for got in map(joined, [parser.whole(text, ids, thinking, tools), *runs]):
-                calls = tuple((tool, json.loads(arguments)) for tool, arguments in got.calls)
-                if got._replace(calls=calls) != expected:
+                if got != expected:
                     yield f"{name}: {got}"
 
             for count, end in enumerate(ends):  # as `max_tokens` would cut it

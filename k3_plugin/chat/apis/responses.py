@@ -5,7 +5,6 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from k3_plugin.chat.arguments import to_json
 from k3_plugin.chat.fields import Json, objects, optional, parts, required
 from k3_plugin.chat.request import Chat, ChatSettings, normalise
 from k3_plugin.chat.tools import function_tool, limited_choice, named_choice
@@ -111,7 +110,7 @@ def _turns(items: list[Json], first_tools: list[Json]) -> list[Json]:
             new_tools += [tool for tool in found if tool not in shown]
             shown += found
             if kind == "tool_search_output":
-                names = to_json([tool["function"]["name"] for tool in found])
+                names = "\n".join(str(tool["function"]["name"]) for tool in found)
                 turns.append(_result(item, names))
         elif kind in _RESULTS:
             turns.append(_result(item, item.get("output")))

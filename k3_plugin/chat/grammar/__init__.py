@@ -16,7 +16,8 @@ from k3_plugin.chat.segments import CLOSE, OPEN, SEP, escape
 from k3_plugin.chat.vocabulary import Vocabulary
 from k3_plugin.errors import RequestError
 
-_ANY_OBJECT = {"type": "object"}
+_ANY_OBJECT: Json = {"type": "object"}
+_NO_ARGUMENTS: Json = {"type": "object", "properties": {}}
 
 
 def reply_grammar(
@@ -34,7 +35,7 @@ def reply_grammar(
         raise RequestError("A schema's references are nested too deeply. Flatten it.") from None
     except RequestError:
         raise
-    except (ValueError, TypeError, AttributeError, LookupError, OverflowError) as error:
+    except (ValueError, TypeError, AttributeError, LookupError, OverflowError, re.error) as error:
         raise RequestError(f"A schema in the request is not valid JSON Schema: {error}") from None
     return reply and {"type": "structural_tag", "format": reply}
 
@@ -60,7 +61,7 @@ class _Writer:
             must_speak = not (choice.allowed or chat.has_begun_answer)
             ways.append(sequence(free_text(int(must_speak)), end))
         if choice.allowed:
-            call = either([self.call(function) for function in choice.allowed.values()])
+            call = either(list(self.calls(choice.allowed)))
             calls = {"type": "plus", "content": call} if choice.parallel else call
             # Free text would let an answer escape its format, as long as a call might follow.
             words = [] if chat.response_format else [free_text()]
@@ -71,13 +72,20 @@ class _Writer:
             opening = [free_text(), self.end("think"), *opening]
         return sequence(*opening, either(ways), self.end("message"))
 
-    def call(self, function: Json) -> Json:
-        is_strict = self.all_strict or function.get("strict")
-        schema = function.get("parameters", {"properties": {}}) if is_strict else _ANY_OBJECT
+    def calls(self, functions: dict[str, Json]) -> Iterator[Json]:
+        """The tools that are not strict share one grammar, which compiles faster."""
+        loose = [name for name, f in functions.items() if not (self.all_strict or f.get("strict"))]
+        if loose:
+            yield self.call(loose, _ANY_OBJECT)
+        for name, function in functions.items():
+            if name not in loose:
+                yield self.call([name], function.get("parameters", _NO_ARGUMENTS))
+
+    def call(self, names: list[str], schema: Json) -> Json:
         objects = [s for s in self.shapes.of([Shapes.root(schema)]) if s.type == "object"]
         if not objects:
-            raise RequestError(f"No object meets the parameters of the tool {function['name']}.")
-        name = literal(f' tool="{escape(function["name"])}" index="')
+            raise RequestError(f"No object meets the parameters of the tool {names[0]}.")
+        name = either([literal(f' tool="{escape(name)}" index="') for name in names])
         start = self.start("call", name, regex('[1-9][0-9]{0,3}"'))
         return sequence(start, either([self.arguments(s) for s in objects]), self.end("call"))
 

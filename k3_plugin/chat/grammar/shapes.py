@@ -18,7 +18,7 @@ from referencing.jsonschema import DRAFT202012
 from k3_plugin.chat.arguments import json_type
 from k3_plugin.errors import RequestError
 
-MAX_STEPS = 100_000
+MAX_STEPS = 50_000
 
 # For each bound: the type that it limits, and the bound that its failures meet.
 _BOUNDS = {
@@ -164,7 +164,7 @@ class Shapes:
 
     def of(self, nodes: Iterable[Node]) -> list[Shape]:
         """Gives the shapes of the values that meet all of the schemas."""
-        nodes = list(nodes)
+        nodes = sorted(nodes, key=lambda node: node.negated)  # only listed values can be ruled out
         if (key := frozenset(node.key for node in nodes)) not in self._found:
             self._found[key] = list(_ANYTHING)  # for a property that leads back here
             shapes = self._possible(self._narrow_by_all(_ANYTHING, nodes, ()))

@@ -12,6 +12,10 @@ from k3_plugin.chat.segments import CLOSE, END_OF_MESSAGE, OPEN, SEP
 _MARKERS = [OPEN, CLOSE, SEP, END_OF_MESSAGE]
 # xgrammar cannot compile a look-around, a word boundary, a Unicode class or a back-reference.
 _UNSUPPORTED_PATTERN = re.compile(r"\(\?[=!<]|\\[bBpPk1-9]")
+_ONE_CHARACTER = re.compile(r"(\[(?:\\.|[^\]\\])+\]|\\.|\.)([*+]?)", re.S)
+# The formats that xgrammar knows, and that no marker can be part of.
+_FORMATS = {"date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
+_FORMATS |= {"uri", "uri-reference"}
 
 
 def sequence(*elements: Json) -> Json:
@@ -47,10 +51,27 @@ def raw_string(shape: Shape) -> Json:
     if shape.values is not None:
         return either([literal(value) for value in shape.values])
     limits = _limits(shape)
-    if limits.keys() & {"pattern", "format"}:
+    if "pattern" in limits:
+        return regex(_ONE_CHARACTER.sub(_without_markers, limits["pattern"]))
+    if limits.get("format") in _FORMATS:
         return _json_format({"type": "string", **limits}) | {"style": "kimi_k3_xml"}
     most = limits.get("maxLength")
     return free_text(int(limits.get("minLength", 0)), None if most is None else int(most))
+
+
+def _without_markers(found: re.Match[str]) -> str:
+    """Narrows a wildcard in a pattern, or it would take the marker that ends the string."""
+    wildcard, repeat = found.groups()
+    is_wildcard = wildcard.startswith((".", "[", r"\S", r"\W", r"\D"))
+    if not (is_wildcard and re.fullmatch(f"{wildcard}+", "<|")):
+        return found[0]
+
+    def but(left_out: str) -> str:
+        codes = [c for c in range(1, 128) if re.match(wildcard, chr(c)) and chr(c) not in left_out]
+        others = "\x80-\U0010ffff" if re.match(wildcard, "漢") else ""
+        return "[" + "".join(f"\\x{code:02x}" for code in codes) + others + "]"
+
+    return f"({but('<')}|<+{but('<|')}){repeat}" if repeat else but("<")
 
 
 def json_value(shapes: Sequence[Shape], finder: Shapes) -> Json:
