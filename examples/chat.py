@@ -20,7 +20,6 @@ thought = answer = ""
 # With reasoning_effort="none", K3 answers without thinking first.
 for chunk in client.chat.completions.create(model=model, messages=messages, stream=True):
     delta = chunk.choices[0].delta.model_dump()
-    # vLLM and SGLang each have their own name for the thought.
-    thought += delta.get("reasoning") or delta.get("reasoning_content") or ""
+    thought += delta.get("reasoning_content") or ""
     answer += delta["content"] or ""
 print(f"thought: {thought}\nanswer: {answer}")

@@ -1,11 +1,13 @@
-"""Generate with SGLang's offline engine, twice, to show the second run resume from the cache.
+"""Chat through SGLang's offline engine, twice, to show the second run resume from the cache.
 
-    python examples/offline_sglang.py [MODEL] [--prompt TEXT]
+    python examples/offline_sglang.py [MODEL] [--conversations FILE | --prompt TEXT]
 
-With no MODEL it chats with the demo model. Another is given the raw prompt, or else token ids.
+FILE has one conversation on each line, as {"messages": [...]}. They run as one batch.
+A model that has no tokenizer is given token ids.
 """
 
 import argparse
+import json
 import os
 from pathlib import Path
 
@@ -16,28 +18,61 @@ FACTS = "Alice lives in Oslo. David lives in Athens. " + "The morning was quiet.
 CHAT = [{"role": "user", "content": f"{FACTS}Where does Alice live?"}]
 
 
+def read_conversations(path: str) -> list[list[dict]]:
+    conversations = []
+    for number, line in enumerate(Path(path).read_text("utf-8-sig").split("\n"), 1):
+        try:
+            conversations += [json.loads(line)["messages"]] if line.strip() else []
+        except (ValueError, TypeError, KeyError):
+            raise SystemExit(f'Line {number} of {path} is not {{"messages": [...]}}.') from None
+    if not conversations:
+        raise SystemExit(f"{path} holds no conversation.")
+    return conversations
+
+
+def image_urls(chat: list[dict]) -> list[str] | None:
+    """Lists a chat's images as they come, so tool results must be in the order of their calls."""
+    parts = [part for m in chat if isinstance(m.get("content"), list) for part in m["content"]]
+    return [part["image_url"]["url"] for part in parts if "image_url" in part] or None
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default=DEMO, help="a folder or a hub name")
-    parser.add_argument("--prompt", help="text, for a model that has a tokenizer")
+    given = parser.add_mutually_exclusive_group()
+    given.add_argument("--conversations", help="a file of JSON lines, in UTF-8")
+    given.add_argument("--prompt", help="text to continue, in place of a chat")
+    parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--trust-remote-code", action="store_true")
     args = parser.parse_args()
+    try:
+        chats = read_conversations(args.conversations) if args.conversations else [CHAT]
+    except (OSError, UnicodeError) as error:
+        parser.error(f"{args.conversations} cannot be read as UTF-8 text: {error}")
     if args.model == DEMO:  # a host's own K3, which would serve on a GPU, has no tokenizer for it
         os.environ.setdefault("K3_PLUGIN", "on")
 
-    sampling = {"temperature": 0, "max_new_tokens": 12}
+    sampling = {"temperature": 0, "max_new_tokens": args.max_tokens}
     with sglang.Engine(model_path=args.model, trust_remote_code=args.trust_remote_code) as engine:
-        ids = list(range(200))
-        if args.model == DEMO:
+        tokenizer = engine.tokenizer_manager.tokenizer
+        if args.prompt:
+            batch = {"prompt": [args.prompt]}
+        elif tokenizer is not None:
+            # SGLang's engine takes no chats, so its tokenizer makes the prompts.
+            options = {"tokenize": True, "add_generation_prompt": True, "return_dict": False}
+            ids = [tokenizer.apply_chat_template(c, thinking=False, **options) for c in chats]
+            batch = {"input_ids": ids, "image_data": [image_urls(chat) for chat in chats]}
+            # With no thought, K3's answer is all that comes before its first closing tag.
             sampling["stop"] = "<|close|>"
-            tokenizer = engine.tokenizer_manager.tokenizer
-            ids = tokenizer.apply_chat_template(CHAT, tokenize=True, thinking=False)
-        prompt = {"prompt": args.prompt} if args.prompt else {"input_ids": ids}
+        elif args.conversations:
+            parser.error(f"{args.model} has no tokenizer, so it cannot chat.")
+        else:
+            batch = {"input_ids": [list(range(200))]}
         for run in ("cold", "warm"):
-            result = engine.generate(**prompt, sampling_params=sampling)
-            answer, info = result.get("text") or result["output_ids"], result["meta_info"]
-            cached, total = info["cached_tokens"], info["prompt_tokens"]
-            print(f"{run}: {cached} of {total} prompt tokens from the cache -> {answer}")
+            for result in engine.generate(**batch, sampling_params=sampling):
+                answer, info = result.get("text", result["output_ids"]), result["meta_info"]
+                cached, total = info["cached_tokens"], info["prompt_tokens"]
+                print(f"{run}: {cached} of {total} prompt tokens from the cache -> {answer}")
 
 
 # SGLang's processes import this file again.

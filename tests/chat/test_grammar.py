@@ -84,8 +84,8 @@ ONE_ARGUMENT = {
     ),
     "lengths": holding({"type": "string", "minLength": 1, "maxLength": 4}),
     "a pattern": holding({"type": "string", "pattern": "^https://"}),
-    "a pattern that may match anywhere": holding({"type": "string", "pattern": r"ee|ab"}),
-    "a pattern with classes": holding({"type": "string", "pattern": r"^[^r]\S+$"}),
+    "a pattern that may match anywhere": holding({"type": "string", "pattern": "ee|b>"}),
+    "a pattern with classes": holding({"type": "string", "pattern": r"^[^rq]\S+$"}),
     "anything": holding({}),
 }
 A, B = {"a": COLOUR}, {"b": SMALL}

@@ -137,6 +137,7 @@ def test_a_detail_from_several_turns_ago(server):
         ("chat", r"thought: .+\nanswer: .*Athens"),
         ("tools", r"Oslo.*\nanswer: .*rainy"),
         ("images", "blue"),
+        ("anthropic_client", r"answer: .*Athens.*\nanswer: .*Oslo"),
     ],
 )
 def test_the_client_examples(server, example, output):

@@ -21,9 +21,7 @@ either_way = pytest.mark.parametrize("stream", [False, True], ids=["whole", "str
 
 @pytest.fixture
 def server(chat_server):
-    chat_server.api.log_prompts(True)
-    yield chat_server
-    chat_server.api.log_prompts(False)
+    return chat_server
 
 
 def last_prompt(server):

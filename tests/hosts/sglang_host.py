@@ -167,7 +167,7 @@ class Api:
     ENV: ClassVar = {}
 
     REPORTING_FLAGS = ("--enable-metrics", "--enable-cache-report")
-    CHAT_FLAGS = ("--enable-response-store",)
+    CHAT_FLAGS = ("--enable-response-store", "--log-requests", "--log-requests-level", "3")
 
     def __init__(self, http):
         self.http = http
@@ -189,10 +189,6 @@ class Api:
         assert response.is_success, response.text
         self.retractions.append(response.json()["meta_info"]["num_retractions"])
         return as_answer(response.json())
-
-    def log_prompts(self, is_on):
-        settings = {"log_requests": is_on, "log_requests_level": 3}
-        self.http.post("/configure_logging", json=settings).raise_for_status()
 
     def evict(self):
         """Drop all that the host itself has cached."""

@@ -193,6 +193,7 @@ class Api:
 
     # With these, `complete` reports cached tokens and /metrics is served.
     REPORTING_FLAGS = ("--enable-prompt-tokens-details",)
+    # With these, responses are stored and each prompt's `input_ids` are logged.
     CHAT_FLAGS = ("--middleware", "tests.hosts.vllm_probe.PromptLog")
 
     def __init__(self, http):
@@ -222,10 +223,6 @@ class Api:
         (choice,) = response.json()["choices"]
         cached = (response.json()["usage"].get("prompt_tokens_details") or {}).get("cached_tokens")
         return Answer(choice["token_ids"], choice["logprobs"]["token_logprobs"], cached or 0)
-
-    def log_prompts(self, is_on):
-        """While it is on, the server logs each prompt's `input_ids`."""
-        self.http.get("/health", headers={"log-prompts": str(is_on)})
 
     def evict(self):
         """Drop all that the host itself has cached."""
