@@ -166,10 +166,11 @@ def test_an_image_stays_with_its_result(server):
 # The grammar makes the model write this with no spaces, which is not how a client would.
 ODD_TOOL = strict_tool({"const": ["Oslo", {"n": 1}]})
 ODD_BYTES = '["Oslo",{"n":1}]'
+ONE_CALL = {"parallel_tool_calls": False}
 
 
 def send_back_over_chat(server, stream):
-    options = {"tools": [{"type": "function", "function": ODD_TOOL}], "stream": stream}
+    options = {"tools": [{"type": "function", "function": ODD_TOOL}], "stream": stream, **ONE_CALL}
     reply = server.chat(WEATHER, **options)
     yield reply.reasoning
     result = {"role": "tool", "tool_call_id": reply.calls[0]["id"], "content": "rainy"}
@@ -184,7 +185,7 @@ def respond(server, stream, **options):
 
 
 def send_back_over_responses(server, stream):
-    options = {"tools": [{"type": "function"} | ODD_TOOL]}
+    options = {"tools": [{"type": "function"} | ODD_TOOL], **ONE_CALL}
     response = respond(server, stream, input=WEATHER, **options)
     thought, call = response.output
     yield thought.content[0].text
@@ -199,6 +200,7 @@ def send_back_over_responses(server, stream):
 def send_back_over_messages(server, stream):
     tool = {"name": ODD_TOOL["name"], "input_schema": ODD_TOOL["parameters"], "strict": True}
     options, client = {"model": server.name, "tools": [tool]}, server.anthropic.messages
+    options["tool_choice"] = {"type": "auto", "disable_parallel_tool_use": True}
     if stream:
         with client.stream(messages=WEATHER, max_tokens=120, **options) as events:
             reply = events.get_final_message()

@@ -99,7 +99,8 @@ def _is_search(tool: Json) -> bool:
 
 def _turns(items: list[Json], first_tools: list[Json]) -> list[Json]:
     turns: list[Json] = []
-    shown, new_tools = list(first_tools), []
+    new_tools: list[Json] = []
+    shown = list(first_tools)
     for item in items:
         kind = item.get("type") or "message"
         if new_tools and kind not in (*_RESULTS, *_BRING_TOOLS):  # results must stay together
