@@ -1,6 +1,7 @@
 """The tiered cache's figures. Run it on an idle machine, with FOLDER on the disk to be measured.
 
 python -m benchmarks.cache restore FOLDER
+python -m benchmarks.cache remote FOLDER [--server valkey]
 python -m benchmarks.cache index FOLDER
 python -m benchmarks.cache serving FOLDER --slice SLICE
 """
@@ -11,8 +12,8 @@ import os
 import random
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from statistics import median
 
@@ -35,9 +36,10 @@ K3 = Layout(93, range(69), [Array("rows", "bfloat16", (64, 576))], [STATE, HISTO
 IDENTITY = Identity("0" * 64, {}, "bfloat16")
 
 
-def open_store(folder: Path) -> Store:
-    settings = CacheSettings(folder, ram_bytes=0, disk_bytes=2**60)
-    store = Store(settings, IDENTITY, K3, Metrics(logging.getLogger()))
+def open_store(folder: Path, layout: Layout = K3, remote: str | None = None) -> Store:
+    endpoints = tuple(filter(None, [os.environ.get("AWS_ENDPOINT_URL")]))
+    settings = CacheSettings(folder, 0, 2**60, remote, s3_endpoints=endpoints)
+    store = Store(settings, IDENTITY, layout, Metrics(logging.getLogger()))
     store.repair_disk()
     store.flush()
     return store
@@ -104,6 +106,76 @@ def measure_restore(folder: Path, args: argparse.Namespace) -> None:
             )
 
 
+def measure_remote(folder: Path, args: argparse.Namespace) -> None:
+    """Another machine's prompt, from a real server on loopback: directly, and 20 ms away."""
+    from tests.cache.links import Link
+    from tests.cache.servers import S3, Valkey
+
+    count, mla, kda = args.tokens // 64, 24 // args.shrink, 69 // args.shrink
+    layout = Layout(mla + kda, range(kda), K3.page, K3.snapshot)
+    rows = torch.randn(64, mla, 64, 576, dtype=torch.bfloat16)  # pages take turns at these
+    pages = PageViews(lambda index: {"rows": rows[index % len(rows)].unbind(0)})
+    snapshot = {
+        "state": torch.randn(kda, *STATE.shape).unbind(0),
+        "history": torch.randn(kda, *HISTORY.shape).bfloat16().unbind(0),
+    }
+    hashes = [os.urandom(32) for _ in range(count)]
+
+    @contextmanager
+    def machine(port: int) -> Iterator[tuple[TieredCache, Store]]:
+        os.environ.update({name: at(port, value) for name, value in server.env.items()})
+        with (
+            tempfile.TemporaryDirectory(dir=folder) as disk,
+            closing(store := open_store(Path(disk), layout, at(port, server.url))),
+        ):
+            cache = TieredCache(store)
+            cache.attach(range(mla + kda), 0, 1, pages.at(0), snapshot)
+            yield cache, store
+
+    def at(port: int, address: str) -> str:
+        return address.replace(f":{server.port}", f":{port}")
+
+    def measure(port: int) -> list[float]:
+        """Each run is a new machine's first request."""
+        with machine(port) as (cache, _):
+            chain = cache.keys(hashes)
+            other = cache.keys([os.urandom(32) for _ in hashes])
+            prompts = {count: chain, 0: chain[:-30] + other[:30]}
+            times = []
+            for expected, prompt in (*prompts.items(), (0, other)):
+                start = time.perf_counter()
+                assert cache.look_up(prompt).wait().restorable == expected
+                times.append(time.perf_counter() - start)
+            start = time.perf_counter()
+            assert cache.restore(chain, pages, snapshot).wait()
+            return [*times, time.perf_counter() - start]
+
+    (folder / "server").mkdir()
+    with (
+        {"s3": S3, "valkey": Valkey}[args.server](folder / "server") as server,
+        Link(server.port, delay=0.02) as link,
+    ):
+        with machine(server.port) as (cache, store):
+            chain = cache.keys(hashes)
+            for end in range(128, count, 128):
+                cache.save(chain[:end], pages, may_wait=True)
+            cache.save(chain, pages, snapshot, may_wait=True)
+            assert store.flush()
+        runs = [[measure(port) for port in (server.port, link.port)] for _ in range(args.runs)]
+
+    size = sum(
+        layout.payload_bytes(r) * n for r, n in zip(layout.whole.values(), (count, 1), strict=True)
+    )
+    print(f"{args.tokens:,} tokens, {size / 1e6:.0f} MB, from {args.server}")
+    near, far = np.median(runs, axis=0)
+    for name, (hit, late_miss, miss, restore) in {"no delay": near, "20 ms a call": far}.items():
+        print(
+            f"{name}: hit {hit:.3f} s, miss with pages but no snapshot {late_miss:.3f} s, "
+            f"miss with nothing stored {miss:.3f} s, restore {restore:.2f} s"
+        )
+    print(f"the delay makes a restore {far[-1] / near[-1]:.2f} times as long")
+
+
 def measure_index(folder: Path, args: argparse.Namespace) -> None:
     """Prompts of 4,096 tokens, listed through the real policy. Only the index is written."""
     rng, chains, listed = random.Random(0), [], 0
@@ -162,13 +234,22 @@ def measure_serving(folder: Path, args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    measures = {"restore": measure_restore, "index": measure_index, "serving": measure_serving}
+    measures = {
+        "restore": measure_restore,
+        "remote": measure_remote,
+        "index": measure_index,
+        "serving": measure_serving,
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("measure", choices=measures)
     parser.add_argument("folder", type=Path, help="a temporary folder is made inside it")
     parser.add_argument("--slice", type=Path, help="made by benchmarks.make_slice")
     parser.add_argument("--host", default="vllm", choices=["vllm", "sglang"])
     parser.add_argument("--venvs", type=Path, default=ROOT / ".venvs")
+    parser.add_argument("--server", default="s3", choices=["s3", "valkey"])
+    parser.add_argument("--tokens", type=int, default=131_072)
+    parser.add_argument("--shrink", type=int, default=1, help="use 1/N of K3's layers")
+    parser.add_argument("--runs", type=int, default=3)
     args = parser.parse_args()
     if args.measure == "serving" and not args.slice:
         parser.error("serving needs --slice")

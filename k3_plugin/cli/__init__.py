@@ -23,6 +23,7 @@ COMMANDS = (
     "cache stats",
     "cache verify",
     "cache prune",
+    "cache forget",
     "cache explain",
     "cache simulate",
 )

@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from k3_plugin.cache.faults import Fault, Miss
-from k3_plugin.cache.format.arrays import PAGE_TOKENS
+from k3_plugin.cache.format.arrays import PAGE_TOKENS, Array, Draft, Layout
 from k3_plugin.cache.format.keys import extend_page_hashes, page_keys
+from k3_plugin.cache.format.regions import Kind
+from k3_plugin.cache.tiers.folder import Folder
 from k3_plugin.cache.transfer.lookup import Lookup, Match
 from k3_plugin.cache.transfer.store import Store
 
@@ -15,6 +18,21 @@ class Explanation(NamedTuple):
     restored_tokens: int
     cause: str
     detail: str
+
+
+def as_last_served(folder: Folder, weights: str, layout: Layout) -> tuple[str, Layout] | None:
+    """Return the identity of the last server to start with these weights, and its layout."""
+    with folder.reading() as index:
+        identities = index.column("SELECT json FROM identities ORDER BY rowid DESC")
+    for identity in identities:
+        if (facts := json.loads(identity))["weights"] == weights:
+            if draft := facts["layout"].get("draft"):
+                kind, layers, arrays = draft
+                layout = replace(
+                    layout, draft=Draft(Kind[kind], layers, [Array(*a) for a in arrays])
+                )
+            return identity, layout
+    return None
 
 
 def explain(store: Store, tokens: Sequence[int], salt: str | None = None) -> Explanation:
@@ -66,4 +84,4 @@ def _difference(our_identity: str, stored_identity: str) -> tuple[str, str]:
     names = [name for name in mine | its if mine.get(name) != its.get(name)]
     changes = ", ".join(f"{name}={its.get(name)} (not {mine.get(name)})" for name in names)
     cause = "other_config" if ours["config"] != stored["config"] else "other_dtype"
-    return cause, f"It is stored with {changes}."
+    return cause, f"It is stored with {changes}. --as-served asks as the last server would."

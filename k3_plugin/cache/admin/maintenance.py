@@ -15,20 +15,27 @@ from k3_plugin.cache.format.regions import Region
 from k3_plugin.cache.tiers.disk import DiskTier
 from k3_plugin.cache.tiers.eviction import SUPERSEDED, ConversationLru
 from k3_plugin.cache.tiers.folder import Folder, as_faults
+from k3_plugin.cache.tiers.notes import Notes
 
 
-def statistics(folder: Folder) -> dict[str, Any]:
+def statistics(folder: Folder, given_budget: int | None = None) -> dict[str, Any]:
+    """Describe a folder. `given_budget` counts only if no server has noted its own."""
     with folder.reading() as index:
+        notes = Notes(index)
+        budget = given_budget if (noted := notes.budget()) is None else noted
         value = index.value
         snapshot_bytes = value("SELECT sum(bytes) FROM records WHERE piece LIKE 'state%'")
         models = map(json.loads, index.column("SELECT json FROM identities"))
         return {
             "bytes": index.total_bytes,
+            "budget_bytes": budget or DiskTier(folder, None).budget_for(index),
+            "budget_from": "K3_CACHE_DISK" if budget else "a quarter of the free space",
             "snapshot_bytes": snapshot_bytes or 0,
             "records": value("SELECT count(*) FROM records"),
             "pages": value("SELECT count(DISTINCT node) FROM records WHERE piece LIKE 'page%'"),
             "snapshots": value("SELECT count(*) FROM tips WHERE snapshot"),
             "superseded_snapshots": value("SELECT count(*) FROM tips WHERE rank = ?", SUPERSEDED),
+            "snapshots_to_upload": notes.count_uploads(),
             "models": [f"{model['weights'][:16]} in {model['dtype']}" for model in models],
         }
 

@@ -76,7 +76,7 @@ class DiskTier:
     def open(self, identity: str) -> None:
         """Repair the folder, and bring it within the budget."""
         with self.folder.writing() as index:
-            index.db.execute("INSERT OR IGNORE INTO identities VALUES (?)", (identity,))
+            index.db.execute("REPLACE INTO identities VALUES (?)", (identity,))  # now the last
             Notes(index).set_budget(self._budget or 0)
             policy = ConversationLru(index, self.budget_for(index))
             policy.release_abandoned_pages(time.time())

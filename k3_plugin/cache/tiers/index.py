@@ -101,10 +101,10 @@ class Index:
             key,
         )
 
-    def records_below(self, node: int) -> list[tuple[Key, int]]:
-        """Return the key and cost of each record of a page, and of all that follow it."""
-        query = "SELECT key, bytes FROM below JOIN nodes USING (id) JOIN records ON node = below.id"
-        return self.db.execute(f"{_BELOW} {query}", (node,)).fetchall()
+    def record_keys_below(self, node: int) -> list[Key]:
+        """Return the key of each record of a page, and of all that follow it."""
+        query = "SELECT key FROM below JOIN nodes USING (id) JOIN records ON node = below.id"
+        return self.column(f"{_BELOW} {query}", node)
 
     def snapshots(self, chain: Chain) -> Iterator[tuple[int, int]]:
         """Yield the depth and node of each snapshot on a chain, deepest first."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from k3_plugin.cache.faults import CacheError
+from k3_plugin.cache.faults import CacheError, Fault
 from k3_plugin.cache.metrics import Metrics
 from k3_plugin.cache.settings import CacheSettings
 from k3_plugin.cli.reporting.text import readable_size
@@ -36,6 +36,8 @@ def existing_cache(args: argparse.Namespace) -> Iterator[tuple[CacheSettings, "F
                 raise K3Error(f"{settings.folder} holds no cache. A server makes one as it starts.")
         yield settings, folder
     except CacheError as error:
+        if error.fault in (Fault.REMOTE_DOWN, Fault.REMOTE_REFUSED):
+            raise K3Error(f"The remote tier failed ({error}). Run this again later.") from None
         remedy = " `k3 cache prune` rebuilds the index." if error.needs_rebuild else ""
         raise K3Error(f"{settings.folder}: {error.fault} ({error}).{remedy}") from None
     finally:

@@ -1,4 +1,4 @@
-"""Show what a cache folder holds.
+"""Show what a cache folder holds, and how much it may hold.
 
 k3 cache stats --dir /var/cache/k3
 """
@@ -15,6 +15,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from k3_plugin.cache.admin.maintenance import statistics
 
-    with existing_cache(args) as (_, folder):
-        show(args, statistics(folder))
+    with existing_cache(args) as (settings, folder):
+        show(args, statistics(folder, settings.disk_bytes))
     return 0
