@@ -45,6 +45,9 @@ class Region(NamedTuple):
         return len(self.layers) * len(self.heads)
 
     def overlap(self, other: "Region") -> "Region":
+        if self == other:
+            return self
+
         def common(a: range, b: range) -> range:
             return range(max(a.start, b.start), min(a.stop, b.stop))
 

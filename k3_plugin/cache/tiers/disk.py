@@ -28,19 +28,15 @@ class DiskTier:
 
     def regions(self, keys: Sequence[Key]) -> Sequence[Collection[Region]]:
         with self.folder.reading() as index:
-            return index.regions(keys)
+            found = index.records_of(keys)
+        return [found[key] for key in keys]
 
     def snapshot_depths(self, chain: Chain) -> list[int]:
         with self.folder.reading() as index:
             return [depth for depth, _ in index.snapshots(chain)]
 
     def read(self, key: Key, region: Region, size: int) -> Record:
-        with self.folder.reading() as index:
-            if (listed := index.records(key).get(region)) is None:
-                raise CacheError(Fault.GONE, "a record was evicted as it was being read")
-        record = np.empty(size + 1, np.uint8)  # one more, to notice a file that is too long
-        with as_faults(), self.folder.record_path(listed).open("rb") as file:
-            return record[: file.readinto(record.data)]
+        return DiskBatch(self, [key]).read(key, region, size)
 
     def discard(self, key: Key, region: Region) -> None:
         with self.folder.writing() as index:
@@ -114,3 +110,29 @@ class DiskTier:
     def _room_for(self, index: Index) -> int:
         """Return the most that the disk could hold for us, whatever the budget."""
         return index.total_bytes + shutil.disk_usage(self.folder.path).free - _INDEX_LOG_BYTES
+
+
+class DiskBatch:
+    """Stands in for the disk tier, and asks the index only once for a batch of keys."""
+
+    label = TierLabel.DISK
+
+    def __init__(self, disk: DiskTier, keys: Sequence[Key]) -> None:
+        self._folder, self._keys, self.discard = disk.folder, keys, disk.discard
+        self._listed: dict[Key, dict[Region, int]] | None = None
+
+    def regions(self, keys: Sequence[Key]) -> Sequence[Collection[Region]]:
+        return [self._records(key) for key in keys]
+
+    def read(self, key: Key, region: Region, size: int) -> Record:
+        if (listed := self._records(key).get(region)) is None:
+            raise CacheError(Fault.GONE, "a record was evicted as it was being read")
+        record = np.empty(size + 1, np.uint8)  # one more, to notice a file that is too long
+        with as_faults(), self._folder.record_path(listed).open("rb") as file:
+            return record[: file.readinto(record.data)]
+
+    def _records(self, key: Key) -> dict[Region, int]:
+        if self._listed is None:
+            with self._folder.reading() as index:
+                self._listed = index.records_of(self._keys)
+        return self._listed[key]

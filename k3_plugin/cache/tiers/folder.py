@@ -64,7 +64,7 @@ class Folder:
         self._damaged_inode: int | None = None
 
     def record_path(self, record: int) -> Path:
-        return self.path / "records" / f"{record >> 12:x}" / f"{record:x}.k3c"
+        return self.path / f"records/{record >> 12:x}/{record:x}.k3c"
 
     def record_files(self) -> Iterator[tuple[int, Path]]:
         for path in self.path.glob("records/*/*.k3c"):

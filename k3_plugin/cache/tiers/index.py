@@ -5,12 +5,13 @@ a snapshot, or a leaf that still waits for one. Eviction removes tips, and a pag
 the last tip that it leads to. The column `piece` holds a region's name.
 """
 
+import re
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from k3_plugin.cache.format.keys import Chain, Key
-from k3_plugin.cache.format.regions import Kind, Region, regions_named
+from k3_plugin.cache.format.regions import Kind, Region
 
 SCHEMA = """
 CREATE TABLE nodes (id INTEGER PRIMARY KEY, key BLOB NOT NULL UNIQUE, parent INTEGER);
@@ -36,6 +37,7 @@ _BELOW = (
     "(SELECT ? UNION SELECT nodes.id FROM nodes JOIN below ON parent = below.id)"
 )
 _KEYS_A_QUERY = 256
+_LISTED_RECORD = re.compile(r"([0-9A-F]{64}) (\S+) (\d+)")
 _EVICTIONS_REMEMBERED = 1000
 _BLOCK, _INDEX_BYTES_A_RECORD = 4096, 512
 
@@ -74,23 +76,25 @@ class Index:
         return bool(self.value("SELECT 1 FROM nodes WHERE parent = ? LIMIT 1", node))
 
     def records(self, key: Key) -> dict[Region, int]:
-        query = "SELECT piece, records.id FROM nodes JOIN records ON node = nodes.id WHERE key = ?"
-        rows = self.db.execute(query, (key,))
-        return {region: record for name, record in rows if (region := Region.named(name))}
+        return self.records_of([key])[key]
 
-    def regions(self, keys: Sequence[Key]) -> list[list[Region]]:
-        """Return the regions that each key has.
+    def records_of(self, keys: Sequence[Key]) -> dict[Key, dict[Region, int]]:
+        """Return the id of each record of each key, by its region.
 
         A query gives one row, as each row costs a turn at the interpreter's lock.
         """
-        query = "SELECT group_concat(hex(key) || piece) FROM nodes JOIN records ON node = nodes.id"
-        names: dict[Key, list[str]] = {key: [] for key in keys}
+        query = (
+            "SELECT group_concat(hex(key) || ' ' || piece || ' ' || records.id) "
+            "FROM nodes JOIN records ON node = nodes.id WHERE key IN"
+        )
+        found: dict[Key, dict[Region, int]] = {key: {} for key in keys}
         for start in range(0, len(keys), _KEYS_A_QUERY):
             some = keys[start : start + _KEYS_A_QUERY]
-            if found := self.value(f"{query} WHERE key IN ({','.join('?' * len(some))})", *some):
-                for entry in found.split(","):
-                    names[bytes.fromhex(entry[:64])].append(entry[64:])
-        return [regions_named(names[key]) for key in keys]
+            listed = self.value(f"{query} ({','.join('?' * len(some))})", *some)
+            for key, name, record in _LISTED_RECORD.findall(listed or ""):
+                if region := Region.named(name):
+                    found[bytes.fromhex(key)][region] = int(record)
+        return found
 
     def chain_to(self, key: Key) -> list[Key]:
         """Return the keys from a prompt's first page to this one, or none if it is not listed."""

@@ -1,5 +1,6 @@
 """Copies between a host's tensors and records."""
 
+import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,10 @@ from k3_plugin.cache.transfer.gpu import GpuCopies
 from k3_plugin.cache.transfer.share import Share
 
 _AS_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+# Unlike `ctypes.memmove`, this keeps the interpreter's lock.
+_memmove = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memmove", ctypes.PyDLL(None))
+)
 
 # One page or snapshot in the host's memory: by `Array.name`, a view for each of the rank's layers.
 Views = Mapping[str, Sequence[Tensor]]
@@ -57,17 +62,43 @@ class RankMemory:
         """Copy in the part of `wanted` that a record of `region` has, and wait for the copy."""
         common = region.overlap(wanted)
         arrays = [a[common.inside(region)] for a in payload_arrays(record, self._layout, region)]
-        for array, targets in zip(arrays, self._select(views, common), strict=True):
-            if self._gpu:
-                self._gpu.copy_in(targets, array)
-            else:
+        if self._gpu:
+            self._gpu.copy_in(self._select(views, common), arrays)
+        elif not self._copy_whole_layers(views, common, arrays):
+            for array, targets in zip(arrays, self._select(views, common), strict=True):
                 for target, values in zip(targets, array, strict=True):
                     np.copyto(target.numpy(), values)
 
+    def _copy_whole_layers(self, views: Views, region: Region, arrays: list[np.ndarray]) -> bool:
+        """Copy a page as raw bytes, if each of its layers lies in one piece. Return whether it did.
+
+        Each torch or NumPy op gives up the interpreter's lock, which costs more than such a copy.
+        """
+        if region.kind != Kind.PAGE or any(
+            a.split_axis is not None for a in self._layout.arrays_in(region)
+        ):
+            return False
+        layers, _ = self._place(region)
+        copies = []
+        for array, values in zip(self._layout.arrays_in(region), arrays, strict=True):
+            start, size = values.ctypes.data, array.head_bytes
+            for layer, view in zip(range(len(values)), views[array.name][layers], strict=True):
+                if view.nbytes != size or not view.is_contiguous():
+                    return False
+                copies.append((view.data_ptr(), start + layer * size, size))
+        for copy in copies:
+            _memmove(*copy)
+        return True
+
+    def _place(self, region: Region) -> tuple[slice, ...]:
+        """Return which of this rank's layers and heads make up a region."""
+        return region.inside(
+            next(p for p in self.share.held[region.kind] if p.overlap(region).cells)
+        )
+
     def _select(self, views: Views, region: Region) -> list[list[Tensor]]:
         """Cut each array's layers to a region, with heads first and as integers, like a record."""
-        held = next(part for part in self.share.held[region.kind] if part.overlap(region).cells)
-        layers, heads = region.inside(held)
+        layers, heads = self._place(region)
         return [
             [_heads_first(view, array.split_axis, heads) for view in views[array.name][layers]]
             for array in self._layout.arrays_in(region)

@@ -40,14 +40,15 @@ class GpuCopies:
 
         return finish
 
-    def copy_in(self, targets: Sequence[Tensor], array: np.ndarray) -> None:
-        """Copy each layer of an array into its target, and wait for these copies only."""
+    def copy_in(self, targets: Sequence[Sequence[Tensor]], arrays: Sequence[np.ndarray]) -> None:
+        """Copy each layer of each array into its target, and wait for these copies only."""
         torch.cuda.set_device(self._device)
         with torch.inference_mode(), torch.cuda.stream(self._restores):
-            pinned = torch.empty(array.shape, dtype=targets[0].dtype, pin_memory=True)
-            np.copyto(pinned.numpy(), array)
-            staged = pinned.to(self._device, non_blocking=True)
-            for target, layer in zip(targets, staged, strict=True):
-                target.copy_(layer)
+            for layers, array in zip(targets, arrays, strict=True):
+                pinned = torch.empty(array.shape, dtype=layers[0].dtype, pin_memory=True)
+                np.copyto(pinned.numpy(), array)
+                staged = pinned.to(self._device, non_blocking=True)
+                for target, values in zip(layers, staged, strict=True):
+                    target.copy_(values)
             arrived = self._restores.record_event()
         arrived.synchronize()

@@ -14,7 +14,7 @@ from k3_plugin.cache.format.regions import Region, cover_of, covers
 from k3_plugin.cache.metrics import Metrics
 from k3_plugin.cache.settings import CacheSettings
 from k3_plugin.cache.tiers import Tier
-from k3_plugin.cache.tiers.disk import DiskTier
+from k3_plugin.cache.tiers.disk import DiskBatch, DiskTier
 from k3_plugin.cache.tiers.folder import Folder
 from k3_plugin.cache.tiers.ram import RamTier
 from k3_plugin.cache.tiers.remote import RemoteTier
@@ -65,9 +65,8 @@ class Store:
 
     def tiers_for(self, batch: Sequence[tuple[Key, Region]]) -> list[Tier]:
         """Return the tiers from which to `fetch` a batch, in its order."""
-        if not self.remote:
-            return self.tiers
-        return [self.ram, self.disk, ReadAhead(self.remote, self.layout, batch)]
+        local: list[Tier] = [self.ram, DiskBatch(self.disk, [key for key, _ in batch])]
+        return [*local, ReadAhead(self.remote, self.layout, batch)] if self.remote else local
 
     def cuts(self, key: Key, wanted: Region) -> list[Region]:
         """Cut a region where its stored records end."""
@@ -89,7 +88,8 @@ class Store:
         failure = None
         for tier in tiers:
             try:
-                for region in tier.regions([key])[0]:
+                listed = tier.regions([key])[0]
+                for region in [wanted] if wanted in listed else listed:
                     if not covers(fetched, region.overlap(wanted)):
                         yield tier, region, self._read(tier, key, region)
                         fetched.append(region)
@@ -109,7 +109,7 @@ class Store:
 
     def report(self, tier: Tier, error: CacheError) -> None:
         self.metrics.fault(tier.label, error)
-        if tier is self.disk and error.needs_rebuild and self._repairs:
+        if tier.label == TierLabel.DISK and error.needs_rebuild and self._repairs:
             self.repair_disk()
 
     def flush(self) -> bool:
