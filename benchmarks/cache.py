@@ -10,6 +10,7 @@ import argparse
 import logging
 import os
 import random
+import resource
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -150,6 +151,8 @@ def measure_remote(folder: Path, args: argparse.Namespace) -> None:
             assert cache.restore(chain, pages, snapshot).wait()
             return [*times, time.perf_counter() - start]
 
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # the link takes four files a connection
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     (folder / "server").mkdir()
     with (
         {"s3": S3, "valkey": Valkey}[args.server](folder / "server") as server,

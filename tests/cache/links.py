@@ -93,5 +93,7 @@ class Link(closing):
                     size -= os.splice(out, client.fileno(), size)
             client.shutdown(socket.SHUT_RDWR)
         finally:
+            server.close()
+            client.close()
             os.close(out)
             os.close(into)

@@ -4,9 +4,11 @@ import os
 import shutil
 import socket
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
+from uuid import uuid4
 
 import pytest
+import valkey
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
@@ -74,6 +76,24 @@ class Valkey(_Server):
 
     env = property(lambda self: {})
 
+    def client(self):
+        return valkey.Valkey("127.0.0.1", self.port, password=PASSWORD)
+
+    def contents(self):
+        """Every value, by its key's hex and its name, as the server's own client sees it."""
+        client = self.client()
+        return {
+            (key.decode().removeprefix("k3:v1:"), name.decode()): value
+            for key in client.keys("k3:v1:*")
+            for name, value in client.hgetall(key).items()
+        }
+
+    def put(self, key, name, value):
+        self.client().hset(f"k3:v1:{key}", name, value)
+
+    def empty(self):
+        self.client().flushall()
+
     def command(self):
         flags = [
             "--bind",
@@ -86,6 +106,33 @@ class Valkey(_Server):
             "",
         ]
         return [program("valkey-server", "redis-server"), *flags]
+
+
+class ValkeyShard(Valkey):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.bus_port = free_port()
+
+    def command(self):
+        cluster = ["--cluster-enabled", "yes", "--cluster-port", self.bus_port]
+        return [*super().command(), *cluster, "--cluster-announce-ip", "127.0.0.1"]
+
+
+@contextmanager
+def valkey_cluster(folder):
+    """Yields the three shards of a cluster that is ready."""
+    with ExitStack() as stack:
+        shards = [stack.enter_context(ValkeyShard(folder)) for _ in range(3)]
+        edges = [0, 5000, 11_000, 16_384]
+        for n, shard in enumerate(shards):
+            send = shard.client().execute_command
+            send("CLUSTER", "SET-CONFIG-EPOCH", n + 1)
+            send("CLUSTER", "ADDSLOTSRANGE", edges[n], edges[n + 1] - 1)
+            for other in shards[:n]:
+                send("CLUSTER", "MEET", "127.0.0.1", other.port, other.bus_port)
+        clients = [shard.client() for shard in shards]
+        wait_for(lambda: all(c.cluster("INFO")["cluster_state"] == "ok" for c in clients))
+        yield shards
 
 
 class S3(_Server):
@@ -115,13 +162,29 @@ class S3(_Server):
         small = ["-master.volumeSizeLimitMB=256", "-volume.max=40"]
         return [program("weed"), "server", "-s3", f"-dir={self.folder}", *local, *small, *ports]
 
-    def ready(self):
-        """It listens well before it can store. The first write makes the bucket."""
+    def client(self, prefix=None):
         options = {"client_options": {"allow_http": True}, "retry_config": {"max_retries": 0}}
         config = {name: value for name, value in self.env.items() if name not in NO_AMBIENT_AWS}
+        prefix = f"{self.url.removeprefix('s3://cache/')}/v1" if prefix is None else prefix
+        return S3Store("cache", prefix=prefix, config=config, **options)
+
+    def contents(self):
+        client = self.client()
+        paths = [entry["path"] for entry in client.list().collect()]
+        return {tuple(path.split("/")): bytes(client.get(path).bytes()) for path in paths}
+
+    def put(self, key, name, value):
+        self.client().put(f"{key}/{name}", value)
+
+    def empty(self):
+        """Moves to a new prefix."""
+        self.url = f"s3://cache/{uuid4().hex}/prefix"
+
+    def ready(self):
+        """It listens well before it can store. The first write makes the bucket."""
         try:
             for _ in range(3):  # the later ones wait while it makes its volumes
-                S3Store("cache", config=config, **options).put("ready", bytes(100_000))
+                self.client("").put("ready", bytes(100_000))
         except (BaseError, OSError):
             return False
         return True

@@ -203,3 +203,25 @@ def test_an_unknown_host_layout_is_refused(node):
         Array("rows", torch.float64, (64, 10))
     with pytest.raises(K3Error, match="ranks must copy a page"):
         replace(LAYOUT, page=[Array("rows", "bfloat16", (64, 6, 10), split_axis=1)])
+
+
+def test_a_stop_writes_what_is_queued_or_says_what_it_lost(tmp_path, caplog):
+    for name, seconds in {"patient": 60, "hurried": 0}.items():
+        node, release = Node(tmp_path / name), threading.Event()
+        node.store.disk_queue.submit(release.wait)
+        node.save(A, flush=False)
+        if seconds:
+            threading.Timer(0.1, release.set).start()
+        node.cache.close(seconds)
+        with Node(tmp_path / name) as later:
+            assert later.find(A).restorable == (3 if seconds else 0)
+        assert ("bytes unwritten" in caplog.text) == (not seconds)
+        release.set()
+        assert node.store.flush()
+
+
+def test_pages_in_any_memory_order_are_restored(node):
+    node.save(A)
+    pages = [{"rows": [torch.empty(10, 64, dtype=torch.bfloat16).T for _ in range(3)]} for _ in A]
+    assert node.on().restore(node.cache.keys(A), PageViews(pages.__getitem__)).wait()
+    torch.testing.assert_close(pages, list(map(true_page, A)), rtol=0, atol=0)

@@ -89,13 +89,13 @@ def nans_like(views):
 class Node(closing):
     """One server's cache. Its ranks share one store, so that a test can flush them all."""
 
-    def __init__(self, folder, identity=IDENTITY, layout=LAYOUT, **settings):
+    def __init__(self, folder, identity=IDENTITY, layout=LAYOUT, local_ranks=None, **settings):
         endpoints = CacheSettings.from_environment(str(folder)).s3_endpoints
         settings = CacheSettings(folder, s3_endpoints=endpoints, **{"ram_bytes": 0} | settings)
         self.cache = TieredCache.open(settings, identity, layout, logging.getLogger("test"))
         self.store, self.layout = self.cache._store, layout
         super().__init__(self.cache)
-        self._counts, self._attached = Counter(), {}
+        self._counts, self._attached, self._local_ranks = Counter(), {}, local_ranks
 
     def __enter__(self):
         return self
@@ -104,15 +104,15 @@ class Node(closing):
         """The cache as one rank sees it."""
         if rank not in self._attached:
             samples = (true(b"", rank, self.layout) for true in (true_page, true_snapshot))
-            self._attached[rank] = TieredCache(self.store)
+            self._attached[rank] = TieredCache(self.store, self._local_ranks)
             self._attached[rank].attach(*rank, *samples)
         return self._attached[rank]
 
-    def save(self, hashes, ranks=(WHOLE,), state=True, flush=True):
+    def save(self, hashes, ranks=(WHOLE,), state=True, flush=True, salt=None):
         for rank in ranks:
             pages = PageViews(lambda index, rank=rank: true_page(hashes[index], rank, self.layout))
             snapshot = true_snapshot(hashes[-1], rank, self.layout) if state else None
-            self.on(rank).save(self.cache.keys(hashes), pages, snapshot)
+            self.on(rank).save(self.cache.keys(hashes), pages, snapshot, salt=salt)
         assert not flush or self.store.flush()
 
     def find(self, hashes):

@@ -16,7 +16,7 @@ from k3_plugin.cache.transfer.store import Store
 
 # A remote tier's readers mostly wait, so it takes more of them to keep the link busy.
 _READERS, _REMOTE_READERS = 4, 12
-_BATCH_BYTES, _BATCH_RECORDS = 8 << 20, 32
+_BATCH_BYTES, _BATCH_RECORDS = 8 << 20, 8
 
 # Takes pages that came from the remote tier. It returns False if it wants no more.
 Keep = Callable[[list[tuple[Header, Record]]], bool]

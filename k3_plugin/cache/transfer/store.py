@@ -121,6 +121,8 @@ class Store:
         if self.closed.is_set():
             return
         deadline, log = time.monotonic() + seconds, self.metrics.logger
+        if queued := self.disk_queue.held_bytes:
+            log.info("k3 cache: writing %d queued bytes before stopping", queued)
         if not self.disk_queue.wait(seconds, deadline):
             lost = self.disk_queue.held_bytes
             log.warning("k3 cache: stopping with %d bytes unwritten after %g s", lost, seconds)

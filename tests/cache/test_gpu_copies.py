@@ -1,0 +1,107 @@
+"""The copies to and from a GPU: on a real one if there is one, and always against a model of one."""
+
+import threading
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from k3_plugin.cache.api import PageViews
+from k3_plugin.cache.transfer.gpu import GpuCopies
+from tests.cache.world import WHOLE, nans_like, prompt, true_page, true_snapshot
+
+A = prompt(1, 2, 3)
+
+
+class Cuda:
+    """Two of CUDA's rules: each thread starts on GPU 0, and a stream's work ends in order.
+
+    The tensors stay on the CPU, whose device stands for the rank's GPU.
+    """
+
+    def __init__(self):
+        self.touched, self._thread = set(), threading.local()
+
+    def touch(self):
+        self.touched.add(getattr(self._thread, "device", "GPU 0"))
+
+    def set_device(self, device):
+        self._thread.device = device
+
+    def Stream(self, device):
+        flowing = threading.Event()
+        flowing.set()
+
+        def synchronize():
+            self.touch()
+            assert flowing.wait(60)
+
+        return SimpleNamespace(
+            flowing=flowing,
+            synchronize=synchronize,
+            wait_stream=lambda other: None,
+            record_event=lambda: SimpleNamespace(synchronize=synchronize),
+        )
+
+    current_stream = Stream
+
+    @contextmanager
+    def stream(self, stream):
+        self.touch()
+        self.last_used = stream
+        yield
+
+
+@pytest.fixture
+def cuda(node, monkeypatch):
+    cuda, device, empty = Cuda(), torch.device("cpu"), torch.empty
+
+    def allocate(*arguments, pin_memory=False, **options):
+        if pin_memory:
+            cuda.touch()
+        return empty(*arguments, **options)
+
+    for name in ("set_device", "Stream", "current_stream", "stream"):
+        monkeypatch.setattr(torch.cuda, name, getattr(cuda, name))
+    monkeypatch.setattr(torch, "empty", allocate)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
+    cuda.set_device(device)  # as the host does, on its own thread
+    node.on()._memory._gpu = GpuCopies(device)
+    return cuda
+
+
+def test_no_thread_touches_another_gpu(node, cuda):
+    node.save(A)
+    assert node.resume(A) == 3
+    assert cuda.touched == {torch.device("cpu")}
+
+
+def test_a_restore_does_not_wait_for_a_save(node, cuda):
+    node.save(A)
+    (saves := cuda.last_used).flowing.clear()
+    try:
+        node.save(prompt(7), flush=False)
+        assert node.start_restore(A)[0].wait()
+        assert node.find(prompt(7)).stored == 0
+    finally:
+        saves.flowing.set()
+    assert node.store.flush()
+    assert node.resume(prompt(7)) == 1
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_round_trip_on_the_last_gpu(node):
+    device = torch.device("cuda", torch.cuda.device_count() - 1)
+
+    def on_gpu(views):
+        return {name: [view.to(device) for view in layers] for name, layers in views.items()}
+
+    right = [*(on_gpu(true_page(h)) for h in A), on_gpu(true_snapshot(A[-1]))]
+    restored, chain = list(map(nans_like, right)), node.cache.keys(A)
+    with torch.cuda.device(device):
+        node.cache.attach(*WHOLE, right[0], right[-1])
+        node.cache.save(chain, PageViews(right.__getitem__), right[-1])
+        assert node.store.flush()
+        assert node.cache.restore(chain, PageViews(restored.__getitem__), restored[-1]).wait()
+    torch.testing.assert_close(restored, right, rtol=0, atol=0)
