@@ -186,9 +186,9 @@ def test_a_long_prompt_costs_few_round_trips(machine):
     writer.save(hashes)
     cases = [
         (hashes, Match(300, 300), 1),
-        (hashes + prompt(*range(9))[1:], Match(300, 300), 4),
+        (prompt(*range(309)), Match(300, 300), 4),
         (hashes[:299], Match(70, 299), 3),
-        (hashes[:69] + prompt(*range(1, 200)), Match(0, 69, "no_snapshot"), 5),
+        (prompt(*range(69), *[999] * 200), Match(0, 69, "no_snapshot"), 5),
         (prompt(*range(1, 301)), Match(0, 0, "not_stored"), 1),
     ]
     batches = note_batches(reader := machine())

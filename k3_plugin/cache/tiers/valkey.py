@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 from itertools import islice
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -24,6 +23,7 @@ class ValkeyClient:
         database = f"/{path['database']}" if path["database"] else ""
         self._url = f"{parts.scheme}://{parts.netloc}{database}?{parts.query}"
         self._timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
+        self._connected: Any = None
         try:
             self._named: Any = Valkey.from_url(self._url, **self._timeouts)
         except ValueError:  # its message may quote the password
@@ -48,8 +48,13 @@ class ValkeyClient:
         while batch := list(islice(groups, _SCAN_BATCH)):
             yield from zip(batch, self.names(batch), strict=True)
 
-    @cached_property
+    @property
     def _server(self) -> Any:
+        if self._connected is None:
+            self._connected = self._connect()
+        return self._connected
+
+    def _connect(self) -> Any:
         """Ask the named server whether it is part of a cluster. Any user may send HELLO."""
         try:
             greeting = self._named.execute_command("HELLO")
