@@ -13,6 +13,7 @@ from k3_plugin.cache.format.regions import Kind
 from k3_plugin.cache.metrics import Export, Metrics, Sample
 from k3_plugin.cache.prometheus import Exporter
 from k3_plugin.cache.settings import CacheSettings
+from k3_plugin.cache.tiers.disk import Origin
 from k3_plugin.cache.transfer.copies import PageViews, RankMemory, Views
 from k3_plugin.cache.transfer.lookup import PendingLookup
 from k3_plugin.cache.transfer.restore import Restore
@@ -114,7 +115,7 @@ class TieredCache:
         """
         if self.weights_changed.is_set():
             return Restore(self._store, self._memory, chain, failure=Fault.WEIGHTS_CHANGED)
-        keep = partial(self._saver.keep_restored, chain, self._owner(salt))
+        keep = partial(self._saver.keep_restored, chain, Origin(self._owner(salt)))
         return Restore(self._store, self._memory, chain, pages, snapshot, keep)
 
     def save(
@@ -124,16 +125,19 @@ class TieredCache:
         snapshot: Views | None = None,
         may_wait: bool = False,
         salt: str | None = None,
+        ends_reply: bool = False,
     ) -> None:
         """Copy out this rank's share of what is not stored yet, and write it in the background.
 
         Every rank must be given every save. A prefix's pages must come before its snapshot, or with
         it. If the disk is behind, the write is dropped, unless the caller `may_wait` because it is
         not on the forward pass. `salt` is the request's `cache_salt`: "" if it has none, and None
-        if that is not known.
+        if that is not known. Eviction needs to know if the snapshot `ends_reply`, and not a prompt.
         """
         if not self.weights_changed.is_set():
-            self._saver.save(chain, pages, snapshot, may_wait, self._owner(salt))
+            self._saver.save(
+                chain, pages, snapshot, may_wait, Origin(self._owner(salt), ends_reply)
+            )
 
     def first_unsaved(self, chain: Chain) -> int:
         """Return the first page that `save` would copy on this rank, or else the chain's length."""

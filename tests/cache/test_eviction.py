@@ -39,6 +39,18 @@ def test_a_superseded_turn_goes_before_an_older_branch_point(node):
     assert [node.find(hashes).restorable for hashes in (fork, *turns)] == [2, 1, 1, 3]
 
 
+def test_a_reply_supersedes_nothing_and_the_next_prompt_its_whole_turn(node):
+    def superseded_after(*pages, **origin):
+        node.save(prompt(*pages), ranks_of(tp=2)[::-1], **origin)
+        return statistics(node.store.disk.folder)["superseded_snapshots"]
+
+    assert [superseded_after(1), superseded_after(1, 2)] == [0, 0]
+    assert superseded_after(1, 2, 3, ends_reply=True) == 0
+    assert superseded_after(1, 2, 3, 4) == 2
+    assert superseded_after(1, 2, 3, 4, 5, ends_reply=True) == 2
+    assert superseded_after(1, 2, 3, 4, 6) == 3  # from a client that drops the model's thoughts
+
+
 def test_pages_go_with_their_last_snapshot(node):
     node.save(prompt(1, 2, 3))
     node.save(prompt(1, 4))

@@ -108,11 +108,11 @@ class Node(closing):
             self._attached[rank].attach(*rank, *samples)
         return self._attached[rank]
 
-    def save(self, hashes, ranks=(WHOLE,), state=True, flush=True, salt=None):
+    def save(self, hashes, ranks=(WHOLE,), state=True, flush=True, **origin):
         for rank in ranks:
             pages = PageViews(lambda index, rank=rank: true_page(hashes[index], rank, self.layout))
             snapshot = true_snapshot(hashes[-1], rank, self.layout) if state else None
-            self.on(rank).save(self.cache.keys(hashes), pages, snapshot, salt=salt)
+            self.on(rank).save(self.cache.keys(hashes), pages, snapshot, **origin)
         assert not flush or self.store.flush()
 
     def find(self, hashes):

@@ -1,17 +1,30 @@
 """The tiered cache in a running server, while its disk and its remote tier misbehave."""
 
+import fcntl
 import os
 import shutil
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
+from k3_plugin.cache.admin.explain import explain
+from k3_plugin.cache.faults import Fault, Miss
 from k3_plugin.cache.format.regions import Kind
+from k3_plugin.cli import main
+from k3_plugin.serving.cache_identity import describe_checkpoint
+from tests.cache.dashboard import assert_dashboard_fits
 from tests.cache.disks import read_only, small_disk
+from tests.cache.links import Link
 from tests.cache.servers import Valkey, wait_for
+from tests.cache.world import Node, Rank
 from tests.checkpoints import TINY, golden
+from tests.hosts.engine import Engine
 from tests.hosts.expected import assert_golden, assert_right, tokens
 from tests.hosts.tiered import TieredServer
+
+_WRITING = "queued bytes before stopping"
 
 
 class TestOnDisk:
@@ -21,6 +34,47 @@ class TestOnDisk:
         env = {"K3_CACHE_RAM": "0", "K3_CACHE_DISK": "1GB", "K3_CACHE_TIMEOUT": "5"}
         with TieredServer(host, TINY, tmp_path_factory.mktemp("cache"), env, chunk=256) as server:
             yield server
+
+    def test_the_dashboard_finds_every_series_before_anything_is_counted(self, server):
+        """This runs first, when there has been no hit, miss or fault."""
+        samples = server.samples()
+        counted = {
+            sample.name for sample in samples if sample.name.endswith("_total") and sample.value
+        }
+        assert not counted & {"k3_cache_hits_total", "k3_cache_faults_total"}
+        assert_dashboard_fits(samples)
+        causes = {s.labels["cause"] for s in samples if s.name == "k3_cache_misses_total"}
+        assert causes == {*Miss, *Fault}
+
+    def test_tokens_are_counted_by_where_they_came_from(self, server):
+        def counts():
+            found = (s for s in server.samples() if s.name == "k3_cache_tokens_total")
+            return Counter({sample.labels["source"]: sample.value for sample in found})
+
+        prompt = tokens(460, 30)
+        server.store(prompt)
+        server.api.evict()
+        before = counts()
+        cached = [server.api.complete(p, 4).cached for p in (prompt, prompt + tokens(9, 1), [1, 2])]
+        assert cached == [448, 448, 0]
+        expected = {"disk": 448, "host": 448, "computed": 12 + 21 + 2}
+        wait_for(lambda: (counts() - before).total() >= 931, "the counts", 30)
+        assert counts() - before == expected
+
+    def test_forget_deletes_one_salt(self, server):
+        prompt = tokens(200, 31)
+        for salt in ("leaves", "stays", None):
+            server.store(prompt, salt)
+        assert main(["cache", "forget", "--dir", str(server.folder), "--salt", "leaves"]) == 0
+        assert [server.ask(prompt, salt) for salt in ("leaves", "stays", None)] == [0, 192, 192]
+
+    def test_a_warmed_prompt_serves_its_first_user(self, server):
+        """As the manual says: two requests that part where the shared text ends."""
+        shared = tokens(250, 32)
+        for seed in (1, 2):
+            server.api.complete(shared + tokens(20, seed), 1)
+        server.wait_until_stored(shared)
+        assert server.ask(shared + tokens(100, 3)) == 192
 
     def test_golden_after_eviction_with_metrics(self, server):
         case = golden(TINY)[0]
@@ -128,11 +182,14 @@ class TestOnDisk:
         server.store(tokens(150, 9))
 
 
-def test_a_remote_that_dies_and_comes_back(host, tmp_path):
+def test_a_remote_that_dies_and_comes_back_and_then_sigterm(host, tmp_path):
     first, during, after = (tokens(150, seed) for seed in range(3))
+    env = {"K3_CACHE_TIMEOUT": "120"}
     with (
         Valkey(tmp_path) as remote,
-        TieredServer(host, TINY, tmp_path / "cache", {"K3_CACHE_REMOTE": remote.url}) as server,
+        TieredServer(
+            host, TINY, tmp_path / "cache", env | {"K3_CACHE_REMOTE": remote.url}
+        ) as server,
     ):
         elsewhere = {"folder": tmp_path / "elsewhere", "remote": remote.url}
         server.store(first)
@@ -162,3 +219,61 @@ def test_a_remote_that_dies_and_comes_back(host, tmp_path):
         assert server.ask(after) == 128
         assert server.store(after + tokens(100, 9)) == 128  # what follows a remote hit is kept too
         assert "w0rd" not in server.log
+
+        remote.close()
+        prompts = stop_with_writes_queued(server)
+        remote.start()
+        with server.view(remote=remote.url) as next_start:
+            next_start.on(Rank(range(9)))
+            for prompt in prompts:
+                server.wait_until_stored(prompt, **elsewhere)
+
+
+@pytest.mark.exhaustive
+def test_sigterm_with_a_remote_that_hangs_and_two_ranks(host, tmp_path):
+    with Valkey(tmp_path) as remote, Link(remote.port) as link:
+        url = remote.url.replace(str(remote.port), str(link.port))
+        env = {"K3_CACHE_REMOTE": url, "K3_CACHE_TIMEOUT": "120"}
+        elsewhere = {"folder": tmp_path / "elsewhere", "remote": url}
+        with TieredServer(host, TINY, tmp_path / "cache", env, tp=2) as server:
+            prompts = stop_with_writes_queued(server, just_before=link.is_open.clear)
+            assert "which the next start will finish" in server.log
+        link.is_open.set()
+        with TieredServer(host, TINY, tmp_path / "cache", env) as server:
+            for prompt in prompts:
+                server.wait_until_stored(prompt, **elsewhere)
+
+
+@pytest.mark.exhaustive
+def test_a_script_that_ends_loses_nothing(host, tmp_path):
+    prompt = tokens(150, 1)
+    with Engine(host, TINY, {"K3_CACHE_DIR": str(tmp_path), "K3_CACHE_TIMEOUT": "120"}) as engine:
+        with slow_disk(tmp_path, until=lambda: _WRITING in engine.log):
+            engine.generate([prompt], 2)
+            engine.finish()
+    with Node(tmp_path, *describe_checkpoint(TINY, tmp_path, "float32")) as node:
+        assert explain(node.store, prompt).restored_tokens == 128
+
+
+@contextmanager
+def slow_disk(folder, until):
+    """Holds the folder's lock, so that every write stays queued."""
+    with (folder / "v1" / "lock").open() as lock, ThreadPoolExecutor() as background:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        waiting = background.submit(wait_for, until, "the host to wait for its writes")
+        waiting.add_done_callback(lambda _: fcntl.flock(lock, fcntl.LOCK_UN))
+        yield
+        waiting.result()
+
+
+def stop_with_writes_queued(server, just_before=lambda: None):
+    """Sends SIGTERM after three prompts, checks that the disk has them, and returns them."""
+    prompts = [tokens(300, 40 + seed) for seed in range(3)]
+    with slow_disk(server.folder, until=lambda: _WRITING in server.log):
+        for prompt in prompts:
+            server.api.complete(prompt, 2)
+        just_before()
+        server.process.terminate()
+        server.wait(120)
+    assert [server.stored_tokens(prompt) for prompt in prompts] == [256] * 3
+    return prompts

@@ -63,14 +63,17 @@ class TieredServer(Server):
         with self.view() as node:
             return node.file(extend_page_hashes([], prompt[:-1]), kind)
 
+    def samples(self):
+        families = text_string_to_metric_families(
+            self.http.get("/metrics", follow_redirects=True).text
+        )
+        return [s for family in families for s in family.samples if s.name.startswith("k3_cache_")]
+
     def metric(self, name, **labels):
         self.api.complete([1], 1)  # background work is reported with the next step
         return sum(
             sample.value
-            for family in text_string_to_metric_families(
-                self.http.get("/metrics", follow_redirects=True).text
-            )
-            for sample in family.samples
+            for sample in self.samples()
             if sample.name == f"k3_cache_{name}" and labels.items() <= sample.labels.items()
         )
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,13 @@ from k3_plugin.cache.tiers.notes import Notes
 
 _DEFAULT_SHARE_OF_FREE = 0.25
 _INDEX_LOG_BYTES = 512 << 10
+
+
+class Origin(NamedTuple):
+    """What is known of the request that some records come from."""
+
+    owner: str | None = None  # the mark of its salt
+    ends_reply: bool = False  # and not a prompt
 
 
 class DiskTier:
@@ -43,9 +51,7 @@ class DiskTier:
             if (node := index.node(key)) is not None:
                 (index.release_subtree if region.kind == Kind.PAGE else index.release)(node)
 
-    def write(
-        self, chain: Chain, records: Sequence[tuple[Header, Record]], owner: str | None = None
-    ) -> int:
+    def write(self, chain: Chain, records: Sequence[tuple[Header, Record]], origin: Origin) -> int:
         """Store records in one transaction, evicting as needed. Return the bytes that were new."""
         written, refusal = 0, None
         with self.folder.writing() as index:
@@ -53,13 +59,14 @@ class DiskTier:
             policy.release_abandoned_pages(now := time.time())
             try:
                 for (_, _, depth, region), record in records:
-                    if listed := policy.admit(chain, depth, region, disk_cost(len(record)), now):
+                    cost = disk_cost(len(record))
+                    if listed := policy.admit(chain, depth, region, cost, now, origin.ends_reply):
                         self._write_file(index, listed, record)
                         written += len(record)
             except CacheError as error:  # what was evicted is gone, so that must be committed
                 refusal = error
-            if owner:
-                Notes(index).set_owner(chain[0], owner)
+            if origin.owner:
+                Notes(index).set_owner(chain[0], origin.owner)
         if refusal:
             raise refusal
         return written

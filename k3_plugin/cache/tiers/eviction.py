@@ -20,20 +20,26 @@ class Lru:
     def __init__(self, index: Index, budget: int) -> None:
         self.index, self.budget = index, budget
 
-    def admit(self, chain: Chain, depth: int, region: Region, size: int, now: float) -> int | None:
+    def admit(
+        self,
+        chain: Chain,
+        depth: int,
+        region: Region,
+        size: int,
+        now: float,
+        ends_reply: bool = False,
+    ) -> int | None:
         """Make room for a record and list it. Return its id, or None if it is already there."""
         index = self.index
         node = index.ensure_node(chain, depth, now)
         if index.value("SELECT 1 FROM records WHERE node = ? AND piece = ?", node, region.name):
             return None
-        if region.kind == Kind.STATE:
-            index.mark_snapshot(node, now)
-            # The first rank writes its state only once its pages are there. The others cannot tell.
-            if region.layers.start == region.heads.start == 0:
-                self._on_snapshot(chain[: depth - 1], node)
+        # Only the first of a snapshot's records counts: no rank has gone past it yet.
+        if region.kind == Kind.STATE and index.mark_snapshot(node, now, ends_reply):
+            self._on_snapshot(chain[: depth - 1], node)
         self.shrink_to(self.budget - size, keep=node)
         if index.node(chain[depth - 1]) != node:  # an inner page, whose last snapshot just went
-            return self.admit(chain, depth, region, size, now)
+            return self.admit(chain, depth, region, size, now, ends_reply)
         if index.total_bytes + size > self.budget:
             index.release_subtree(node)
             raise CacheError(Fault.TOO_LARGE, "one prefix needs more than K3_CACHE_DISK")
@@ -59,17 +65,24 @@ class ConversationLru(Lru):
     A snapshot is as large as 16,000 tokens of pages, and a conversation rarely goes back. Two kinds
     keep their normal rank, as they are likely to be used again: a snapshot that two different
     prompts have continued, and the first on a chain, which often ends a shared document.
+
+    A reply's snapshot supersedes nothing, as the next prompt may not repeat the reply. That prompt
+    supersedes both the reply's snapshot and the last prompt's.
     """
 
     def _on_snapshot(self, before: Chain, node: int) -> None:
-        db, earlier = self.index.db, next(self.index.snapshots(before), None)
+        index, last_turn = self.index, []
+        for _, earlier in index.snapshots(before):
+            last_turn.append(earlier)
+            if len(last_turn) == 2 or not index.ends_reply(earlier):
+                break
         # If pages already follow the new snapshot, two prompts part here. Starting at one successor
         # keeps it, like a chain's first, from being demoted by the next.
-        if not earlier or self.index.has_children(node):
-            db.execute("UPDATE tips SET successors = 1 WHERE node = ?", (node,))
-        else:
-            db.execute(
+        if not last_turn or index.has_children(node):
+            index.db.execute("UPDATE tips SET successors = 1 WHERE node = ?", (node,))
+        elif not index.ends_reply(node):
+            index.db.executemany(
                 "UPDATE tips SET successors = successors + 1, "
                 "rank = CASE successors WHEN 0 THEN ? ELSE ? END WHERE node = ?",
-                (SUPERSEDED, NORMAL, earlier[1]),
+                [(SUPERSEDED, NORMAL, earlier) for earlier in last_turn],
             )

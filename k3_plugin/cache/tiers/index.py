@@ -36,6 +36,7 @@ _BELOW = (
     "WITH RECURSIVE below (id) AS "
     "(SELECT ? UNION SELECT nodes.id FROM nodes JOIN below ON parent = below.id)"
 )
+_ENDS_REPLY = 2  # in `tips.snapshot`, where any value but 0 means that there is one
 _KEYS_A_QUERY = 256
 _LISTED_RECORD = re.compile(r"([0-9A-F]{64}) (\S+) (\d+)")
 _EVICTIONS_REMEMBERED = 1000
@@ -144,10 +145,16 @@ class Index:
         self._delete_file(record)
         self.db.execute("DELETE FROM records WHERE id = ?", (record,))
 
-    def mark_snapshot(self, node: int, now: float) -> None:
-        if not self.value("SELECT snapshot FROM tips WHERE node = ?", node):
-            query = "REPLACE INTO tips (node, snapshot, used) VALUES (?, 1, ?)"
-            self.db.execute(query, (node, now))
+    def mark_snapshot(self, node: int, now: float, ends_reply: bool = False) -> bool:
+        """Make a node a tip with a snapshot. Return False if it was one already."""
+        if self.value("SELECT snapshot FROM tips WHERE node = ?", node):
+            return False
+        query = "REPLACE INTO tips (node, snapshot, used) VALUES (?, ?, ?)"
+        self.db.execute(query, (node, _ENDS_REPLY if ends_reply else 1, now))
+        return True
+
+    def ends_reply(self, node: int) -> bool:
+        return self.value("SELECT snapshot FROM tips WHERE node = ?", node) == _ENDS_REPLY
 
     def evict(self, node: int) -> None:
         """Release a tip, and remember its key for `k3 cache explain`."""

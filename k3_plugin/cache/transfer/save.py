@@ -12,6 +12,7 @@ from k3_plugin.cache.format.arrays import MAX_PAYLOAD_BYTES
 from k3_plugin.cache.format.keys import Chain, Key
 from k3_plugin.cache.format.record import Header, Record, header_for, is_finite, record_bytes
 from k3_plugin.cache.format.regions import Kind, Region, covers
+from k3_plugin.cache.tiers.disk import Origin
 from k3_plugin.cache.tiers.index import disk_cost
 from k3_plugin.cache.transfer.copies import PageViews, RankMemory, Views
 from k3_plugin.cache.transfer.store import Store
@@ -43,20 +44,20 @@ class Saver:
         pages: PageViews | None,
         snapshot: Views | None,
         may_wait: bool,
-        owner: str | None,
+        origin: Origin,
     ) -> None:
         store, chain = self._store, list(chain)
         if may_wait and self._room < self.queue_limit // 2:
             store.disk_queue.wait(store.settings.timeout)
         if pages and self._share.writes_pages:
             with self._lock, store.metrics.catching(TierLabel.DISK):
-                self._save_pages(chain, pages, owner)
+                self._save_pages(chain, pages, origin)
         if snapshot is not None:
             with self._lock, store.metrics.catching(TierLabel.DISK):
-                self._save_snapshot(chain, snapshot, owner)
+                self._save_snapshot(chain, snapshot, origin)
 
     def keep_restored(
-        self, chain: Chain, owner: str | None, records: list[tuple[Header, Record]]
+        self, chain: Chain, origin: Origin, records: list[tuple[Header, Record]]
     ) -> bool:
         """Queue our share of some pages from the remote tier. Return False if the disk is behind.
 
@@ -85,7 +86,7 @@ class Saver:
                     if not self._restored_written.wait(_RESTORE_PATIENCE_SECONDS):
                         raise CacheError(Fault.QUEUE_FULL, "the disk is behind a remote restore")
                 count(size)
-            write = partial(self._write_sealed, chain, ours, owner)
+            write = partial(self._write_sealed, chain, ours, origin)
             return self._submit([header for header, _ in ours], write, 0, partial(count, -size))
         return False
 
@@ -95,7 +96,7 @@ class Saver:
         queued = self._queued.copy()
         return [i for i in self._not_on_disk(chain) if (chain[i], Kind.PAGE) not in queued]
 
-    def _save_pages(self, chain: Chain, pages: PageViews, owner: str | None) -> None:
+    def _save_pages(self, chain: Chain, pages: PageViews, origin: Origin) -> None:
         if not (missing := self.unsaved(chain)):
             return
         if missing[0] < pages.first:
@@ -107,17 +108,17 @@ class Saver:
             if (room := room - self._bytes_of(regions)) < 0:
                 break
             fitting[index + 1] = regions, pages.at(index)
-        self._enqueue(chain, fitting, owner)
+        self._enqueue(chain, fitting, origin)
         if len(fitting) < len(missing):
             raise CacheError(Fault.QUEUE_FULL, "the disk is behind, so pages were dropped")
 
-    def _save_snapshot(self, chain: Chain, snapshot: Views, owner: str | None) -> None:
+    def _save_snapshot(self, chain: Chain, snapshot: Views, origin: Origin) -> None:
         parts, key = self._share.snapshot, chain[-1]
         if (key, Kind.STATE) not in self._queued and not self._are_on_disk([(key, parts)])[0]:
             self._check_disk(len(chain))
             if self._bytes_of(parts) > self._room:
                 raise CacheError(Fault.QUEUE_FULL, "the disk is behind, so a snapshot was dropped")
-            self._enqueue(chain, {len(chain): (parts, snapshot)}, owner)
+            self._enqueue(chain, {len(chain): (parts, snapshot)}, origin)
         if self.uploader:
             self._store.disk_queue.submit(partial(self._offer, self.uploader, chain))
 
@@ -151,7 +152,7 @@ class Saver:
         self._store.disk.check_room(pages * self._page_cost + self._snapshot_cost)
 
     def _enqueue(
-        self, chain: Chain, by_depth: Mapping[int, tuple[list[Region], Views]], owner: str | None
+        self, chain: Chain, by_depth: Mapping[int, tuple[list[Region], Views]], origin: Origin
     ) -> None:
         try:
             copies = {
@@ -164,7 +165,7 @@ class Saver:
             raise CacheError(Fault.NO_MEMORY, "there was no room to copy the cache out") from None
         if copies:
             size = self._bytes_of(header.region for header in copies)
-            self._submit(copies, partial(self._write, chain, copies, owner), size)
+            self._submit(copies, partial(self._write, chain, copies, origin), size)
 
     def _submit(
         self,
@@ -196,7 +197,7 @@ class Saver:
         return queued
 
     def _write(
-        self, chain: Chain, copies: Mapping[Header, Callable[[], Record]], owner: str | None
+        self, chain: Chain, copies: Mapping[Header, Callable[[], Record]], origin: Origin
     ) -> None:
         store = self._store
         records = [(header, finish()) for header, finish in copies.items()]
@@ -209,17 +210,17 @@ class Saver:
 
         for header, record in records:
             store.sealer.seal(record, header)
-        self._write_sealed(chain, records, owner)
+        self._write_sealed(chain, records, origin)
         for header, record in records:
             store.ram.write(header.key, header.region, record)
 
     def _write_sealed(
-        self, chain: Chain, records: Sequence[tuple[Header, Record]], owner: str | None
+        self, chain: Chain, records: Sequence[tuple[Header, Record]], origin: Origin
     ) -> None:
         # Small transactions, so that other ranks and servers get their turn at the folder.
         store, count = self._store, max(1, MAX_PAYLOAD_BYTES // len(records[0][1]))
         for start in range(0, len(records), count):
             started = time.perf_counter()
-            written = store.disk.write(chain, records[start : start + count], owner)
+            written = store.disk.write(chain, records[start : start + count], origin)
             store.disk_queue.note_progress()
             store.metrics.moved(TierLabel.DISK, "write", written, started)

@@ -48,6 +48,7 @@ class K3Storage(HiCacheStorage):
         self._held_snapshot: tuple[list[Key], int] | None = None  # a chain and its slot
         self._slowest_read: dict[Key, TierLabel] = {}  # by the last key read
         self._restored_from, self._salts = Recent(), Recent()  # by request, and by first key
+        self._prompt_ends = Recent()  # SGLang does not say which snapshots end a reply
 
     def on_host_pools_registered(self) -> None:
         if not self.memory:  # `open_storage` calls again
@@ -82,6 +83,7 @@ class K3Storage(HiCacheStorage):
             return PoolTransferResult.empty()
         chain = self._chain(keys, extra_info)
         local_pages = len(chain) - len(keys)
+        self._prompt_ends.put(chain[-1], True)
         match = self._cache.look_up(chain, local_pages, self._own_part).wait()
         if match.miss:
             if self._counts_requests:
@@ -159,7 +161,8 @@ class K3Storage(HiCacheStorage):
     def _save(
         self, chain: list[Key], pages: Any = None, snapshot: Any = None, may_wait: bool = True
     ) -> None:
-        self._cache.save(chain, pages, snapshot, may_wait, self._salts.get(chain[0]))
+        salt, ends_reply = self._salts.get(chain[0]), not self._prompt_ends.get(chain[-1])
+        self._cache.save(chain, pages, snapshot, may_wait, salt, ends_reply)
 
     def _save_held_snapshot(self) -> None:
         assert self._held_snapshot

@@ -30,6 +30,7 @@ class Transfer(NamedTuple):
     state_blocks: dict[int, int]  # empty if no snapshot is to be saved
     salt: str
     first_page: int = 0  # of a load: the host has those before it
+    ends_reply: bool = False
 
 
 @dataclass

@@ -241,7 +241,8 @@ class SchedulerSide(KVConnectorBase_V1, SupportsHMA):
     def _transfer(self, tracked: _Tracked, pages: int, table: Any, states: Any) -> Transfer:
         request, chain = tracked.request, self._chain(tracked, pages)
         blocks = {g: list(ids) for g, ids in enumerate(table) if g not in self._state_block_sizes}
-        return Transfer(request.request_id, chain, blocks, states, request.cache_salt or "")
+        salt, in_reply = request.cache_salt or "", pages * PAGE_TOKENS > request.num_prompt_tokens
+        return Transfer(request.request_id, chain, blocks, states, salt, ends_reply=in_reply)
 
     def _count_prompt(self, tracked: _Tracked, cached: int) -> None:
         if not tracked.request.num_preemptions:

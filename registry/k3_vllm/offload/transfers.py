@@ -28,7 +28,8 @@ def save(cache: TieredCache, blocks: Blocks, job: Transfer) -> None:
     if job.state_blocks:
         window = _window(blocks, job)
         window.read()
-        cache.save(job.chain, snapshot=_snapshot(blocks, job, window), salt=job.salt)
+        snapshot = _snapshot(blocks, job, window)
+        cache.save(job.chain, snapshot=snapshot, salt=job.salt, ends_reply=job.ends_reply)
 
 
 class Load:
