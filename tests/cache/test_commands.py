@@ -1,13 +1,19 @@
 import gzip
 import json
 import shutil
+import socket
 
 import pytest
 
+from demo import MODEL as DEMO
 from k3_plugin.cache.admin.traces import read_trace
+from k3_plugin.cache.api import extend_page_hashes
+from k3_plugin.chat.tokenizer import K3Tokenizer
 from k3_plugin.cli import main
+from k3_plugin.serving.cache_identity import describe_checkpoint
 from tests import checkpoints
 from tests.cache.test_format import CASE, STORE
+from tests.cache.world import Node, Rank, prompt
 from tests.checkpoints import PREFIX, TINY
 
 
@@ -81,6 +87,66 @@ def test_explain(k3, tmp_path):
     assert explain(CASE.prompt, model=other_config) == (0, "other_config")
     k3("prune", "--max-size", 0)
     assert explain(CASE.prompt) == (0, "evicted")
+
+
+def test_explain_takes_a_request_as_a_client_sends_it(k3, tmp_path):
+    messages = [{"role": "system", "content": "Be brief. " * 60}, {"role": "user", "content": "Hi"}]
+    ids = K3Tokenizer(DEMO).apply_chat_template(messages, tokenize=True, add_generation_prompt=True)
+    folder, whole_pages = tmp_path / "cache", (len(ids) - 1) // 64 * 64
+    model = describe_checkpoint(DEMO, folder, "bfloat16", page_dtype="float8_e4m3fn")
+    with Node(folder, *model) as node:
+        node.save(extend_page_hashes([], ids[:-1], "a"), [Rank(range(model[1].num_layers))])
+
+    def explain(request, *flags):
+        (tmp_path / "request.json").write_text(json.dumps(request))
+        status, result = k3("explain", DEMO, tmp_path / "request.json", *flags)
+        return result if status == 2 else tuple(result.values())[:3]
+
+    chat = {"model": "k3", "messages": messages, "cache_salt": "a"}
+    assert whole_pages >= 128
+    assert explain(chat, "--as-served") == (len(ids), whole_pages, "hit")
+    assert explain({"prompt": ids, "cache_salt": "a"}, "--as-served") == (
+        len(ids),
+        whole_pages,
+        "hit",
+    )
+    assert explain(chat) == (len(ids), 0, "other_dtype")
+    assert explain(chat, "--as-served", "--salt", "b") == (len(ids), 0, "not_stored")
+    assert explain({"prompt": "Hi"})[1:] == (0, "too_short")
+    assert "request.json: The request has no messages" in explain({"messages": []})
+    assert "cache_salt must be a string" in explain(chat | {"cache_salt": 7})
+    assert "must hold a request with" in explain({"prompt": ["two", "prompts"]})
+
+
+def test_stats_shows_the_budget(k3, tmp_path, monkeypatch):
+    def budget():
+        stats = k3("stats")[1]
+        return stats["budget_bytes"], stats["budget_from"]
+
+    quarter = pytest.approx(shutil.disk_usage(tmp_path).free / 4, rel=0.2)
+    assert budget() == (quarter, "a quarter of the free space")
+    monkeypatch.setenv("K3_CACHE_DISK", "2GB")
+    assert budget() == (2 * 10**9, "K3_CACHE_DISK")
+    Node(tmp_path / "cache", disk_bytes=5 * 10**9).cache.close()
+    assert budget() == (5 * 10**9, "K3_CACHE_DISK")  # the server's, and not this shell's
+
+
+def test_forget_cannot_attribute_what_format_1_stored(k3):
+    left = {"deleted_records": {"disk": 0}, "unattributed_records": {"disk": 3}}
+    assert k3("forget", "--salt", "a") == (1, left)
+    assert k3("forget", "--salt", "")[0] == 2
+    assert k3("stats")[1]["records"] == 3
+
+
+def test_forget_empties_the_disk_even_if_the_remote_is_down(k3, tmp_path, monkeypatch):
+    with Node(tmp_path / "cache") as node:
+        node.save(prompt(1, salt="a"), salt="a")
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("K3_CACHE_REMOTE", f"valkey://127.0.0.1:{silent.getsockname()[1]}")
+        status, message = k3("forget", "--salt", "a")
+    assert (status, "The remote tier failed" in message) == (2, True)
+    assert k3("stats")[1]["records"] == 3
 
 
 def test_simulate_counts_by_hand(k3, tmp_path):

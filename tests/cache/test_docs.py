@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from k3_plugin.cache.faults import Fault, Miss, TierLabel
+from k3_plugin.cache.faults import Fault, Miss, Source, TierLabel
 from k3_plugin.cache.prometheus import METRICS
 from tests.reference_data import ROOT
 
@@ -13,7 +13,7 @@ SERIES = [f"k3_cache_{name}{'' if name == 'seconds' else '_total'}" for name in 
 
 @pytest.mark.parametrize(
     ("heading", "names"),
-    [("Fault", Fault), ("Miss", Miss), ("Tier", TierLabel), ("Metric", SERIES)],
+    [("Fault", Fault), ("Miss", Miss), ("Tier", TierLabel), ("Source", Source), ("Metric", SERIES)],
 )
 def test_a_table_lists_every_name_and_no_other(heading, names):
     manual = (ROOT / "docs" / "cache.md").read_text(encoding="utf-8")

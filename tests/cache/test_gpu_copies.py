@@ -1,4 +1,4 @@
-"""The copies to and from a GPU: on a real one if there is one, and always against a model of one."""
+"""The copies to and from a GPU: against a model of one, and on a real one if there is one."""
 
 import threading
 from contextlib import contextmanager

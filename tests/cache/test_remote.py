@@ -370,7 +370,9 @@ def test_s3_takes_its_keys_from_awss_chain(server, machine, link, monkeypatch, t
     Thread(target=service.serve_forever, args=(0.01,), daemon=True).start()
     local, config = f"http://127.0.0.1:{service.server_port}", tmp_path / "config"
     printed = tmp_path / "keys.json"
-    printed.write_text('{"Version": 1, "AccessKeyId": "test", "SecretAccessKey": "%s"}' % PASSWORD)
+    printed.write_text(
+        json.dumps({"Version": 1, "AccessKeyId": "test", "SecretAccessKey": PASSWORD})
+    )
     lines = {
         "profile": f"aws_access_key_id = test\naws_secret_access_key = {PASSWORD}",
         "process": f"credential_process = cat {printed}",
@@ -418,7 +420,7 @@ def test_a_path_in_a_valkey_url_is_a_database_and_a_prefix(tmp_path):
                 node.save(prompt(1))
             with Node(tmp_path / f"other {number}", remote=server.url + path) as node:
                 assert node.resume(prompt(1)) == 1
-        prefixes = {key[:-64] for key in server.client().keys()}
+        prefixes = {key[:-64] for key in server.client().scan_iter()}
         assert prefixes == {b"k3:v1:", b"tuned:k3:v1:", b"tuned/v2:k3:v1:", b"3b:k3:v1:"}
         assert server.client().info("keyspace")["db3"]["keys"] == 2
         with pytest.raises(K3Error, match="prefix in K3_CACHE_REMOTE may hold only"):
