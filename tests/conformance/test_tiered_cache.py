@@ -247,10 +247,12 @@ def test_sigterm_with_a_remote_that_hangs_and_two_ranks(host, tmp_path):
 @pytest.mark.exhaustive
 def test_a_script_that_ends_loses_nothing(host, tmp_path):
     prompt = tokens(150, 1)
-    with Engine(host, TINY, {"K3_CACHE_DIR": str(tmp_path), "K3_CACHE_TIMEOUT": "120"}) as engine:
-        with slow_disk(tmp_path, until=lambda: _WRITING in engine.log):
-            engine.generate([prompt], 2)
-            engine.finish()
+    with (
+        Engine(host, TINY, {"K3_CACHE_DIR": str(tmp_path), "K3_CACHE_TIMEOUT": "120"}) as engine,
+        slow_disk(tmp_path, until=lambda: _WRITING in engine.log),
+    ):
+        engine.generate([prompt], 2)
+        engine.finish()
     with Node(tmp_path, *describe_checkpoint(TINY, tmp_path, "float32")) as node:
         assert explain(node.store, prompt).restored_tokens == 128
 

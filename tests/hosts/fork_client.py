@@ -20,6 +20,7 @@ def main(address, *arguments):
         "descriptors": descriptors,
         "group": os.getpgrp(),
         "parent": os.getppid(),
+        "client": os.getpid(),
     }
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(address)

@@ -19,6 +19,7 @@ import socket
 import sys
 import time
 from importlib import import_module
+from pathlib import Path
 
 
 def accept_jobs(listener):
@@ -67,6 +68,27 @@ def renumber(received, wanted):
         os.close(descriptor)
 
 
+def lend_titles(folder, client):
+    """SGLang finds its schedulers among its children by title, and those are their clients."""
+    import psutil
+    import setproctitle
+
+    set_title, cmdline = setproctitle.setproctitle, psutil.Process.cmdline
+
+    def file_of(process):
+        return folder / f"title-{process.pid}-{process.create_time()}"
+
+    def lend(title):
+        file_of(psutil.Process(client)).write_text(title)
+        set_title(title)
+
+    def lent_or_own(process):
+        own = cmdline(process)
+        return [file_of(process).read_text()] if own and file_of(process).exists() else own
+
+    setproctitle.setproctitle, psutil.Process.cmdline = lend, lent_or_own
+
+
 def run(arguments, environment):
     os.environ.clear()
     os.environ.update(environment)
@@ -94,6 +116,8 @@ def main(descriptor, client, *modules):
     multiprocessing.set_executable(client)
     sys.executable = client
     job = accept_jobs(socket.socket(fileno=int(descriptor)))
+    if "sglang" in sys.modules:
+        lend_titles(Path(client).parent, job["client"])
     run(job["arguments"], job["environment"])
 
 

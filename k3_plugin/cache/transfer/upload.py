@@ -7,7 +7,7 @@ is noted in the folder's index until it is done, so a later start can finish it.
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from k3_plugin.cache.faults import CacheError, Fault, TierLabel
@@ -58,16 +58,14 @@ class Uploader:
     def _catch_up(self) -> None:
         """Upload all that the disk has of each prefix, whichever ranks noted it."""
         disk = self._store.disk
-        if not disk.folder.path.exists():
+        if not self._unfinished():
             return
         with disk.folder.sole_turn("uploading") as is_our_turn:
             if not is_our_turn:
                 self._catch_up_at = 0
                 return
-            with disk.folder.reading() as index:
-                unfinished = Notes(index).uploads(self._destination)
             uploaded: set[Key] = set()
-            for key, noted in unfinished.items():
+            for key, noted in self._unfinished().items():
                 with self._finishing(noted):
                     with disk.folder.reading() as index:
                         # The snapshot before the pages: each of its parts follows its rank's pages.
@@ -75,8 +73,15 @@ class Uploader:
                         chain = index.chain_to(key)
                     held = enumerate(disk.regions(chain))
                     pages = {i: [at for at in its if at.kind == Kind.PAGE] for i, its in held}
+                    if self._store.closed.is_set():
+                        raise _Stopped
                     if chain:
                         self._send(chain, pages, snapshot, uploaded)
+
+    def _unfinished(self) -> dict[Key, list[int]]:
+        with suppress(CacheError), self._store.disk.folder.reading() as index:
+            return Notes(index).uploads(self._destination)
+        return {}  # a damaged index is rebuilt without its notes
 
     @contextmanager
     def _finishing(self, noted: list[int]) -> Iterator[None]:
@@ -122,10 +127,11 @@ class Uploader:
         for start in range(0, len(unknown), _KEYS_A_BATCH):
             self._send_missing(chain, batch := unknown[start : start + _KEYS_A_BATCH], owner)
             uploaded.update(chain[index] for index, _ in batch)
-        if snapshot:
+        if any(at.layers.start == at.heads.start == 0 for at in snapshot):  # so only one rank
             anchor = chain[marks.anchor_of(len(chain))]
             names = filter(None, [owner, marks.hint(len(chain))])
             remote.write_batch([(anchor, name, _EMPTY) for name in names])
+        if snapshot:
             self._send_missing(chain, [(len(chain) - 1, snapshot)], owner)
 
     def _send_missing(

@@ -2,6 +2,7 @@
 
 import atexit
 import time
+from collections.abc import Callable
 from typing import Any
 
 from k3_plugin.cache.api import STOP_SECONDS
@@ -11,8 +12,11 @@ _TOKENIZER = "sglang.srt.managers.tokenizer_manager:TokenizerManager"
 
 
 @patches("sglang.srt.mem_cache.unified_radix_cache:UnifiedRadixCache.release_host_resources")
-def write_before_stopping(release: Any) -> Any:
-    """Hands the backend all that HiCache has queued, which SGLang would drop, and closes it."""
+def write_before_stopping(release: Any, close: Callable[[Any, float], None]) -> Any:
+    """Hands the backend all that HiCache has queued, which SGLang would drop.
+
+    Then it calls `close(backend, seconds left)`.
+    """
 
     def write_and_release(tree: Any) -> None:
         if tree.enable_storage:
@@ -22,7 +26,7 @@ def write_before_stopping(release: Any) -> Any:
                 if time.monotonic() > deadline:
                     break
                 time.sleep(0.01)
-            controller.storage_backend.close(max(0, deadline - time.monotonic()))
+            close(controller.storage_backend, max(0, deadline - time.monotonic()))
         release(tree)
 
     return write_and_release

@@ -114,7 +114,7 @@ class K3Storage(HiCacheStorage):
             self._save(chain, snapshot=snapshot, may_wait=False)
         if restored and self._counts_requests:
             self._cache.metrics.hit(tier := self._slowest_read[chain[-1]])
-            self._restored_from.put(extra_info.extra_info["request_id"], tier)
+            self._restored_from.put((extra_info.extra_info or {}).get("request_id"), tier)
         return {transfer.name: [restored]}
 
     def batch_set_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:

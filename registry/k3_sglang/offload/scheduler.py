@@ -1,5 +1,6 @@
 """Prepares a scheduler process whose HiCache will use our backend."""
 
+from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import resolving_view
@@ -20,8 +21,8 @@ def prepare_for_storage(server_args: Any) -> None:
     snapshots.keep_prompt_ends()
     page_hashes.hash_in_python()
     prompts.remember_salts()
-    prompts.on_first_step(lambda backend, request: backend.count_tokens(request))
-    stopping.write_before_stopping()
+    prompts.on_first_step(_if_ours(K3Storage.count_tokens))
+    stopping.write_before_stopping(_if_ours(K3Storage.close))
     hicache.watch_weight_updates()
     hicache.allow_stages_without_kda()
     hicache.once_pools_exist(open_storage)
@@ -43,3 +44,8 @@ def open_storage(controller: Any, draft_config: Any) -> None:
             draft = DraftModel(folder, described, url)
     K3Storage.memory = pools, draft
     controller.storage_backend.on_host_pools_registered()
+
+
+def _if_ours(method: Callable[[K3Storage, Any], None]) -> Callable[[Any, Any], None]:
+    """An operator may attach another backend to a running server."""
+    return lambda backend, value: method(backend, value) if isinstance(backend, K3Storage) else None
