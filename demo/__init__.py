@@ -3,3 +3,4 @@
 from pathlib import Path
 
 MODEL = Path(__file__).parent / "model"
+DRAFT = Path(__file__).parent / "draft"

@@ -26,6 +26,7 @@ _LONGEST_REPLY = 96
 
 class Reply(NamedTuple):
     xtml: str  # all that was generated
+    tokens: Sequence[int] = ()
 
     @property
     def thought(self) -> str:
@@ -72,7 +73,7 @@ class Speaker:
             token = self.model.head(hidden[-1:]).argmax(-1)
             said.append(int(token))
             inputs = self.model.embed(token)
-        return Reply(self.vocabulary.decode(said))
+        return Reply(self.vocabulary.decode(said), said)
 
     def _see(self, image: Image.Image) -> Tensor:
         patches, grid = patchify(image, self.images)

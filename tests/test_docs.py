@@ -10,7 +10,7 @@ import pytest
 from k3_plugin import cli
 from tests.reference_data import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "demo/model/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *ROOT.glob("demo/*/README.md"), *sorted(ROOT.glob("docs/*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*")
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -93,7 +93,7 @@ def test_every_flag_named_with_a_subcommand_is_its_own(command):
 def test_the_documented_variables_are_those_that_are_read():
     documented = set(re.findall(r"(?<![\w.])K3_\w*[A-Z]\b", MANUAL))
     for_tests = {name for name in documented if name.startswith("K3_TEST_")}
-    backends = {"K3_PLUGIN_KDA", "K3_PLUGIN_MLA"}  # vLLM's names for them, and not variables
+    backends = {f"K3_PLUGIN_{name}" for name in ("KDA", "MLA", "DRAFT")}  # names, not variables
     assert documented - for_tests == quoted_variables("k3_plugin", "kernels", "registry") - backends
     by_host = {"K3_TEST_VLLM_PYTHON", "K3_TEST_SGLANG_PYTHON"}  # these names are put together
     assert for_tests - by_host <= quoted_variables("tests")

@@ -8,6 +8,7 @@ from k3_plugin.model.mla import Mla
 from k3_plugin.model.moe import Mlp, Moe
 from k3_plugin.model.source import Source
 from k3_plugin.model.step import Residual, Step
+from k3_plugin.model.taps import Taps
 from k3_plugin.model.vocabulary import Embedding, Head
 
 
@@ -30,7 +31,9 @@ class K3Model:
         if self.is_last:
             self.head = Head(source)
 
-    def __call__(self, inputs: Tensor | Residual, step: Step | None) -> Tensor | Residual:
+    def __call__(
+        self, inputs: Tensor | Residual, step: Step | None, taps: Taps | None = None
+    ) -> Tensor | Residual:
         """Runs the layers on embeddings or the previous stage's residual, which it may overwrite.
 
         The last stage returns the input of `head`, and the others a residual. With no `step`,
@@ -47,6 +50,8 @@ class K3Model:
         for index, (attention, feed_forward) in enumerate(self.layers):
             delta = attention(stream.mix(2 * index, delta), step)
             delta = feed_forward(stream.mix(2 * index + 1, delta))
+            if taps and self.placement.layers[index] in taps.layers:
+                taps.record(self.sites, 2 * index + 2, Residual(running_sum + delta, bank))
 
         if self.is_last:
             return stream.mix(2 * len(self.layers), delta)

@@ -9,7 +9,7 @@ from k3_plugin.model.source import Source
 
 class Embedding:
     def __init__(self, source: Source) -> None:
-        self.table = source.matrix("embed_tokens")
+        self.weight = source.matrix("embed_tokens")
         self.dtype = source.dtype
         self.vocab_size = source.config.vocab_size
         self.held = source.placement.tensor.of(self.vocab_size)
@@ -18,11 +18,11 @@ class Embedding:
 
     def __call__(self, ids: Tensor) -> Tensor:
         if not self.sharded:
-            return F.embedding(ids, self.table).to(self.dtype)
+            return F.embedding(ids, self.weight).to(self.dtype)
         # An id that no rank holds is not masked, so that the lookup fails, as it does on one rank.
         elsewhere = (ids < self.held.start) | (ids >= self.held.stop)
         elsewhere &= (ids >= 0) & (ids < self.vocab_size)
-        rows = F.embedding((ids - self.held.start).masked_fill(elsewhere, 0), self.table)
+        rows = F.embedding((ids - self.held.start).masked_fill(elsewhere, 0), self.weight)
         return self.all_reduce(rows.to(self.dtype).masked_fill(elsewhere[:, None], 0))
 
 
@@ -35,7 +35,9 @@ class Head:
         self.gather_columns = source.collectives.gather_columns
 
     def __call__(self, hidden: Tensor) -> Tensor:
+        return self.gather_columns(self.own_columns(hidden))[:, : self.vocab_size]
+
+    def own_columns(self, hidden: Tensor) -> Tensor:
+        """Returns this rank's logits, padded to the width that every rank's have."""
         logits = self.linear(hidden, self.weight, torch.float32)
-        if self.padding:
-            logits = F.pad(logits, (0, self.padding))
-        return self.gather_columns(logits)[:, : self.vocab_size]
+        return F.pad(logits, (0, self.padding)) if self.padding else logits

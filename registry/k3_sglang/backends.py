@@ -89,7 +89,7 @@ class KdaBackend(MambaAttnBackendBase):
         slots = self.req_to_token_pool.get_mamba_indices(forward_batch.req_pool_indices).int()
         wanted, self.replay = forward_batch.mamba_track_mask, None
         if forward_batch.forward_mode.is_target_verify():
-            new, wanted = forward_batch.spec_info.chain_lengths, None
+            new, wanted = _chain_lengths(forward_batch), None
             sequences = _sequences(forward_batch, _longest(forward_batch))
             self.replay = Replay(new, range(len(new)), sequences)
         if wanted is None:
@@ -111,6 +111,9 @@ class KdaBackend(MambaAttnBackendBase):
 
     def init_forward_metadata_in_graph(self, forward_batch: ForwardBatch) -> None:
         self.init_forward_metadata(forward_batch)
+
+    def forward_state_slots(self, num_requests: int, track_ids: Tensor | None) -> None:
+        """Gives SGLang's DSpark worker no slots to hand back: the replay has its own."""
 
     def commit(
         self, last_accepted: Tensor, snapshot_at: Tensor | None, snapshot_slots: Tensor | None
@@ -149,6 +152,12 @@ class SglangStep:
         return self.mla.cache(layer)
 
 
+def _chain_lengths(batch: ForwardBatch) -> list[int]:
+    """Counts each request's tokens in a step that verifies. Only n-gram drafts may be short."""
+    drafts = batch.spec_info
+    return getattr(drafts, "chain_lengths", [drafts.draft_token_num] * batch.batch_size)
+
+
 def _longest(batch: ForwardBatch) -> int:
     """Bounds the sequences' lengths. In a step that verifies drafts, SGLang's leave them out."""
     drafted = batch.spec_info.draft_token_num if batch.forward_mode.is_target_verify() else 0
@@ -161,7 +170,7 @@ def _sequences(batch: ForwardBatch, max_length: int) -> Sequences:
         starts = torch.arange(count + 1, dtype=torch.int32, device=lengths.device)
         return Sequences(starts, lengths, count, 1, max_length)
     if batch.forward_mode.is_target_verify():
-        new = batch.spec_info.chain_lengths
+        new = _chain_lengths(batch)
         starts = torch.tensor([0, *accumulate(new)], dtype=torch.int32)
         starts = starts.to(lengths.device, non_blocking=True)
         return Sequences(starts, lengths + starts.diff(), 0, max(new), max_length)

@@ -12,6 +12,7 @@ from k3_sglang.compat import determinism, hooks, snapshots
 from k3_sglang.cpu import on_our_platform
 from k3_sglang.cpu.scheduler import fit_to_cpu
 from k3_sglang.server_args import BACKEND
+from k3_sglang.speculation.dspark import uses_dspark
 
 
 def prepare_scheduler(server_args: Any) -> None:
@@ -30,14 +31,20 @@ def prepare_scheduler(server_args: Any) -> None:
     if args.enable_deterministic_inference or on_our_platform():
         determinism.sample_without_triton()
     if args.speculative_algorithm:
-        _prepare_speculation(args.device)
+        _prepare_speculation(args)
 
 
-def _prepare_speculation(device: str) -> None:
-    if device == "cpu":  # first, as SGLang's worker cannot be imported without it
-        from k3_sglang.cpu.speculation import speculate_without_native_kernels
+def _prepare_speculation(args: Any) -> None:
+    if args.device == "cpu":  # first, as SGLang's worker cannot be imported without it
+        from k3_sglang.cpu.speculation import find_compiler, speculate_without_native_kernels
 
         speculate_without_native_kernels()
+        if uses_dspark(args):
+            from k3_sglang.cpu.dspark import fit_draft_to_cpu
+
+            fit_draft_to_cpu()
+        else:
+            find_compiler()
     from k3_sglang.speculation.worker import verify_chains
 
     verify_chains()

@@ -16,6 +16,7 @@ from k3_plugin.system.machine import CPU_STEP_SECONDS
 from k3_sglang import logger
 from k3_sglang.model_config import overrides_for_host
 from k3_sglang.speculation.config import speculation_defaults, unsupported_with_speculation
+from k3_sglang.speculation.dspark import dspark_defaults, uses_dspark
 
 BACKEND = "k3_plugin"
 PARSER = "kimi_k3"
@@ -34,6 +35,8 @@ def adapt_server_args(server_args: Any, plan: Plan) -> None:
     defaults = _defaults(args, plan.model) | speculation_defaults(args)
     if plan.device_type == "cpu":
         defaults |= _cpu_defaults(args)
+    if uses_dspark(args):
+        defaults |= dspark_defaults(args, plan)
     plan.model.check_weights()
     declare_resolution(server_args, "k3-plugin", attention_backend=BACKEND, dtype=dtype, **defaults)
 

@@ -256,6 +256,25 @@ def mark_padded_prompts(gather: Any) -> Any:
     return gather_and_mark
 
 
+@patches("vllm.model_executor.models.qwen3_dflash:Attention")
+def replace_draft_attention(_: Any, layer: type) -> type:
+    """Has vLLM's draft model build `layer`. Its attention backends all need compiled ops."""
+    return layer
+
+
+@patches(
+    "vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm",
+    "vllm.model_executor.layers.vocab_parallel_embedding:dispatch_cpu_unquantized_gemm",
+)
+def multiply_with(_: Any, linear: Callable[[Any, Any], Any]) -> Any:
+    """Gives vLLM's linear layers our product. Theirs is compiled, or else slow in bf16."""
+
+    def choose_product(layer: Any, remove_weight: bool) -> None:
+        layer.cpu_linear = lambda x, weight, bias: linear(x, weight)
+
+    return choose_product
+
+
 def supply_runner_ops(ops: Mapping[str, Callable[..., Any]]) -> None:
     """Stands in for `vllm._C`, which vLLM's CPU runner calls and the official wheel lacks."""
     import torch

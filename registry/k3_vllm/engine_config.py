@@ -19,7 +19,11 @@ from k3_plugin.serving.support import refuse_for_our_model
 from k3_plugin.serving.vision import Vision, vision_problem
 from k3_vllm import compat, logger
 from k3_vllm.plan import FP8_NAMES
-from k3_vllm.speculation import replay_accepted_drafts, unsupported_with_speculation
+from k3_vllm.speculation import (
+    prepare_for_draft,
+    replay_accepted_drafts,
+    unsupported_with_speculation,
+)
 
 # A cache block holds thousands of tokens at K3's widths. Hits land on multiples of this instead.
 PREFIX_MATCH_UNIT = 16
@@ -87,6 +91,8 @@ def adapt_engine_config(vllm_config: VllmConfig, plan: Plan) -> None:
     _capture_only_decodes(vllm_config)
     if vllm_config.speculative_config:
         replay_accepted_drafts(vllm_config)
+        if vllm_config.speculative_config.use_dspark():
+            prepare_for_draft(vllm_config, plan)
     if plan.device_type == "cpu":
         _schedule_for_cpu(vllm_config)
 

@@ -1,10 +1,12 @@
 """The model classes that vLLM builds. They translate, and hold no maths."""
 
 from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.utils import get_pp_indices
@@ -13,6 +15,7 @@ from vllm.model_executor.layers.mamba.mamba_utils import MambaStateCopyFuncCalcu
 from vllm.model_executor.models.interfaces import (
     HasInnerState,
     IsHybrid,
+    SupportsEagle3,
     SupportsMultiModal,
     SupportsPP,
     SupportsReplaySSM,
@@ -20,11 +23,14 @@ from vllm.model_executor.models.interfaces import (
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.platforms import current_platform
 from vllm.sequence import IntermediateTensors
+from vllm.v1.core.kv_cache_planning import get_kv_cache_groups
 
 from k3_plugin.chat.segments import MEDIA_PAD
+from k3_plugin.hosts.draft_head import SharedHead
 from k3_plugin.model.parallel import Collectives, GroupRank, Placement
 from k3_plugin.model.stack import K3Model
 from k3_plugin.model.step import Residual
+from k3_plugin.model.taps import Taps
 from k3_plugin.serving.loading import load_rank, reload_refused
 from k3_vllm import compat, logger
 from k3_vllm.cache_layers import (
@@ -34,14 +40,18 @@ from k3_vllm.cache_layers import (
     kda_state_dtypes,
     kda_state_shapes,
 )
+from k3_vllm.draft_pages import Layers, fit_draft_pages
 from k3_vllm.images import DummyImages, ImageInfo, ImageProcessor
 from k3_vllm.plan import read_plan, stored_model
 
 
-class KimiLinearForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP, SupportsReplaySSM):
+class KimiLinearForCausalLM(
+    nn.Module, HasInnerState, IsHybrid, SupportsEagle3, SupportsPP, SupportsReplaySSM
+):
     core: K3Model
     encode_image: Any
     step_metadata: Any  # the last step's, by layer
+    tapped_layers: Sequence[int] = ()  # those whose outputs a draft reads
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
@@ -54,6 +64,7 @@ class KimiLinearForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP, Supp
             tensor=GroupRank(tensor.rank_in_group, tensor.world_size),
             expert_groups=self.plan.host.expert_groups,
         )
+        self._mixes_taps = envs.VLLM_KIMI_K3_AUX_ATTN_RES_STREAM
         self.cache_layers = declare_cache_layers(vllm_config, config, self.placement.layers)
         if (
             vllm_config.speculative_config
@@ -85,7 +96,7 @@ class KimiLinearForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP, Supp
         intermediate_tensors: IntermediateTensors | None = None,
         inputs_embeds: Tensor | None = None,
         **kwargs: Any,
-    ) -> Tensor | IntermediateTensors:
+    ) -> Tensor | IntermediateTensors | tuple[Tensor, list[Tensor]]:
         inputs: Tensor | Residual
         if intermediate_tensors is not None and not self.core.is_first:
             inputs = Residual(**intermediate_tensors.tensors)
@@ -96,8 +107,24 @@ class KimiLinearForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP, Supp
             inputs = self.core.embed(input_ids)
 
         metadata = self.step_metadata = get_forward_context().attn_metadata
-        outputs = self.core(inputs, VllmStep(self.cache_layers, metadata) if metadata else None)
-        return IntermediateTensors(outputs._asdict()) if isinstance(outputs, Residual) else outputs
+        step = VllmStep(self.cache_layers, metadata) if metadata else None
+        taps = Taps(self.tapped_layers, mixed=self._mixes_taps)
+        outputs = self.core(inputs, step, taps)
+        if isinstance(outputs, Residual):
+            return IntermediateTensors(outputs._asdict())
+        return (outputs, taps.states) if taps.states else outputs
+
+    def set_aux_hidden_state_layers(self, layers: tuple[int, ...]) -> None:
+        self.tapped_layers = [layer - 1 for layer in layers]  # vLLM's 0 is the embedding
+
+    @property
+    def model(self) -> SimpleNamespace:
+        """Holds the embedding where vLLM's drafts look for it."""
+        return SimpleNamespace(embed_tokens=self.core.embed)
+
+    @property
+    def lm_head(self) -> SharedHead:
+        return SharedHead(self.core)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self.core.head(hidden_states)
@@ -112,6 +139,10 @@ class KimiLinearForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP, Supp
             torch.zeros(batch_size, entries, width, dtype=dtype, device=device),
         )
         return IntermediateTensors(empty._asdict())
+
+    @classmethod
+    def get_kv_cache_groups(cls, vllm_config: VllmConfig, layer_configs: Layers) -> list[Any]:
+        return get_kv_cache_groups(vllm_config, fit_draft_pages(vllm_config, layer_configs))
 
     @classmethod
     def get_mamba_state_shape_from_config(cls, vllm_config: VllmConfig) -> Shapes:

@@ -100,6 +100,6 @@ def test_the_model_takes_every_planned_tensor_and_each_is_mapped(monkeypatch):
         if line.endswith("tiny-k3/model.safetensors") and line.split()[1] == "r--s"
     ]
     attention, feed_forward = model.layers[3]
-    in_use = [model.embed.table, model.head.weight, attention.kv_b, feed_forward.router]
+    in_use = [model.embed.weight, model.head.weight, attention.kv_b, feed_forward.router]
     for tensor in [*taken.values(), *in_use]:
         assert any(tensor.data_ptr() in mapping for mapping in mappings)

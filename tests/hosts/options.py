@@ -14,6 +14,7 @@ class Options:
     pp: int = 1
     ep: bool = False
     drafts: int = 0  # n-gram speculation, with this many draft tokens a step
+    dspark: str | None = None  # a draft model's folder
     extra: dict = field(default_factory=dict)  # the host's own arguments
 
 

@@ -39,6 +39,9 @@ def engine_arguments(options):
     if options.drafts:
         arguments["speculative_algorithm"] = "NGRAM"
         arguments["speculative_num_draft_tokens"] = options.drafts + 1
+    if options.dspark:
+        arguments["speculative_algorithm"] = "DSPARK"
+        arguments["speculative_draft_model_path"] = options.dspark
     return arguments | options.extra
 
 
@@ -104,6 +107,9 @@ class Driver:
 
     def script_drafts(self, scripts):
         self.probe("script_drafts", scripts=scripts)
+
+    def take_drafts(self):
+        return self.probe("take_drafts")
 
     def draft_counts(self):
         return self.accepted, self.drafted - self.accepted

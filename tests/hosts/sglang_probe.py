@@ -79,6 +79,21 @@ def script_drafts(scheduler, scripts):
         corpus.batch_get = batch_get
 
 
+def take_drafts(scheduler):
+    """Each draft since the last call, after the place of its anchor."""
+    proposer, seen = scheduler.draft_worker._proposer, []
+
+    def propose_and_record(**step):
+        proposal = type(proposer).propose(proposer, **step)
+        rows = step["batch"].seq_lens.tolist(), proposal.draft_block.draft_tokens.tolist()
+        seen.extend([at, *draft] for at, draft in zip(*rows, strict=True))
+        return proposal
+
+    earlier = getattr(proposer, "seen", [])
+    proposer.propose, proposer.seen = propose_and_record, seen
+    return earlier
+
+
 def geometry(scheduler):
     from sglang.srt.runtime_context import mamba_checkpoint_grid
 

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+from functools import partial
 from typing import ClassVar
 
 from tests.hosts import drafts
@@ -39,6 +40,9 @@ def engine_arguments(options):
             "prompt_lookup_min": 1,
             "prompt_lookup_max": 3,
         }
+    if options.dspark:
+        speculation = {"method": "dspark", "model": options.dspark}
+        arguments["speculative_config"] = speculation | {"draft_sample_method": "probabilistic"}
     return arguments | options.extra
 
 
@@ -65,6 +69,21 @@ class Probe:
         vars(runner.drafter).pop("propose", None)
         if scripts is not None:
             runner.drafter.propose = propose
+
+    def take_drafts(self):
+        """Each draft since the last call, after the place of its anchor."""
+        drafter, states = self.model_runner.drafter, self.model_runner.req_states
+        propose, seen = partial(type(drafter).propose, drafter), []
+
+        def propose_and_record(batch, num_sampled):
+            proposed = propose(batch, num_sampled)
+            anchors = (states.total_len[batch.idx_mapping] - 1).tolist()
+            seen.extend([at, *draft] for at, draft in zip(anchors, proposed, strict=True) if draft)
+            return proposed
+
+        earlier = getattr(drafter, "seen", [])
+        drafter.propose, drafter.seen = propose_and_record, seen
+        return earlier
 
     def untouched_buffers(self):
         """Those that `compat.commit_memory_on_use` made: torch does not own their memory."""
@@ -142,6 +161,9 @@ class Driver:
 
     def script_drafts(self, scripts):
         self.llm.collective_rpc("script_drafts", args=(scripts,))
+
+    def take_drafts(self):
+        return self.on_workers("take_drafts")
 
     def draft_counts(self):
         accepted = self._counter("spec_decode_num_accepted_tokens")

@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 
+from demo import DRAFT
 from tests import checkpoints, k31
 from tests.checkpoints import PREFIX, TINY
 from tests.hosts.process import run
@@ -107,6 +108,7 @@ def test_the_caller_of_engine_gets_the_cause(tmp_path):
     norm, tensors = f"{PREFIX}norm.weight", checkpoints.read_tensors()
     del tensors[norm]
     llama = other_model(tmp_path / "llama")
+    dspark = {"speculative_algorithm": "DSPARK", "speculative_draft_model_path": str(DRAFT)}
     cases = {
         "of-000002.safetensors is cut off": {"model_path": str(shard.parent)},
         f"lacks tensor {norm}": written("less", tensors=tensors),
@@ -145,6 +147,12 @@ def test_the_caller_of_engine_gets_the_cause(tmp_path):
         "drafts are chains, not trees": flags(
             speculative_algorithm="NGRAM", speculative_ngram_max_bfs_breadth=4
         ),
+        "needs --speculative-draft-model-path": flags(speculative_algorithm="DSPARK"),
+        "The draft's config.json: vocab_size is 2304": flags(**dspark),
+        "with --speculative-use-block-verification": flags(
+            speculative_use_block_verification=True, **dspark
+        ),
+        "SGLANG_RAGGED_VERIFY_MODE=compact": flags(SGLANG_RAGGED_VERIFY_MODE="compact", **dspark),
         "For LlamaForCausalLM, use a GPU or SGLang's CPU build": {"model_path": llama},
         "k3_plugin is only for": {"model_path": llama, "attention_backend": "k3_plugin"},
     }

@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 import torch
 
+from demo import DRAFT
 from k3_plugin.serving.support import ARCHITECTURES
 from tests import checkpoints, k31
 from tests.checkpoints import PREFIX, TINY
@@ -87,6 +88,7 @@ def test_the_caller_of_llm_gets_the_cause(tmp_path):
     awq["text_config"]["quantization_config"] = {"quant_method": "awq"}
     norm, tensors = f"{PREFIX}norm.weight", checkpoints.read_tensors()
     connector = {"kv_connector": "K3Connector", "kv_role": "kv_both"}
+    dspark = {"method": "dspark", "model": str(DRAFT)}
     cases = {
         "of-000002.safetensors is missing": damaged("missing", None),
         "of-000002.safetensors is cut off": damaged("cut", lambda data: data[:-9]),
@@ -114,6 +116,10 @@ def test_the_caller_of_llm_gets_the_cause(tmp_path):
         ),
         "--speculative-config with method suffix on a CPU": flags(
             speculative_config={"method": "suffix", "num_speculative_tokens": 2}
+        ),
+        "The draft's config.json: vocab_size is 2304": flags(speculative_config=dspark),
+        "--speculative-config with dspark_draft_topk on a CPU": flags(
+            speculative_config=dspark | {"dspark_draft_topk": 8}
         ),
         "kv_role kv_consumer": flags(
             kv_transfer_config=connector

@@ -26,13 +26,16 @@ from k3_plugin.hosts.reach import patches
 _TREE_KERNELS = "sglang.kernels.ops.speculative.reconstruct_tree"
 
 
-def speculate_without_native_kernels() -> None:
-    # SGLang compiles its n-gram index at first use, with the ninja that it finds on the path.
+def find_compiler() -> None:
+    """Puts ninja on the path. SGLang compiles its n-gram index with it, at first use."""
     os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
     if missing := [
         name for name in ("ninja", os.environ.get("CXX", "c++")) if not shutil.which(name)
     ]:
         raise K3Error(f"--speculative-algorithm NGRAM needs {' and '.join(missing)} on the path.")
+
+
+def speculate_without_native_kernels() -> None:
     # This module cannot be imported without `sgl_kernel`, so it is replaced before it is.
     kernels: Any = SimpleNamespace(reconstruct_indices_from_tree_mask_func=_link_chains)
     sys.modules[_TREE_KERNELS] = kernels
@@ -82,25 +85,34 @@ def _assign_slots_in_torch(_: Any) -> Any:
     return assign
 
 
+def draw_along_chains(
+    fed: Tensor, lengths: Tensor, logits: Tensor, sampling: Any, past: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Returns the tokens drawn after each of `fed` [B, width], and how many a request keeps."""
+    width = fed.shape[1]
+    drawn, accepted = torch.zeros_like(fed), torch.zeros_like(lengths)
+    sampler, forced, agreeing = Sampler(), _simulated_drafts(width), lengths > 0
+    for depth, scores in enumerate(logits.unflatten(0, (-1, width)).unbind(1)):
+        # The sampler overwrites its logits, which the log-probabilities still need.
+        column = LogitsProcessorOutput(next_token_logits=scores.clone())
+        drawn[:, depth] = sampler(column, sampling, False, [], [], past + depth)
+        accepted += agreeing
+        agreeing &= depth + 1 < lengths
+        if agreeing.any():
+            if depth < forced:
+                drawn[agreeing, depth] = fed[agreeing, depth + 1]
+            agreeing &= drawn[:, depth] == fed[:, depth + 1]
+        if not agreeing.any():
+            break
+    return drawn, accepted
+
+
 @patches("sglang.srt.speculative.ngram_worker:accept_draft_tree")
 def _accept_by_drawing(_: Any) -> Any:
     def accept(batch: Any, logits: Tensor, sampling: Any, *, verify_input: Any, **_: Any) -> Any:
         width, lengths = verify_input.draft_token_num, torch.tensor(verify_input.chain_lengths)
         fed = verify_input.draft_token.view(-1, width)
-        drawn, accepted = torch.zeros_like(fed), torch.zeros_like(lengths)
-        sampler, forced, agreeing = Sampler(), _simulated_drafts(width), lengths > 0
-        for depth, scores in enumerate(logits.unflatten(0, (-1, width)).unbind(1)):
-            # The sampler overwrites its logits, which the log-probabilities still need.
-            column = LogitsProcessorOutput(next_token_logits=scores.clone())
-            drawn[:, depth] = sampler(column, sampling, False, [], [], batch.seq_lens + depth)
-            accepted += agreeing
-            agreeing &= depth + 1 < lengths
-            if agreeing.any():
-                if depth < forced:
-                    drawn[agreeing, depth] = fed[agreeing, depth + 1]
-                agreeing &= drawn[:, depth] == fed[:, depth + 1]
-            if not agreeing.any():
-                break
+        drawn, accepted = draw_along_chains(fed, lengths, logits, sampling, batch.seq_lens)
         path = verify_input.retrieve_index.where(torch.arange(width) < accepted[:, None], -1)
         return TreeAccept(
             tokens=drawn.flatten().int(), accept_lens=accepted.int(), accept_index=path.int()

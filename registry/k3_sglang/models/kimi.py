@@ -1,6 +1,6 @@
 """The model classes that SGLang builds. They translate, and hold no maths."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +14,11 @@ from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.runtime_context import get_parallel, get_server_args
 from torch import Tensor, nn
 
+from k3_plugin.hosts.draft_head import SharedHead
 from k3_plugin.model.parallel import Collectives, GroupRank, Placement
 from k3_plugin.model.stack import K3Model
 from k3_plugin.model.step import Residual
+from k3_plugin.model.taps import Taps
 from k3_plugin.serving.loading import load_rank, reload_refused
 from k3_sglang import logger
 from k3_sglang.backends import SglangStep
@@ -31,6 +33,7 @@ class KimiLinearForCausalLM(nn.Module):
     core: K3Model
     encode_image: Any
     takes_images = False
+    tapped_layers: Sequence[int] = ()  # those whose outputs a draft reads
 
     def __init__(self, config: Any, quant_config: None = None, prefix: str = "") -> None:
         super().__init__()
@@ -71,9 +74,10 @@ class KimiLinearForCausalLM(nn.Module):
         input_embeds: Tensor | None = None,
         pp_proxy_tensors: PPProxyTensors | None = None,
     ) -> LogitsProcessorOutput | PPProxyTensors:
-        if forward_batch.forward_mode.is_target_verify():
+        verifies = forward_batch.forward_mode.is_target_verify()
+        if verifies and not self.tapped_layers:  # a draft model's chains have no padding
             return self._verify(input_ids, forward_batch)
-        prefills = not forward_batch.forward_mode.is_decode()
+        prefills = not (verifies or forward_batch.forward_mode.is_decode())
         if self.takes_images and prefills and forward_batch.contains_mm_inputs():
             input_embeds = prepare_mm_inputs(input_ids, forward_batch, self, {}, self)
         inputs: Tensor | Residual
@@ -84,9 +88,11 @@ class KimiLinearForCausalLM(nn.Module):
         else:
             inputs = self.core.embed(input_ids)
 
-        outputs = self.core(inputs, _current_step())
+        taps = Taps(self.tapped_layers, mixed=True)
+        outputs = self.core(inputs, _current_step(), taps)
         if not isinstance(outputs, Residual):
-            return self.logits_processor(input_ids, outputs, self.core.head, forward_batch)
+            head, states = self.core.head, taps.states or None
+            return self.logits_processor(input_ids, outputs, head, forward_batch, states)
         bank = {BANK: outputs.bank} if self.k3_config.residual_block_size else {}
         return PPProxyTensors({RUNNING_SUM: outputs.running_sum, **bank})
 
@@ -100,6 +106,16 @@ class KimiLinearForCausalLM(nn.Module):
         logits = self.core.head(hidden)
         padded = logits.new_zeros(len(input_ids), logits.shape[1]).index_copy_(0, real, logits)
         return self.logits_processor(input_ids, padded, lambda logits: logits, batch)
+
+    def set_dspark_layers_to_capture(self, layer_ids: Sequence[int]) -> None:
+        self.tapped_layers = layer_ids
+
+    def get_input_embeddings(self) -> "_Embeddings":
+        return _Embeddings(self.core, self.k3_config.vocab_size)
+
+    @property
+    def lm_head(self) -> SharedHead:
+        return SharedHead(self.core)
 
     def _received(self, tensors: PPProxyTensors) -> Residual:
         running_sum = tensors[RUNNING_SUM]
@@ -132,9 +148,6 @@ class KimiK3ForConditionalGeneration(KimiLinearForCausalLM):
 
     def get_image_feature(self, items: Iterable[Any]) -> Tensor:
         return torch.cat([self.encode_image(item.feature, item.grid) for item in items])
-
-    def get_input_embeddings(self) -> _Embeddings:
-        return _Embeddings(self.core, self.k3_config.vocab_size)
 
     @property
     def pp_group(self) -> Any:

@@ -1,1 +1,1 @@
-"""Speculative decoding with SGLang's n-gram drafts."""
+"""Speculative decoding with SGLang's n-gram and DSpark drafts."""

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from k3_sglang.speculation.dspark import unsupported_with_dspark, uses_dspark
+
 _HOSTS_BREADTH = 10
 
 
@@ -9,7 +11,7 @@ def unsupported_with_speculation(args: Any, on_cpu: bool) -> list[str]:
     """Names the given options that do not go with `--speculative-algorithm`."""
     if not (algorithm := args.speculative_algorithm):
         return []
-    if algorithm.upper() != "NGRAM":
+    if algorithm.upper() not in ("NGRAM", "DSPARK"):
         return [f"--speculative-algorithm {algorithm}"]
     trees = args.speculative_ngram_max_bfs_breadth not in (1, _HOSTS_BREADTH)
     thresholds = args.speculative_accept_threshold_single, args.speculative_accept_threshold_acc
@@ -20,6 +22,8 @@ def unsupported_with_speculation(args: Any, on_cpu: bool) -> list[str]:
         "--speculative-adaptive": args.speculative_adaptive,
         "an accept threshold below 1 on a CPU": on_cpu and min(thresholds) < 1,
     }
+    if uses_dspark(args):
+        asked |= unsupported_with_dspark(args, on_cpu)
     return [f"--speculative-algorithm with {option}" for option, given in asked.items() if given]
 
 

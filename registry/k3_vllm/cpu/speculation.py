@@ -33,7 +33,12 @@ class SpeculativeRunner(StandaloneCPUModelRunner):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         self.structured_outputs_worker.mask_stride = self.vllm_config.num_speculative_tokens + 1
-        self.drafter = NgramDrafter(self.vllm_config.speculative_config, self.req_states)
+        if self.vllm_config.speculative_config.use_dspark():
+            from k3_vllm.cpu.dspark import DSparkDrafter
+
+            self.drafter = DSparkDrafter(self)
+        else:
+            self.drafter = NgramDrafter(self.vllm_config.speculative_config, self.req_states)
         self._chance = random.Random(0)  # the same on every rank
         self._proposed: DraftTokenIds | None = None
 

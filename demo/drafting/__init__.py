@@ -1,0 +1,1 @@
+"""Trains a DSpark draft for the demo model."""
