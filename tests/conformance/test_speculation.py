@@ -1,7 +1,7 @@
 """Speculative decoding changes no output, whichever drafts the host accepts."""
 
-import json
 import math
+import re
 from collections import Counter
 from typing import NamedTuple
 
@@ -167,14 +167,10 @@ class TestDeterministic:
 
 def test_a_grammar_holds_at_every_draft_position(host, tmp_path):
     """The prompt offers drafts that the schema forbids half way through."""
-    wanted = {"animals": ["red fox", "red fox", "red hen", "red fox", "red owl", "red hen"]}
-    items = [{"const": name} for name in wanted["animals"]]
-    animals = {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
-    schema = {"type": "object", "properties": {"animals": animals}, "required": ["animals"]}
-    schema["additionalProperties"] = False
-    form = {"type": "json_schema", "json_schema": {"name": "animals", "schema": schema}}
-    question = user("Copy this: " + json.dumps({"animals": ["red fox", "red cat"] * 3}))
+    pattern = "(red (fox|hen), ){8}done"
+    grammar = {"structured_outputs": {"regex": pattern}} if host == "vllm" else {"regex": pattern}
+    question = user("red fox, red fox, red cat, red hen, red owl, red fox, red dog, done")
     with ChatServer(host, MODEL, tmp_path, drafts=DRAFTS) as server:
-        reply = server.chat(question, thinking=False, response_format=form)
-        assert json.loads(reply.content) == wanted
+        reply = server.chat(question, thinking=False, extra_body=grammar)
+        assert re.fullmatch(pattern, reply.content)
         assert server.api.accepted_drafts() > 0
