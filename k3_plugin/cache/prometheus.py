@@ -9,7 +9,7 @@ from k3_plugin.cache.faults import Fault, Miss, Source, TierLabel
 from k3_plugin.cache.metrics import Sample
 
 _TIERS = (TierLabel.RAM, TierLabel.DISK, TierLabel.REMOTE)
-_MOVES = {"tier": _TIERS, "direction": ("read", "write")}
+_MOVES: dict[str, Sequence[str]] = {"tier": _TIERS, "direction": ("read", "write")}
 # Each metric's description, and the values of each of its labels.
 METRICS: dict[str, tuple[str, dict[str, Sequence[str]]]] = {
     "tokens": ("Prompt tokens, by where they came from", {"source": [*Source]}),

@@ -17,7 +17,11 @@ from k3_plugin.errors import K3Error
 _CALLS_AT_ONCE = 64
 # S3 answers 503 while it scales up, and asks for retries after growing, random pauses.
 _RETRIES = 10
-_BACKOFF = {"init_backoff": timedelta(seconds=0.05), "max_backoff": timedelta(seconds=1), "base": 2}
+_BACKOFF: Any = {
+    "init_backoff": timedelta(seconds=0.05),
+    "max_backoff": timedelta(seconds=1),
+    "base": 2,
+}
 # obstore asks again five minutes before this, and botocore renews keys ten before they expire.
 _KEYS_LAST = timedelta(minutes=6)
 

@@ -23,7 +23,7 @@ Keep = Callable[[list[tuple[Header, Record]]], bool]
 
 
 class _Piece(NamedTuple):
-    index: int  # in the chain
+    page: int  # its index in the chain
     wanted: Region
 
 

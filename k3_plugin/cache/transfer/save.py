@@ -26,7 +26,7 @@ _MAX_RESTORED_BYTES, _RESTORE_PATIENCE_SECONDS = 512 << 20, 2.0
 class Saver:
     def __init__(self, store: Store, memory: RankMemory) -> None:
         self._store, self._memory, self._share, layout = store, memory, memory.share, store.layout
-        self.uploader = store.remote and Uploader(store, store.remote, memory.share)
+        self.uploader = Uploader(store, store.remote, memory.share) if store.remote else None
         self._lock = threading.Lock()
         self._queued: set[tuple[Key, Kind]] = set()
         self._restored_bytes, self._restored_written = 0, threading.Condition()
