@@ -16,7 +16,7 @@ from demo import MODEL, quiz
 from k3_plugin.chat.tokenizer import K3Tokenizer
 from tests.conformance.generated_requests import Generator
 from tests.conformance.routes import CLIENT_ROUTES, HELLO, OPERATOR_ROUTES, PROMPT
-from tests.hosts.chat import user
+from tests.hosts.chat import ChatServer, user
 from tests.hosts.server import Server
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -103,6 +103,15 @@ def test_generated_requests_alone_and_mixed(host, server, generator, seed):
 
     with ThreadPoolExecutor(8) as clients:
         list(clients.map(client, together))
+
+
+@pytest.mark.exhaustive
+def test_generated_requests_under_speculation(host, tmp_path):
+    with ChatServer(host, MODEL, tmp_path, drafts=4) as server:
+        generator = Generator(host, server.name, server.http.get("/openapi.json").json())
+        test_generated_requests_alone_and_mixed(host, server, generator, seed=0)
+        assert_answers_rightly(server)
+        assert server.api.accepted_drafts() > 0
 
 
 def test_a_seed_gives_a_reply_that_repeats(server):
