@@ -44,6 +44,7 @@ def run_scheduler(*args, **kwargs):
 def _fit_to_cpu():
     import torch
     from sglang.kernels.ops.mamba.causal_conv1d_triton import _CAUSAL_CONV1D_OP as convolution
+    from sglang.srt.distributed.parallel_state import GroupCoordinator
     from sglang.srt.layers import attn_residual
     from sglang.srt.mem_cache.pool_host import dsa
     from sglang.srt.models import kimi_k3
@@ -55,6 +56,8 @@ def _fit_to_cpu():
     cpu.default_to_cpu()
     dsa.transfer_kv_all_layer_direct_lf_pf = hicache._to_host_pool
     dsa.transfer_kv_per_layer_direct_pf_lf = hicache._from_host_pool
+    GroupCoordinator.all_gather_into_tensor = GroupCoordinator._all_gather_into_tensor
+    GroupCoordinator.reduce_scatter_tensor = GroupCoordinator._reduce_scatter_tensor
     # Its side streams, which it uses only inside CUDA graphs.
     kimi_k3.torch = _Except(torch, cuda=_Except(torch.cuda, Stream=lambda: None))
     type(convolution).forward_native = type(convolution).forward_triton
