@@ -80,7 +80,7 @@ def write_blank(folder, model):
     config = open_model(model).config
     raw = CONFIG | {"hidden_size": config.hidden_size, "vocab_size": config.vocab_size}
     raw["num_target_layers"] = config.num_layers
-    raw["dflash_config"] = {"mask_token_id": 0, "target_layer_ids": [1, config.num_layers - 1]}
+    raw["dflash_config"] = {"mask_token_id": 0, "target_layer_ids": [0, config.num_layers - 1]}
     shapes = draft_shapes(DraftConfig.from_dict(raw, config), config)
     return write(folder, raw, {name: torch.zeros(shape) for name, shape in shapes.items()})
 

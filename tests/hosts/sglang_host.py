@@ -66,7 +66,7 @@ class Driver:
         defaults = {"skip_tokenizer_init": True, "max_total_tokens": 16384}
         if own:
             own_class.choose_as_on_a_gpu()
-            defaults |= own_class.ARGUMENTS
+            defaults |= own_class.ARGUMENTS | (own_class.allow_dspark() if options.dspark else {})
         if not options.one_slot:
             defaults["max_mamba_cache_size"] = 80
         self.engine = ProbedEngine(model_path=folder, **defaults | engine_arguments(options))
@@ -77,8 +77,8 @@ class Driver:
     def generate(self, prompts, max_tokens, **sampling):
         return [as_answer(output) for output in self.outputs(prompts, max_tokens, sampling)]
 
-    def generate_on(self, replica, prompt, max_tokens):
-        return as_answer(self.outputs([prompt], max_tokens, {}, routed_dp_rank=replica)[0])
+    def generate_on(self, replica, prompt, max_tokens, sampling):
+        return as_answer(self.outputs([prompt], max_tokens, sampling, routed_dp_rank=replica)[0])
 
     def generate_with_images(self, prompt, files, max_tokens):
         images = [Path(file).read_bytes() for file in files]

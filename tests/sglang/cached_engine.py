@@ -14,11 +14,15 @@ class CachedEngine(Engine):
     def probe(self, function, **arguments):
         return self.call("probe", function=f"tests.sglang.pool_probes.{function}", **arguments)
 
-    def ask(self, prompt, max_tokens, replica=None):
+    def ask(self, prompt, max_tokens, replica=None, **sampling):
         """Starts from pools full of noise, and ends when all is on disk."""
         self._asked += 1
         self.call("flush")
         self.probe("scramble", seed=self._asked)
-        answer = self.call("generate_on", replica=replica, prompt=prompt, max_tokens=max_tokens)
+        request = {"prompt": prompt, "max_tokens": max_tokens, "sampling": sampling}
+        answer = self.call("generate_on", replica=replica, **request)
         wait_for(lambda: all(self.probe("writes_finished")), "the writes", 60)
         return Answer(*answer)
+
+    def ask_each(self, prompts, max_tokens):
+        return [self.ask(prompt, max_tokens) for prompt in prompts]

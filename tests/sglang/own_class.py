@@ -6,6 +6,7 @@ does on a GPU. An `Engine` gets this with `extra={"own_class": True}`.
 
 import sys
 from functools import cache
+from unittest.mock import patch
 
 from tests.hosts import sglang_probe
 
@@ -33,12 +34,36 @@ def choose_as_on_a_gpu():
     plan.choose = lambda device_type, *others: choices.choose("cuda", *others)
 
 
-def run_scheduler(*args, **kwargs):
+def allow_dspark():
+    from k3_sglang.compat.dspark import resolve_as_on_a_gpu
+
+    resolve_as_on_a_gpu("triton")
+    return {"speculative_draft_attention_backend": "triton"}
+
+
+def run_scheduler(server_args, *args, **kwargs):
     choose_as_on_a_gpu()
     _interpret_kernels()
     _fit_to_cpu()
     _adapt_kda_kernels()
-    sglang_probe.run_scheduler(*args, **kwargs)
+    if server_args.speculative_algorithm:
+        _fit_dspark_to_cpu()
+    sglang_probe.run_scheduler(server_args, *args, **kwargs)
+
+
+def _fit_dspark_to_cpu():
+    from sglang.srt.layers.attention.hybrid_linear_attn_backend import HybridLinearAttnBackend
+
+    from k3_sglang.compat import dspark
+    from k3_sglang.cpu.speculation import draft_slots, speculate_without_native_kernels
+
+    speculate_without_native_kernels()
+    dspark.skip_row_moves()
+    dspark.skip_stream_records()
+    dspark.find_slots_with(draft_slots)
+    commit = HybridLinearAttnBackend.update_mamba_state_after_mtp_verify
+    on_cuda = patch("torch.Tensor.is_cuda", True)  # its Triton kernels' wrappers insist
+    HybridLinearAttnBackend.update_mamba_state_after_mtp_verify = on_cuda(commit)
 
 
 def _fit_to_cpu():

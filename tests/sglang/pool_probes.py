@@ -11,10 +11,6 @@ def entries(scheduler):
     return scheduler.tree_cache.cache_controller.mem_pool_host.entry_map
 
 
-def pool_names(scheduler):
-    return sorted(entries(scheduler))
-
-
 def writes_finished(scheduler):
     tree = scheduler.tree_cache
     queued = tree.cache_controller.storage_backend._cache._store.disk_queue
@@ -36,9 +32,10 @@ def _on_device(entry):
     pool = entry.host_pool
     if entry.name == "mamba":
         return [*pool.temporal_device_layers, *pool.conv_device_layers[0]]
-    return list(
-        pool.packed_device_index_buffers if entry.name == "indexer" else pool.device_kv_buffers
-    )
+    if entry.name == "draft":
+        return [*pool.device_k_buffers, *pool.device_v_buffers]
+    paged = pool.packed_device_index_buffers if entry.name == "indexer" else pool.device_kv_buffers
+    return list(paged)
 
 
 def replace_model(scheduler, prefix):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests import checkpoints, k31
+from tests import checkpoints, dspark, k31
 from tests.hosts.expected import assert_right, tokens
 from tests.sglang.cached_engine import CachedEngine
 
@@ -22,13 +22,19 @@ def dense_config():
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
+def dense(tmp_path_factory):
     return checkpoints.write(tmp_path_factory.mktemp("dense"), dense_config())
 
 
-def own_class(model, cache, tp=1, **arguments):
+@pytest.fixture
+def model(dense):
+    return dense
+
+
+def own_class(model, cache, tp=1, draft=None, **arguments):
     env = {"SGLANG_MAMBA_CONV_DTYPE": "float32"}  # which our model sets for itself
-    engine = CachedEngine(model, cache, env, tp=tp, extra={"own_class": True, **arguments})
+    extra = {"own_class": True, **arguments}
+    engine = CachedEngine(model, cache, env, tp=tp, dspark=draft and str(draft), extra=extra)
     assert "SGLang's own model and kernels serve" in engine.log
     return engine
 
@@ -84,6 +90,21 @@ def test_each_group_of_data_parallel_attention_reads_the_others_records(model, t
     assert_right(model, [prompt] * 2, answers)
 
 
+@pytest.mark.exhaustive
+def test_the_default_recipe_stores_a_state_from_inside_an_accepted_draft(model, tmp_path):
+    """A draft of zeros always proposes token 0, which the bias makes the model accept."""
+    draft = dspark.write_blank(tmp_path / "draft", model)
+    recipe = {"speculative_dspark_block_size": 7, "enable_linear_replayssm_spec": True}
+    prompt = tokens(60, 1)
+    with own_class(model, tmp_path / "cache", draft=draft, **recipe) as own:
+        reply = own.ask(prompt, 9, logit_bias={"0": 100}).tokens
+        assert own.call("draft_counts")[0] >= 7
+        turn = prompt + reply + tokens(3, 2)
+        answer = own.ask(turn, 2)
+    assert answer.cached == 64
+    assert_right(model, [turn], [answer])
+
+
 class TestK31:
     """Its indexer needs CUDA. So a stand-in model looks at the real pools, which hold noise."""
 
@@ -107,9 +128,10 @@ class TestK31:
         assert all(other[1][pool] != first[1][pool] for pool in ("kv", "indexer", "mamba"))
 
     @pytest.mark.exhaustive
-    def test_pages_are_found_in_the_layout_that_a_gpu_uses(self, model, tmp_path):
+    def test_pages_are_found_in_the_layout_that_a_gpu_uses(self, model, dense, tmp_path):
         layout = {"hicache_mem_layout": "page_first", "hicache_io_backend": "kernel"}
-        with own_class(model, tmp_path, **layout) as own:
+        draft = dspark.write_blank(tmp_path / "draft", dense)
+        with own_class(model, tmp_path / "cache", draft=draft, **layout) as own:
             own.probe("scramble", seed=1)
             ((ours, sglangs),) = own.probe("second_page")
         assert ours == sglangs

@@ -2,9 +2,12 @@
 
 import pytest
 
+from demo import DRAFT, MODEL
 from k3_plugin.hosts.launch import free_port
+from tests import dspark
 from tests.cache.servers import wait_for
 from tests.checkpoints import TINY
+from tests.conformance.test_dspark import ask_and_check_drafts, questions
 from tests.hosts.expected import assert_right, tokens
 from tests.hosts.server import Server
 from tests.sglang.cached_engine import CachedEngine
@@ -23,6 +26,32 @@ def test_a_long_reply_is_kept_over_a_restart(tmp_path, drafts):
         answers = [engine.ask(turn, 4) for turn in turns]
     assert [answer.cached for answer in answers] == [448, 192]
     assert_right(TINY, turns, answers)
+
+
+def drafting(cache, **options):
+    engine = CachedEngine(MODEL, cache, dspark=str(DRAFT), **options)
+    engine.draft_config, engine.mixed = dspark.CONFIG, True
+    return engine
+
+
+def test_a_draft_proposes_the_same_tokens_after_a_restore(tmp_path):
+    prompt = questions(0)[0]
+    with drafting(tmp_path) as engine:
+        turn = prompt + engine.ask(prompt, 40).tokens + prompt[-40:]
+        (answer,) = ask_and_check_drafts(engine, [turn], "ask_each")
+    assert answer.cached == 256 > len(prompt)
+
+
+@pytest.mark.exhaustive
+def test_a_drafts_pages_cross_layouts_and_never_mix_with_plain_ones(tmp_path):
+    prompt = questions(0)[0]
+    with CachedEngine(MODEL, tmp_path) as plain:
+        plain.ask(prompt, 1)
+    with drafting(tmp_path, tp=2) as engine:
+        assert engine.ask(prompt, 1).cached == 0
+    with drafting(tmp_path) as engine:
+        (answer,) = ask_and_check_drafts(engine, [prompt], "ask_each")
+    assert answer.cached == 192
 
 
 @pytest.mark.exhaustive
