@@ -46,9 +46,21 @@ def run_scheduler(server_args, *args, **kwargs):
     _interpret_kernels()
     _fit_to_cpu()
     _adapt_kda_kernels()
+    _register_k3_alone()
     if server_args.speculative_algorithm:
         _fit_dspark_to_cpu()
     sglang_probe.run_scheduler(server_args, *args, **kwargs)
+
+
+def _register_k3_alone():
+    """Saves importing SGLang's 300 other models."""
+    from sglang.srt.models import kimi_k3
+
+    from k3_sglang.compat import hooks
+
+    hooks.register_models("k3_sglang.models")
+    registered = sys.modules["sglang.srt.models.registry"].ModelRegistry.models
+    registered.update({model.__name__: model for model in kimi_k3.EntryClass})
 
 
 def _fit_dspark_to_cpu():

@@ -11,6 +11,10 @@ def entries(scheduler):
     return scheduler.tree_cache.cache_controller.mem_pool_host.entry_map
 
 
+def model_module(scheduler):
+    return type(scheduler.tp_worker.model_runner.model).__module__
+
+
 def writes_finished(scheduler):
     tree = scheduler.tree_cache
     queued = tree.cache_controller.storage_backend._cache._store.disk_queue

@@ -35,7 +35,7 @@ def own_class(model, cache, tp=1, draft=None, **arguments):
     env = {"SGLANG_MAMBA_CONV_DTYPE": "float32"}  # which our model sets for itself
     extra = {"own_class": True, **arguments}
     engine = CachedEngine(model, cache, env, tp=tp, dspark=draft and str(draft), extra=extra)
-    assert "SGLang's own model and kernels serve" in engine.log
+    assert engine.probe("model_module") == ["sglang.srt.models.kimi_k3"] * tp
     return engine
 
 

@@ -107,6 +107,10 @@ def _unsupported_flags(args: Any) -> dict[str, object]:
         "--hicache-host-memory-mode buffer_only": args.hicache_host_memory_mode == "buffer_only",
         "--hicache-write-policy write_back": args.hicache_write_policy == "write_back",
         f"--speculative-algorithm {algorithm}": algorithm not in _SPECULATION,
+        # This opens a second backend, on pools of its own that hold no snapshots.
+        "--disaggregation-decode-enable-offload-kvcache": (
+            args.disaggregation_decode_enable_offload_kvcache
+        ),
         "--enable-unified-memory": args.enable_unified_memory,
         "--enable-kv-cache-sharding": args.enable_kv_cache_sharding,
         "--enable-int8-mamba-checkpoint": args.enable_int8_mamba_checkpoint,

@@ -6,7 +6,7 @@ from typing import Any
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.runtime_context import get_parallel, get_server_args
 
-from k3_plugin.cache.api import PAGE_TOKENS
+from k3_plugin.cache.api import PAGE_TOKENS, UnknownLayoutError
 from k3_plugin.checkpoint.folder import locate
 from k3_plugin.serving.cache_identity import DraftModel
 from k3_sglang.compat import hicache, page_hashes, prompts, snapshots, stopping
@@ -32,6 +32,8 @@ def prepare_for_storage(server_args: Any) -> None:
 
 def open_storage(controller: Any, draft_config: Any) -> None:
     """Gives the backend HiCache's pools. `draft_config` is that of the draft model, if any."""
+    if controller is None:
+        raise UnknownLayoutError("it has turned HiCache off for these flags")
     heads = draft_config.get_total_num_kv_heads() if draft_config else 0
     pools = HostPools(controller.mem_pool_host.entry_map, controller.storage_config.tp_size, heads)
     draft = None
