@@ -26,6 +26,8 @@ def test_sizes(text, size):
         ("K3_CACHE_DISK", "100", "Give a unit"),
         ("K3_CACHE_RAM", "lots", "is not a size"),
         ("K3_CACHE_TIMEOUT", "nan", "seconds above 0"),
+        ("K3_CACHE_METRICS", "http://0.0.0.0:9731", "must be a port"),
+        ("K3_CACHE_METRICS", "70000", "must be a port"),
         ("K3_CACHE_SECRET", "hunter2", "at least 16 characters"),
         ("K3_CACHE_REMOTE", "http://:hunter2@cache", "is not valid"),
         ("K3_CACHE_REMOTE", "valkey://:hunter2/x@cache", "percent-encoded"),
@@ -41,6 +43,15 @@ def test_a_bad_value_names_its_variable_and_shows_no_password(
     with pytest.raises(K3Error, match=f"^{variable}.*{expected}") as error:
         CacheSettings.from_environment()
     assert "hunter2" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "address"),
+    [("80", ("127.0.0.1", 80)), ("0.0.0.0:81", ("0.0.0.0", 81)), (" [::]:82", ("::", 82))],
+)
+def test_the_metrics_address(monkeypatch, tmp_path, text, address):
+    monkeypatch.setenv("K3_CACHE_METRICS", text)
+    assert CacheSettings.from_environment(str(tmp_path)).metrics_address == address
 
 
 def test_only_a_folder_turns_it_on(monkeypatch, tmp_path):

@@ -188,8 +188,8 @@ class Driver:
     def ranks(self):
         return self.on_workers("describe")
 
-    def on_workers(self, method):
-        return self.llm.collective_rpc(method)
+    def on_workers(self, method, args=()):
+        return self.llm.collective_rpc(method, args=tuple(args))
 
     @staticmethod
     def _sampling(max_tokens, sampling=None):

@@ -9,6 +9,10 @@ class AcceleratorPlatform(Platform):
     _enum = PlatformEnum.OOT
     device_name = device_type = "xpu"
 
+    @classmethod
+    def support_hybrid_kv_cache(cls):
+        return True
+
 
 class InterpretedGpuPlatform(K3CpuPlatform):
     """vLLM's GPU model runner, with Triton's interpreter in place of a GPU."""

@@ -1,6 +1,7 @@
 """Run in vLLM's environment by the start-up tests. Each mode prints one line of JSON."""
 
 import json
+import os
 import sys
 
 
@@ -39,6 +40,40 @@ def refusals(cases):
         except Exception as error:
             messages[name] = f"{type(error).__name__}: {error}"
     return messages
+
+
+def configurations(recipes):
+    from unittest.mock import patch
+
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser, found = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser()), {}
+    for name, (flags, env) in json.loads(recipes).items():
+        try:
+            with patch.dict(os.environ, env):
+                arguments = AsyncEngineArgs.from_cli_args(parser.parse_args(flags.split()))
+                found[name] = _cache_facts(arguments.create_engine_config())
+        except Exception as error:
+            found[name] = f"{type(error).__name__}: {error}"
+    return found
+
+
+def _cache_facts(config):
+    from vllm.ray.ray_env import get_env_vars_to_copy
+
+    transfer, names = config.kv_transfer_config, ("kv_connector", "kv_role")
+    return {
+        "connectors": [
+            [*map(entry.get, names), entry.get("kv_connector_extra_config", {})]
+            for entry in transfer.get_from_extra_config("connectors", [vars(transfer)])
+        ],
+        "engine_id": transfer.engine_id,
+        "role": transfer.kv_role,
+        "hit_unit": config.cache_config.prefix_match_unit,
+        "hybrid": not config.scheduler_config.disable_hybrid_kv_cache_manager,
+        "sent_to_ray": [name for name in get_env_vars_to_copy() if name.startswith("K3_CACHE")],
+    }
 
 
 if __name__ == "__main__":

@@ -4,9 +4,10 @@ import json
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from k3_plugin import K3Error
+from k3_plugin.cache.api import CacheSettings, extend_page_hashes
+from tests.cache.world import IDENTITY, LAYOUT
 from tests.checkpoints import TINY
 from tests.hosts.engine import Engine
 from tests.hosts.expected import assert_right, tokens
@@ -25,7 +26,8 @@ def test_the_connector_flag_alone_and_a_branch_point_across_restarts(tmp_path):
     cached = []
     for layout, asked in (("DS", prompts[:1]), ("SD", prompts)):
         env = {"VLLM_SSM_CONV_STATE_LAYOUT": layout, "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
-        with Engine("vllm", TINY, env, extra={"kv_transfer_config": transfer}) as engine:
+        extra = {"kv_transfer_config": transfer, "block_size": 5760}  # K3's
+        with Engine("vllm", TINY, env, extra=extra) as engine:
             for prompt in asked:
                 answers = engine.generate([prompt])
                 assert_right(TINY, [prompt], answers)
@@ -33,16 +35,6 @@ def test_the_connector_flag_alone_and_a_branch_point_across_restarts(tmp_path):
                 engine.forget()
             engine.finish()
     assert cached == [0, 320, 0, 192]
-
-
-def test_c1_a_block_of_several_kernel_pages():
-    blocks = pytest.importorskip("k3_vllm.offload.blocks")
-    rows = torch.arange(5 * 128 * 7.0).view(5, 128, 7)
-    for kernel_page in (16, 64, 128):
-        assert torch.equal(blocks.as_blocks(rows.view(-1, 1, kernel_page, 7), 128), rows)
-    for unknown in (rows, rows.view(-1, 2, 32, 7), rows.view(-1, 1, 32, 7)[::2]):
-        with pytest.raises(K3Error, match="does not know this host's cache layout"):
-            blocks.as_blocks(unknown, 128)
 
 
 def test_each_image_enters_the_keys_at_its_own_page():
@@ -75,3 +67,38 @@ def test_our_state_has_the_shape_of_vllms_own_k3():
 
     config = K3Config.from_dict(json.loads((TINY / "config.json").read_text()))
     assert kda_slot_shapes(config, 2) == MambaStateShapeCalculator.kda_state_shape(2, 4, 16)
+
+
+@pytest.mark.parametrize(
+    ("weights", "expected"), [("ab", "Set K3_CACHE_REMOTE"), ("cd", "on here and there have diff")]
+)
+def test_ranks_that_turn_out_to_be_on_two_machines_are_checked(
+    tmp_path, monkeypatch, weights, expected
+):
+    """Ray places ranks after start-up has checked the flags."""
+    scheduler = pytest.importorskip("k3_vllm.offload.scheduler")
+    plan = SimpleNamespace(cache=CacheSettings(tmp_path))
+    monkeypatch.setattr(scheduler, "read_plan", lambda _: plan)
+    greetings = {
+        (0, 0): scheduler.Greeting(IDENTITY, LAYOUT, "here"),
+        (0, 1): scheduler.Greeting(IDENTITY._replace(weights=weights * 32), LAYOUT, "there"),
+    }
+    greet = scheduler.SchedulerSide.set_xfer_handshake_metadata_pp_aware
+    with pytest.raises(K3Error, match=expected):
+        greet(SimpleNamespace(_config=None), greetings)
+
+
+def test_a_draft_that_looks_ahead_puts_the_next_token_in_a_pages_key():
+    scheduler = pytest.importorskip("k3_vllm.offload.scheduler")
+
+    def chain(lookahead, *next_tokens):
+        ids = [*range(128), *next_tokens]
+        request = SimpleNamespace(all_token_ids=ids, mm_features=[], cache_salt=None)
+        side = SimpleNamespace(
+            _lookahead=lookahead, _image_settings=b"", cache=SimpleNamespace(keys=list)
+        )
+        return scheduler.SchedulerSide._chain(side, scheduler._Tracked(request), 2)
+
+    assert chain(0, 1) == chain(0, 2) == extend_page_hashes([], range(128))
+    assert chain(1, 1, 5) == chain(1, 1, 6)
+    assert [a == b for a, b in zip(chain(1, 1), chain(1, 2), strict=True)] == [True, False]

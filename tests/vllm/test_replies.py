@@ -9,6 +9,11 @@ from tests.hosts.expected import assert_right, tokens
 
 pytestmark = pytest.mark.vllm
 K3_BLOCK = {"block_size": 5760, "max_model_len": 4096}
+OTHER = {
+    "kv_connector": "OtherConnector",
+    "kv_connector_module_path": "tests.vllm.other_connector",
+    "kv_role": "kv_producer",
+}
 
 
 @pytest.fixture(scope="module")
@@ -42,14 +47,16 @@ def cached(engine, prompts):
         pytest.param(120, 80, 192, {"tp": 2}, marks=pytest.mark.exhaustive),
     ],
 )
-def test_live_and_after_a_restart(model, tmp_path, prompt_tokens, reply_tokens, expected, options):
+def test_live_and_after_a_restart_beside_another_connector(
+    model, tmp_path, prompt_tokens, reply_tokens, expected, options
+):
     env = {"K3_CACHE_DIR": str(tmp_path), "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
     prompts = [tokens(prompt_tokens, seed) for seed in (1, 2)]
     with Engine("vllm", model, env, **options) as engine:
         asked_live, asked_later = next_turns(prompts, ask(engine, prompts, reply_tokens))
         assert cached(engine, [asked_live]) == [expected]
         engine.finish()
-    with Engine("vllm", model, env, extra=K3_BLOCK) as engine:
+    with Engine("vllm", model, env, extra=K3_BLOCK | {"kv_transfer_config": OTHER}) as engine:
         # A client that drops the reply's thinking needs the prompt's end instead.
         edited = prompts[1] + tokens(30, 3)
         assert cached(engine, [asked_later, edited]) == [expected, prompt_tokens // 64 * 64]
@@ -76,6 +83,10 @@ class TestWithNoTiers:
         resumed = cached(engine, next_turns(prompts, replies))
         assert resumed == [256 - engine.interval, 256 - engine.interval, 256]
         assert cached(engine, [prompt + tokens(5, 1) for prompt in prompts]) == [112] * 3
+
+    def test_h1_a_shared_prefix_hits_by_the_third_request(self, engine):
+        prompts = [tokens(100, 1) + tokens(40, seed) for seed in (2, 3, 4)]
+        assert [cached(engine, [prompt]) for prompt in prompts] == [[0], [0], [96]]
 
     def test_accepted_drafts_stop_on_the_boundary(self, engine):
         if engine.interval == 64:

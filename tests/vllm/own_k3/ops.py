@@ -50,6 +50,22 @@ def gather(src_cache, dst, block_table, cu_seq_lens, *args, seq_starts=None, **k
         _as_integers(dst)[start:end] = rows
 
 
+def attend(q, rows, latents, out, log_sums, table, lengths, scratch, splits, scale, size, **_):
+    for index, length in enumerate(lengths.tolist()):
+        at = torch.arange(length)
+        seen = _as_integers(rows)[table[index, at // size].long(), at % size, 0]
+        seen = seen.view(rows.dtype).float()
+        scores = q[index] @ seen.T * scale
+        out[index] = scores.softmax(-1) @ seen[:, : latents.shape[-1]]
+        log_sums[index] = scores.logsumexp(-1)
+
+
+def weigh_by_rank(out, log_sums, rank, context, is_lse_base_on_e=True):
+    """Scales a context-parallel rank's attention by its share of the softmax."""
+    whole = log_sums.logsumexp(0)
+    return out * (log_sums[rank] - whole).exp()[..., None], whole
+
+
 def rms_norm(out, values, weight, eps):
     """With a weight for each layer, `values` starts with an axis of layers."""
     weight = weight.view(-1, *[1] * (values.ndim - 2), weight.shape[-1])

@@ -12,7 +12,9 @@ from vllm.model_executor.layers.attention import mla_attention
 from vllm.model_executor.layers.mamba.ops import causal_conv1d
 from vllm.models.kimi_k3.nvidia import kda, mla
 from vllm.platforms import current_platform
+from vllm.v1.attention.backends.mla import triton_mla
 from vllm.v1.attention.backends.mla.prefill.cpu_sdpa import CPUSDPAMLAPrefillBackend
+from vllm.v1.attention.ops import dcp
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.workspace import init_workspace_manager
 
@@ -64,6 +66,9 @@ def _restate_cuda_ops():
     _custom_ops.gather_and_maybe_dequant_cache = _custom_ops.cp_gather_cache = ops.gather
     _custom_ops.rms_norm, _custom_ops.rotary_embedding = ops.rms_norm, ops.rotary_embedding
 
+    dcp.correct_attn_out = ops.weigh_by_rank
+    triton_mla.decode_attention_fwd = ops.attend  # the interpreter takes seconds over it
+
     mla_attention.backend_supports_prefill_query_quantization = lambda: True
     attend = CPUSDPAMLAPrefillBackend._ragged_sdpa
     CPUSDPAMLAPrefillBackend._ragged_sdpa = lambda backend, q, k, v, *args, **kwargs: attend(
@@ -87,3 +92,16 @@ class Probe:
     def fill_caches_with_nan(self):
         for cache in self.model_runner.kv_caches:
             cache.view(torch.uint8).fill_(0xFF)  # NaN in each of the float types
+
+    def draft_cache(self, first, end):
+        """A sum of each draft layer's values for each of these tokens of the last request."""
+        runner, sums, tokens = self.model_runner, [], torch.arange(first, end)
+        for number, group in enumerate(runner.kv_cache_config.kv_cache_groups):
+            table = runner.block_tables.input_block_tables[number][0]
+            for name in group.layer_names:
+                layer = self.vllm_config.compilation_config.static_forward_context[name]
+                if layer.is_draft_layer:
+                    size = layer.kv_cache.shape[2]
+                    rows = layer.kv_cache[table[tokens // size], :, tokens % size]
+                    sums += rows.abs().sum((1, 2)).tolist()
+        return sums
