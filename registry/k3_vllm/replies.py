@@ -46,7 +46,7 @@ class Reply(NamedTuple):
 
 @dataclass
 class Replies:
-    """The replies that ended since the last step. Their blocks are intact during the next one."""
+    """While a step is scheduled, the replies that ended just before. It may read their blocks."""
 
     wanted: bool = False
     ended: list[Reply] = field(default_factory=list)
@@ -107,6 +107,7 @@ class ReplyKeeper:
         )
         self._copying: dict[str, list[tuple[SchedulerOutput, Snapshot]]] = {}
         self._kept: dict[str, Snapshot] = {}
+        self._freed: list[Reply] = []
 
     def schedule(self, schedule: Any) -> SchedulerOutput:
         if self._clips_drafts:
@@ -115,7 +116,7 @@ class ReplyKeeper:
                 request.spec_token_ids = request.spec_token_ids[:room]
 
         # Nothing has been allocated since these were freed, but the cache may have been reset.
-        ended = self._replies.ended = [r for r in self._replies.ended if r.snapshot.is_cached()]
+        ended = self._replies.ended = [r for r in self._freed if r.snapshot.is_cached()]
         held = [block for reply in ended for blocks in reply.table for block in blocks]
         held += [block for reply in ended for block in reply.snapshot.blocks.values()]
         self._pool.touch(held)
@@ -123,6 +124,7 @@ class ReplyKeeper:
         self._copy_states(step)
         self._pool.free_blocks(reversed(held))
         ended.clear()
+        self._freed.clear()  # with any that ended just now, as their blocks were not held
         return step
 
     def step_has_run(self, step: SchedulerOutput) -> None:
@@ -169,7 +171,7 @@ class ReplyKeeper:
                 [] if group in self._states else list(manager.req_to_blocks[request_id])
                 for group, manager in enumerate(self._managers)
             ]
-            self._replies.ended.append(Reply(request, snapshot, table))
+            self._freed.append(Reply(request, snapshot, table))
 
     def _copy_states(self, step: SchedulerOutput) -> None:
         running = step.scheduled_cached_reqs
