@@ -8,6 +8,7 @@ from demo import DRAFT, MODEL, quiz
 from k3_plugin.chat.vocabulary import Vocabulary
 from k3_plugin.chat.xtml import render
 from tests import dspark, k31
+from tests.cache.servers import wait_for
 from tests.checkpoints import WIDE
 from tests.hosts.engine import Engine
 from tests.hosts.expected import assert_right, tokens
@@ -140,6 +141,21 @@ def test_a_draft_that_is_always_wrong(host, tmp_path, version):
         assert_right(model, prompts, engine.generate(prompts, 12))
         accepted, rejected = engine.call("draft_counts")
     assert rejected > 20 * accepted
+
+
+@SLOW
+def test_the_tiered_cache_restores_the_drafts_context(host, tmp_path):
+    prompts, env = questions(0)[:1], {"K3_CACHE_DIR": str(tmp_path / "cache")}
+    with drafting(host, tmp_path / "draft", "plain", env) as engine:
+
+        def restores():
+            engine.forget()
+            return engine.generate(prompts, 1)[0].cached
+
+        wait_for(restores, "a write")
+        engine.forget()
+        (answer,) = ask_and_check_drafts(engine, prompts)
+        assert answer.cached == 192
 
 
 @SLOW

@@ -49,6 +49,10 @@ def fill_caches_with_nan(scheduler):
             pools = [backends.kv_layers.read(layer).key()]
         for pool in pools:
             pool.fill_(float("nan"))
+    if model.tapped_layers:
+        draft = scheduler.draft_worker.draft_model_runner.token_to_kv_pool
+        for pool in (*draft.k_buffer, *draft.v_buffer):
+            pool.fill_(float("nan"))
 
 
 def retract_every(scheduler, steps):
