@@ -61,7 +61,7 @@ def linear_cases() -> Iterator[Case]:
 
     for outputs, inputs in [(12288, WIDTH), (WIDTH, 33792), (18432, 1536)]:
         weights, size = rotating(outputs, inputs), outputs * inputs
-        for tokens in (1, 2, 4, 8, 16, 32, 256):
+        for tokens in (1, 2, 4, 5, 8, 16, 32, 256):
             call = partial(run, filled(tokens, inputs), weights)
             yield Case(f"{outputs} × {inputs}, T={tokens}", 2 * size, 2 * size * tokens, call)
 
@@ -100,7 +100,7 @@ def experts_cases() -> Iterator[Case]:
         return kernels.run_experts(x, packed[kernels.name], next(ids), weights, SITU)
 
     size = 3 * width * inner
-    for tokens in (1, 2, 4, 8, 16, 32, 128):
+    for tokens in (1, 2, 3, 4, 8, 16, 32, 128):
         ids = cycle(part.expand(tokens, -1) for part in torch.arange(count).int().split(top_k))
         call = partial(run, filled(tokens, width), ids)
         label = f"{top_k} in MXFP4, T={tokens} each"
@@ -151,15 +151,17 @@ def mla_cases() -> Iterator[Case]:
         query, latent, gate = inputs
         return kernels.mla(query, latent, next(maps), gate, cache, batch)
 
-    for rows, new, length in [(1, 1, 256), (8, 1, 2048), (1, 1, 32768), (1, 256, 256)]:
+    steps = [(1, 1, 256), (8, 1, 2048), (1, 256, 256), (1, 1, 32768)]
+    for rows, new, length, fp8 in [*((*step, False) for step in steps), (*steps[-1], True)]:
+        dtype = torch.float8_e4m3fn if fp8 else torch.bfloat16
         table = torch.randperm(rows * length // page_size).int().view(rows, -1)
-        cache = MlaCache(filled(table.numel(), page_size, rank + rope), table)
+        cache = MlaCache(filled(table.numel(), page_size, rank + rope, dtype=dtype), table)
         shapes = [(HEADS, HEAD_SIZE + rope), (rank + rope,), (HEADS * HEAD_SIZE,)]
         inputs = [filled(rows * new, *shape) / 8 for shape in shapes]
         call = partial(run, inputs, cache, Sequences.of([new] * rows, [length - new] * rows))
         keys = length - (new - 1) / 2
         flops = 2 * rows * new * (map_size + HEADS * keys * (2 * rank + rope))
-        label = f"B={rows}, T={new} of {length}"
+        label = f"B={rows}, T={new} of {length}" + ", fp8" * fp8
         yield Case(label, 2 * map_size + cache.pages.nbytes, flops, call)
 
 

@@ -11,6 +11,7 @@ from demo import MODEL, quiz
 from demo.speaker import Speaker
 from demo.text.facts import CITIES
 from demo.text.schemas import SKIES, Json
+from k3_plugin.serving.numerics import Numerics
 
 # One trial, from a seed. Odd seeds think.
 Trial = Callable[[Speaker, int], bool]
@@ -92,8 +93,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path, default=MODEL)
     parser.add_argument("--trials", type=int, default=100, help="for each line")
+    parser.add_argument("--fp8-pages", action="store_true", help="keep MLA's cache in fp8")
+    parser.add_argument("--bf16-state", action="store_true", help="keep KDA's state in bf16")
     args = parser.parse_args()
-    speaker = Speaker(args.model)
+    numerics = Numerics(fp8_pages=args.fp8_pages, bf16_state=args.bf16_state)
+    speaker = Speaker(args.model, numerics=numerics)
     for name, trial in TRIALS.items():
         right = sum(trial(speaker, seed) for seed in range(args.trials))
         print(f"{name}: {right} of {args.trials}", flush=True)

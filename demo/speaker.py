@@ -19,6 +19,7 @@ from k3_plugin.checkpoint.folder import read_json
 from k3_plugin.checkpoint.index import open_shards
 from k3_plugin.model.vision import VisionTower
 from k3_plugin.model.vision_config import VisionConfig
+from k3_plugin.serving.numerics import Numerics
 from k3_plugin.serving.standalone import Caches, open_model
 
 _LONGEST_REPLY = 96
@@ -42,8 +43,13 @@ class Reply(NamedTuple):
 
 
 class Speaker:
-    def __init__(self, folder: Path = MODEL, dtype: torch.dtype = torch.bfloat16) -> None:
-        self.model = open_model(folder, dtype)
+    def __init__(
+        self,
+        folder: Path = MODEL,
+        dtype: torch.dtype = torch.bfloat16,
+        numerics: Numerics | None = None,
+    ) -> None:
+        self.model, self.numerics = open_model(folder, dtype, numerics=numerics), numerics
         self.vocabulary = Vocabulary.load(folder)
         self.images = ImageSettings.from_dict(read_json(folder / SETTINGS_FILE))
         shards = open_shards(folder)
@@ -64,7 +70,7 @@ class Speaker:
         if images:
             inputs[ids == self.tower.config.pad_token] = torch.cat(list(map(self._see, images)))
 
-        caches = Caches(self.model, max_length=len(ids) + _LONGEST_REPLY)
+        caches = Caches(self.model, max_length=len(ids) + _LONGEST_REPLY, numerics=self.numerics)
         end = self.vocabulary.marker_ids[END_OF_MESSAGE]
         said: list[int] = []
         while len(said) < _LONGEST_REPLY and end not in said:

@@ -17,7 +17,7 @@ struct QuantizeArgs {
   Tensor values, scales, weight;
 };
 
-// out is fp32, and x is fp8.
+// out is bf16, and x is fp8.
 struct WidenArgs {
   Tensor out, x;
 };

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from benchmarks.make_slice import slice_config
+from k3_plugin.cli.bench import long_context
 from k3_plugin.cli.bench.cases import SPEED_CASES
 from k3_plugin.cli.bench.limits import Limits
 from k3_plugin.cli.bench.report import lines
@@ -46,6 +47,23 @@ def test_speculation_is_timed_in_both_hosts(k3):
     assert "sglang: verifying four drafts costs" in "\n".join(lines(report))
 
 
+@pytest.mark.exhaustive
+@pytest.mark.vllm
+@pytest.mark.sglang
+def test_long_contexts_are_timed_in_both_hosts(k3, tmp_path, monkeypatch):
+    monkeypatch.setattr(long_context, "_ROUNDS", 2)
+    config = checkpoints.read_config(WIDE, max_position_embeddings=2**16)
+    model = checkpoints.write(tmp_path, config, checkpoints.read_tensors(WIDE))
+    hosts = [quick_python(host).with_name(host) for host in ("vllm", "sglang")]
+    cases = "long-context", "fp8-context"
+    status, report = k3("bench", model, "--hosts", *hosts, "--cases", *cases, "--threads", 1)
+    assert status == 0, report
+    for result in report["engines"].values():
+        pages = result["fp8_context"]["mla_cache_bytes"]
+        assert 2 * pages["fp8"] == pages["bf16"] == result["long_context"]["mla_cache_bytes"]
+    assert "sglang: within a round, a step with fp8 takes" in "\n".join(lines(report))
+
+
 def test_a_machine_that_drifts_between_rounds_leaves_the_ratio_alone():
     machine = iter([10, 10, 40, 40, 20, 30])
     rounds = Rounds({"peer": lambda: next(machine), "ours": lambda: 2 * next(machine)}, 3)
@@ -73,6 +91,8 @@ def test_a_report_from_both_hosts(k3, tmp_path):
         report["divergence"][f"k3-plugin {mode}"]["median"] for mode in ("exact", "int8")
     )
     assert 0 < exact < int8 < 0.01
+    for narrowed in ("fp8 pages", "bf16 state"):
+        assert 1e-7 < report["divergence"][f"k3-plugin {narrowed} alone"]["median"] < 0.01
     assert "sglang int8: up in" in "\n".join(lines(report))
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
 

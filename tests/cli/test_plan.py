@@ -1,12 +1,19 @@
 """`test_servers.py` compares a plan with what each host allocates."""
 
 import json
+import re
+from unittest import mock
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
+from demo import DRAFT, MODEL
+from k3_kernels.kda.replay import Replay
 from k3_kernels.linear import int8
+from k3_kernels.sequences import Sequences
 from k3_plugin.serving.numerics import Numerics
-from k3_plugin.serving.standalone import open_model
+from k3_plugin.serving.standalone import Caches, open_model
 from tests import checkpoints, k31
 from tests.checkpoints import TINY
 from tests.reference_data import reference_file
@@ -53,6 +60,56 @@ def test_k3s_cache_sizes(k3, deep):
     assert (model["state_bytes"], model["token_bytes"]) == (449_372_160, 27_648)
     assert model["sequence_bytes"] == 449_372_160 + 27 * 2**30
     assert model["all_mla_sequence_bytes"] == 93 * 1152 * 2**20
+
+
+def test_fp8_halves_the_pages_and_bf16_the_state(k3, deep):
+    usual, narrow = (
+        k3("plan", deep, "--memory", "80GiB", *flags)[1]
+        for flags in ([], ["--fp8-pages", "--bf16-state"])
+    )
+    state, history = 69 * 96 * 128 * 128, 69 * 3 * 3 * 96 * 128
+    assert narrow["model"]["token_bytes"] == 24 * 576
+    assert narrow["model"]["state_bytes"] == 2 * (state + history)
+    (before,), (after,) = (plan["hosts"]["sglang"]["stages"] for plan in (usual, narrow))
+    assert before["mla_bytes"] == 2 * after["mla_bytes"]
+    vllm, sglang = (narrow["hosts"][host]["commands"][0] for host in ("vllm", "sglang"))
+    assert " --kv-cache-dtype fp8 --mamba-ssm-cache-dtype bfloat16 " in vllm
+    assert " --kv-cache-dtype fp8_e4m3 --mamba-ssm-dtype bfloat16 " in sglang
+
+
+def test_speculation_counts_the_inputs_that_a_replay_keeps(k3):
+    caches, sequences = Caches(model := open_model(TINY), 2), Sequences.of([5, 5], [9, 9])
+    caches.lengths, replay = [9, 9], Replay([5, 5], [0, 1], sequences)
+    step = caches.advance({0: 5, 1: 5})
+    with mock.patch.object(type(step), "replay", return_value=replay):
+        model(model.embed(torch.arange(10)), step)
+    kept = {id(part): part.nbytes for _, inputs, *_ in replay._layers for part in inputs}
+
+    flags = "--memory", "1GB", "--concurrency", 2, "--drafts", 4
+    for host in k3("plan", TINY, *flags)[1]["hosts"].values():
+        (stage,) = host["stages"]
+        assert stage["speculation_bytes"] == sum(kept.values()) > 0
+        parts = ("weight", "kda", "mla", "speculation")
+        assert stage["total_bytes"] == sum(stage[f"{part}_bytes"] for part in parts)
+    assert "MLA cache  speculation" in k3("plan", TINY, *flags, as_json=False)[1]
+
+
+def test_a_draft_model_adds_its_weights_and_pages(k3):
+    ngram, dspark = (
+        k3("plan", MODEL, "--memory", "1GB", *flags)[1]["hosts"]["sglang"]
+        for flags in (["--drafts", 7], ["--draft-model", DRAFT])
+    )
+    (before,), (after,) = ngram["stages"], dspark["stages"]
+    weights = sum(tensor.nbytes for tensor in load_file(DRAFT / "model.safetensors").values())
+    # Two layers keep a key and a value for two heads of 32, for each token of the pool.
+    tokens = int(re.search(r"--max-total-tokens (\d+)", dspark["commands"][0])[1]) + 64
+    assert after["total_bytes"] - before["total_bytes"] == weights + tokens * 2 * 2 * 2 * 32 * 2
+    assert after["weight_bytes"] == before["weight_bytes"]
+
+
+def test_with_drafts_no_pipeline_is_suggested(k3):
+    _, plan = k3("plan", reference_file("kimi-k3"), "--memory", "141GB", "--drafts", 4)
+    assert plan["hosts"]["vllm"]["suggested_layout"] == {"tp": 16, "pp": 1}
 
 
 def test_tensor_ranks_share_the_state_but_not_the_mla_cache(k3, deep):
@@ -156,6 +213,9 @@ def test_a_command_for_each_machine(k3, tmp_path):
     [
         (["--tp", 3], "does not divide"),
         (["--pp", 10], "more than the model's 9 layers"),
+        (["--drafts", 4, "--pp", 2], "cannot combine drafts with --pp"),
+        (["--bf16-state", "--deterministic"], "cannot be combined with a bf16 KDA state"),
+        (["--draft-model", DRAFT], "but the model's is"),
         (["--nodes", 2], "must divide the 1 ranks"),
         (["--context", 4097], "limit of 4096"),
         (["--concurrency", 0], "not a whole number above 0"),

@@ -16,7 +16,7 @@ from uuid import uuid4
 import pytest
 from safetensors.torch import load_file, save_file
 
-from demo import MODEL, quiz
+from demo import DRAFT, MODEL, quiz
 from k3_plugin.cli import main
 from k3_plugin.cli.probing import server as client
 from k3_plugin.cli.probing.layerwise import open_source
@@ -70,15 +70,24 @@ def host(setup):
 
 @pytest.fixture(scope="module")
 def plan(setup):
-    host, options = setup
+    return make_plan(*setup)
+
+
+def make_plan(host, options, *flags):
     sizes = f"--memory 2GB --dtype float32 --context {CONTEXT} --concurrency {CONCURRENCY}"
     with mock.patch.dict(os.environ, options), contextlib.redirect_stdout(io.StringIO()) as out:
-        assert main(["plan", str(MODEL), *sizes.split(), "--json"]) == 0
+        assert main(["plan", str(MODEL), *sizes.split(), *flags, "--json"]) == 0
     return json.loads(out.getvalue())["hosts"][host]
 
 
 @pytest.fixture(scope="module")
 def server(host, plan):
+    with serve_as_planned(host, plan) as started:
+        yield started
+
+
+@contextlib.contextmanager
+def serve_as_planned(host, plan):
     words = shlex.split(plan["commands"][0])
     start, end = words.index(host), words.index(str(MODEL)) + 1
     variables = dict(word.split("=") for word in words[:start])
@@ -97,6 +106,22 @@ def url(setup, server, monkeypatch):
 
 
 def test_the_host_allocates_what_was_planned(host, server, plan):
+    assert_allocated_as_planned(host, server, plan, value_bytes=4)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=getattr(pytest.mark, n)) for n in REPORTING]
+)
+@pytest.mark.parametrize("drafts", [("--drafts", "4"), ("--draft-model", str(DRAFT))], ids=["ngram", "dspark"])
+def test_it_does_with_narrow_caches_and_drafts_too(name, drafts):
+    plan = make_plan(name, {}, "--fp8-pages", "--bf16-state", *drafts)
+    with serve_as_planned(name, plan) as server:
+        assert ", fp8 pages, bf16 state" in server.log
+        assert_allocated_as_planned(name, server, plan, value_bytes=1)
+
+
+def assert_allocated_as_planned(host, server, plan, value_bytes):
     (stage,), metrics = plan["stages"], server.http.get("/metrics").text
     if host == "vllm":
         blocks, block, concurrency = (
@@ -104,9 +129,11 @@ def test_the_host_allocates_what_was_planned(host, server, plan):
             for name in ("num_gpu_blocks", "block_size", "kv_cache_max_concurrency")
         )
         text = json.loads((MODEL / "config.json").read_text())["text_config"]
-        row = 4 * (text["kv_lora_rank"] + text["qk_rope_head_dim"])
+        row = value_bytes * (text["kv_lora_rank"] + text["qk_rope_head_dim"])
         layers = len(text["linear_attn_config"]["full_attn_layers"])
-        assert blocks * block * row * layers == stage["kda_bytes"] + stage["mla_bytes"]
+        pool = int(re.search(r"--kv-cache-memory-bytes (\d+)", plan["commands"][0])[1])
+        assert blocks * block * row * layers == pool
+        assert pool == stage["kda_bytes"] + stage["mla_bytes"] or "dspark" in plan["commands"][0]
         assert CONCURRENCY <= concurrency < CONCURRENCY + 0.2
     else:
         gib = re.search(r"^sglang:kv_cache_memory_usage_gb{.*} (\S+)", metrics, re.M)[1]

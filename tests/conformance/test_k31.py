@@ -11,6 +11,7 @@ import pytest
 
 from k3_plugin.cache.admin.explain import explain
 from k3_plugin.serving.cache_identity import describe_checkpoint
+from k3_plugin.serving.numerics import Numerics
 from tests import k31
 from tests.cache.servers import wait_for
 from tests.cache.world import Node
@@ -21,6 +22,7 @@ from tests.hosts.expected import (
     assert_golden,
     assert_greedy,
     assert_right,
+    assert_right_but_for_rounding,
     reference_logprobs,
     tokens,
 )
@@ -122,3 +124,14 @@ def test_c2_from_the_other_hosts_pipeline_at_tp_2_with_drafts(host, model, first
         (answer,) = engine.generate([WHOLE.prompt], STEPS)
     assert answer.cached == 256
     assert_golden([WHOLE], [answer])
+
+
+@pytest.mark.exhaustive
+def test_fp8_pages_hold_the_index_keys_too(host, model):
+    prompts = [CROSSING, FRESH]
+    with Engine(host, model, chunk=64, extra={"kv_cache_dtype": "fp8_e4m3"}) as engine:
+        engine.forget()
+        answers = engine.generate(prompts, 16)
+        (rank,) = engine.call("ranks")
+    assert rank["row_bytes"] == [32 + 8 + 24] * 3
+    assert_right_but_for_rounding(model, Numerics(fp8_pages=True), prompts, answers)

@@ -2,6 +2,7 @@
 
 To add an option, add a field to `Layout` and its values to `VALUES`. The first test then names the
 pairs that `TABLE` lacks. Each layout is asked for one prompt at a time, and then for all at once.
+With fp8 pages or a bf16 state there is no golden output, so the reference runs with no host.
 """
 
 import re
@@ -12,12 +13,13 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from k3_plugin.serving.numerics import Numerics
 from tests import checkpoints
 from tests.cache.servers import wait_for
 from tests.checkpoints import TINY, WIDE, golden
 from tests.hosts.drafts import half_right_drafts
 from tests.hosts.engine import Engine
-from tests.hosts.expected import assert_golden
+from tests.hosts.expected import assert_golden, assert_right_but_for_rounding
 from tests.hosts.server import Server
 from tests.hosts.tiered import TieredServer
 
@@ -35,6 +37,8 @@ class Layout(NamedTuple):
     tiered_cache: bool
     deterministic: bool
     speculation: bool = OFF
+    fp8_pages: bool = OFF
+    bf16_state: bool = OFF
 
     def __str__(self):
         named = (name if v is ON else f"{name}={v}" for name, v in self._asdict().items() if v)
@@ -42,10 +46,10 @@ class Layout(NamedTuple):
 
 
 SWITCH = (ON, OFF)
-VALUES = Layout((1, 2, 3, 4), ("", "tp", "ep"), (1, 2), SWITCH, (None, 64), *[SWITCH] * 4)
+VALUES = Layout((1, 2, 3, 4), ("", "tp", "ep"), (1, 2), SWITCH, (None, 64), *[SWITCH] * 6)
 
 # fmt: off
-#          pp split dp overlap chunk prefix tiered deterministic speculation
+#          pp split dp overlap chunk prefix tiered deterministic speculation fp8 bf16
 QUICK = [
     Layout(1, "tp", 1, ON,  64,   ON,  ON,  OFF),
     Layout(1, "ep", 1, OFF, None, ON,  OFF, ON,  ON),
@@ -53,6 +57,7 @@ QUICK = [
     Layout(3, "",   1, OFF, None, ON,  OFF, OFF),
     Layout(4, "",   1, ON,  64,   ON,  ON,  OFF),
     Layout(1, "",   1, ON,  None, OFF, ON,  OFF),
+    Layout(1, "",   1, OFF, 64,   ON,  ON,  OFF, ON,  ON,  ON),
 ]
 TABLE = [
     *QUICK,
@@ -71,6 +76,12 @@ TABLE = [
     Layout(1, "",   2, OFF, 64,   OFF, OFF, OFF, ON),
     Layout(1, "",   1, ON,  None, ON,  OFF, OFF, ON),
     *(Layout(pp, "", 1, OFF, None, ON, OFF, OFF, ON) for pp in (2, 3, 4)),
+    Layout(1, "ep", 1, OFF, None, ON,  ON,  ON,  ON,  ON,  OFF),
+    Layout(1, "ep", 1, OFF, 64,   ON,  ON,  OFF, OFF, OFF, ON),
+    Layout(1, "",   1, OFF, None, ON,  OFF, ON,  OFF, OFF, ON),
+    Layout(2, "tp", 1, ON,  None, ON,  ON,  OFF, OFF, ON,  ON),
+    Layout(3, "",   2, OFF, 64,   OFF, OFF, OFF, OFF, ON,  ON),
+    Layout(4, "",   1, OFF, None, ON,  OFF, OFF, OFF, ON,  ON),
 ]
 # fmt: on
 
@@ -80,10 +91,12 @@ REFUSED = {
         (("prefix_cache", OFF), ("tiered_cache", ON)): "--no-enable-prefix-caching",
         (("split", "ep"), ("dp", 2)): "--enable-expert-parallel with --data-parallel-size",
         (("overlap", ON), ("speculation", ON)): "--speculative-config with --async-scheduling",
+        (("deterministic", ON), ("bf16_state", ON)): "deterministic mode .* bf16 KDA state",
         **{(("pp", pp), ("speculation", ON)): "with --pipeline-parallel-size" for pp in (2, 3, 4)},
     },
     "sglang": {
         (("prefix_cache", OFF), ("tiered_cache", ON)): "--disable-radix-cache",
+        (("deterministic", ON), ("bf16_state", ON)): "deterministic mode .* bf16 KDA state",
         **{(("pp", pp), ("speculation", ON)): "with --pp-size" for pp in (2, 3, 4)},
     },
 }
@@ -116,13 +129,13 @@ def test_golden_or_refused(host, tmp_path, layout):
             assert re.search(f"K3Error: .*{REFUSED[host][refused.pop()]}", server.log)
     elif layout.dp > 1:  # vLLM runs replicas only in its server
         with TieredServer(host, folder, tmp_path / "cache", env, **options) as server:
-            _check_answers(Replicas(server), layout, golden(fixture))
+            _check_answers(Replicas(server), layout, fixture)
     else:
         with Engine(host, folder, env, **options) as engine:
             engine.assert_served_by_plugin()
             _check_ranks(engine.call("ranks"), layout, checkpoints.read_config(fixture))
             with half_right_drafts(engine, golden(fixture) if layout.speculation else []):
-                _check_answers(engine, layout, golden(fixture))
+                _check_answers(engine, layout, fixture)
 
 
 class Replicas:
@@ -157,6 +170,10 @@ def _settings(host, layout, cache):
         extra = {name: value for name, value in extra.items() if value}
         if layout.dp > 1:  # each replica's ranks need a meeting place of their own
             env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = None
+    if layout.fp8_pages:
+        extra["kv_cache_dtype"] = "fp8" if host == "vllm" else "fp8_e4m3"
+    if layout.bf16_state:
+        extra["mamba_ssm_cache_dtype" if host == "vllm" else "mamba_ssm_dtype"] = "bfloat16"
     ranks = {"tp": 2 if layout.split else 1, "ep": layout.split == "ep", "pp": layout.pp}
     return env, {"chunk": layout.chunk, "drafts": 4 * layout.speculation, "extra": extra, **ranks}
 
@@ -167,19 +184,33 @@ def _check_ranks(ranks, layout, config):
     assert splits == [(tp, tp if layout.split == "ep" else 1)] * (tp * layout.pp)
     held = sorted(layer for rank in ranks for layer in rank["layers"])
     assert held == sorted(list(range(config["text_config"]["num_hidden_layers"])) * tp)
+    width = config["text_config"]["kv_lora_rank"] + config["text_config"]["qk_rope_head_dim"]
+    row_bytes = {size for rank in ranks for size in rank["row_bytes"]}
+    assert row_bytes == {width * (1 if layout.fp8_pages else 4)}
     # SGLang turns overlap off when it speculates on a CPU.
     assert {rank["overlap"] for rank in ranks} <= {layout.overlap and not layout.speculation, None}
 
 
-def _check_answers(engine, layout, cases):
-    prompts = [case.prompt for case in cases]
+def _check_answers(engine, layout, fixture):
+    cases = golden(fixture)
+    numerics = Numerics(fp8_pages=layout.fp8_pages, bf16_state=layout.bf16_state)
+
+    def check(asked, answers):
+        if layout.fp8_pages or layout.bf16_state:
+            assert_right_but_for_rounding(
+                fixture, numerics, [case.prompt for case in asked], answers
+            )
+        else:
+            assert_golden(asked, answers)
+
     assert (", deterministic" in engine.log) == layout.deterministic
+    assert numerics.describe() in engine.log
     engine.forget()
-    assert_golden(cases, [engine.generate([prompt], STEPS)[0] for prompt in prompts])
+    check(cases, [engine.generate([case.prompt], STEPS)[0] for case in cases])
 
     def most_cached(asked):
         answers = engine.generate([case.prompt for case in asked], STEPS)
-        assert_golden(asked, answers)
+        check(asked, answers)
         return max(answer.cached for answer in answers)
 
     def restored():

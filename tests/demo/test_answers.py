@@ -1,11 +1,13 @@
 """The committed weights, in bf16 and with no host, on text that they have not seen."""
 
 from functools import partial
+from itertools import product
 
 import pytest
 
 from demo import evaluate, quiz
 from demo.speaker import Speaker
+from k3_plugin.serving.numerics import Numerics
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +29,13 @@ def speaker():
 )
 def test_it_gets_nine_in_ten(speaker, trial, trials):
     assert sum(trial(speaker, seed) for seed in range(trials)) >= 0.9 * trials
+
+
+@pytest.mark.parametrize("trials", [2, pytest.param(20, marks=pytest.mark.exhaustive)])
+def test_it_gets_all_right_with_fp8_pages_and_a_bf16_state(trials):
+    speaker = Speaker(numerics=Numerics(fp8_pages=True, bf16_state=True))
+    asked = product(evaluate.TRIALS.items(), range(trials))
+    assert [(name, seed) for (name, trial), seed in asked if not trial(speaker, seed)] == []
 
 
 def test_the_answers_come_from_the_document(speaker):

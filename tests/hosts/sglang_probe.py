@@ -118,6 +118,11 @@ def describe(scheduler):
         else "overlap" in loop,  # a pipeline has no choice
         "threads": torch.get_num_threads(),
         "layers": list(placement.layers),
+        "row_bytes": [
+            runner.attn_backend.kv_layers.read(layer).key()[0].nbytes
+            for layer in placement.layers
+            if layer not in runner.model.k3_config.kda_layers
+        ],
         "expert_groups": placement.expert_groups,
         "tensor_ranks": placement.tensor.ranks,
         "backends": [

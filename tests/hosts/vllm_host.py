@@ -99,6 +99,9 @@ class Probe:
             "overlap": self.vllm_config.scheduler_config.async_scheduling,
             "threads": torch.get_num_threads(),
             "layers": list(model.placement.layers),
+            "row_bytes": [
+                x.pages[0, 0].nbytes for x in model.cache_layers.values() if hasattr(x, "pages")
+            ],
             "expert_groups": model.placement.expert_groups,
             "tensor_ranks": model.placement.tensor.ranks,
             "backends": sorted(

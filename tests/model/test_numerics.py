@@ -24,11 +24,12 @@ def test_m10_three_ranks_add_in_one_order():
     assert Numerics().collectives(host, 3) is host
 
 
-def test_m10_k31_past_its_top_k(tmp_path, dtype):
+@pytest.mark.parametrize("fp8", [False, True], ids=["exact pages", "fp8 pages"])
+def test_m10_k31_past_its_top_k(tmp_path, dtype, fp8):
     model = open_model(k31.write(tmp_path), dtype, numerics=Numerics(deterministic=True))
     prompt, other = torch.randint(500, (2, 150)).tolist()
     assert model.config.mla.indexer.top_k < 100
-    caches = Caches(model, 3)
+    caches = Caches(model, 3, numerics=Numerics(fp8_pages=fp8))
     alone = extend(caches, {0: prompt})[0]
     cuts = pairwise([0, 1, 40, 41, 107, 148, 149, 150])
     pieces = [extend(caches, {2: other[a:b], 1: prompt[a:b]})[1] for a, b in cuts]

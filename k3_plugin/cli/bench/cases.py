@@ -25,5 +25,5 @@ SPEED_CASES = {
     "prefill-256": Case(1, 256),
     "prefill-2048": Case(1, 2048),
 }
-CASES = (*SPEED_CASES, "long-context", "speculation", "divergence", "start")
+CASES = (*SPEED_CASES, "long-context", "fp8-context", "speculation", "divergence", "start")
 MODES = ("exact", "deterministic", "int8")

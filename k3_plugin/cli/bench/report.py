@@ -49,6 +49,12 @@ def lines(report: Mapping[str, Any]) -> Iterator[str]:
             yield f"{name}: {case} read {rate / 1e9:.2f} GB/s from disk"
         if drafts := result.get("speculation"):
             yield from (f"{name}: {line.format_map(drafts)}" for line in _SPECULATION)
+        if pages := result.get("fp8_context"):
+            for kind, seconds in pages["step_seconds"].items():
+                size, ms = pages["mla_cache_bytes"][kind] / 1e6, seconds * 1000
+                yield f"{name}: at 32K, {kind} pages take {size:.0f} MB, and a step {ms:.0f} ms"
+            ratio = pages["fp8_time_ratio"]["median"]
+            yield f"{name}: within a round, a step with fp8 takes {ratio:.3f} times as long"
         if long := result.get("long_context"):
             steps = ", ".join(f"{s * 1000:.0f} ms at {n}" for n, s in long["step_seconds"].items())
             share = long["mla_share_of_roofline"]

@@ -5,7 +5,7 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
@@ -29,6 +29,7 @@ from k3_plugin.errors import K3Error
 from k3_plugin.hosts.launch import REPORT_CACHE_HITS, Server
 from k3_plugin.model.config import K3Config
 from k3_plugin.serving.choices import choose_kernels
+from k3_plugin.serving.numerics import Numerics
 from k3_plugin.system.machine import available_bytes
 
 Report = dict[str, Any]
@@ -102,8 +103,7 @@ class Suite:
 
     def _check_context(self, longest: int | None) -> None:
         lengths = {name: case.prompt_tokens for name, case in self._speed_cases.items()}
-        if "long-context" in self.cases:
-            lengths["long-context"] = long_context.LONG
+        lengths |= {name: long_context.LONG for name in self.cases if name.endswith("-context")}
         for name, length in lengths.items():
             if longest and (needed := length + STEPS + 1) > longest:
                 raise K3Error(
@@ -162,6 +162,15 @@ class Suite:
         if "long-context" in self.cases and mode == "exact":
             with TemporaryDirectory() as cache, self._serving(host, mode, config, cache) as engine:
                 result["long_context"] = long_context.measure(engine, self.model, Path(cache))
+        if "fp8-context" in self.cases and mode == "exact":
+            with TemporaryDirectory() as cache, ExitStack() as servers:
+                engines = {
+                    kind: servers.enter_context(
+                        self._serving(host, mode, config, cache, pages=kind)
+                    )
+                    for kind in long_context.PAGES
+                }
+                result["fp8_context"] = long_context.compare_pages(engines, self.model, Path(cache))
         if "speculation" in self.cases:
             with (
                 self._serving(host, mode, config) as plain,
@@ -171,7 +180,13 @@ class Suite:
 
     @contextmanager
     def _serving(
-        self, host: Path, mode: str, config: K3Config, cache: str = "", drafts: bool = False
+        self,
+        host: Path,
+        mode: str,
+        config: K3Config,
+        cache: str = "",
+        drafts: bool = False,
+        pages: str = "bf16",
     ) -> Iterator[Engine]:
         deterministic = mode == "deterministic"
         variables = {
@@ -183,6 +198,7 @@ class Suite:
             "K3_CACHE_RAM": "0" if cache else "",
         }
         flags = ["--enable-deterministic-inference"] * (deterministic and host.name == "sglang")
+        flags += long_context.PAGES[pages].flags
         if drafts:
             more_variables, more_flags = speculation.settings(host.name)
             variables, flags = variables | more_variables, flags + more_flags
@@ -193,10 +209,10 @@ class Suite:
         """Measures how far each engine is from the released weights run in fp32."""
         prompt = divergence.draw_prompt(config.vocab_size)
         run = partial(divergence.log_probabilities, self.model, prompt)
-        exact = run(torch.float32, int8=False)
+        exact = run(torch.float32, Numerics())
         results = {name: peer.divergence(prompt, exact) for name, peer in self.peers.items()}
-        for mode in ("exact", "int8"):
-            ours = run(torch.bfloat16, int8=mode == "int8")
+        for mode, (dtype, numerics) in divergence.MODES.items():
+            ours = run(dtype, numerics)
             results[f"k3-plugin {mode}"] = divergence.between(exact, ours)
         return results
 

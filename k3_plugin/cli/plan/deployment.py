@@ -7,17 +7,24 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from k3_plugin.cli.plan.footprint import Footprint
 from k3_plugin.errors import K3Error
-from k3_plugin.model.parallel import check_degrees
 
 # The rest of a rank's memory is left for activations, graphs and the host itself.
 USABLE_SHARE = 0.9
 _SEARCH_LIMIT = 2**40
 # Tensor ranks talk at every layer, so a suggestion keeps them within a usual machine.
 _USUAL_TP = 8
+
+
+class Pools(NamedTuple):
+    """The bytes for KDA states, for MLA pages, and for a draft model's pages."""
+
+    kda: int
+    mla: int
+    draft: int
 
 
 @dataclass(frozen=True)
@@ -35,8 +42,8 @@ class Deployment(ABC):
     SHORTER_LAST_STAGES: ClassVar[int]  # how many never get a left-over layer
 
     @abstractmethod
-    def pools(self) -> list[tuple[int, int]]:
-        """Returns the bytes that a rank of each stage reserves for KDA states and for MLA pages."""
+    def pools(self) -> list[Pools]:
+        """Returns what a rank of each stage reserves."""
 
     @abstractmethod
     def command(self, node: int) -> list[str]:
@@ -66,15 +73,19 @@ class Deployment(ABC):
         return all(stage["total_bytes"] <= self.usable_bytes for stage in self._stage_bytes())
 
     def _stage_bytes(self) -> Iterator[dict[str, int]]:
-        for layers, (kda, mla) in zip(self.stages(), self.pools(), strict=True):
+        for layers, (kda, mla, draft) in zip(self.stages(), self.pools(), strict=True):
             weights = self.model.weight_bytes(layers, self.tp, self.ep)
+            kda_layers, _ = self.model.count_layers(layers)
+            replay = self.concurrency * kda_layers * self.model.replay_bytes(self.tp)
+            speculation = replay + draft + self.model.draft_weight_bytes(self.tp)
             yield {
                 "first_layer": layers[0],
                 "last_layer": layers[-1],
                 "weight_bytes": weights,
                 "kda_bytes": kda,
                 "mla_bytes": mla,
-                "total_bytes": weights + kda + mla,
+                "speculation_bytes": speculation,
+                "total_bytes": weights + kda + mla + speculation,
             }
 
     def _largest(self, field: str, limit: int) -> int:
@@ -83,10 +94,15 @@ class Deployment(ABC):
         return bisect_left(values, True, key=lambda n: not replace(self, **{field: n}).fits())
 
     def _layouts(self) -> Iterator["Deployment"]:
-        """Yields ever larger layouts: more tensor ranks up to a machine, and then more stages."""
+        """Yields ever larger layouts: more tensor ranks up to a machine, and then more stages.
+
+        Speculation rules out stages, so with it the tensor ranks go on past a machine.
+        """
         config, widest = self.model.config, 1
-        for tp in range(1, max(self.tp, _USUAL_TP) + 1):
+        most = config.mla.heads if self.model.drafts else _USUAL_TP
+        for tp in range(1, max(self.tp, most) + 1):
             with suppress(K3Error):
-                check_degrees(config, tp, tp if self.ep else 1)
+                self.model.check_ranks(tp, self.ep)
                 yield replace(self, tp=(widest := tp), pp=1)
-        yield from (replace(self, tp=widest, pp=pp) for pp in range(2, config.num_layers + 1))
+        if not self.model.drafts:
+            yield from (replace(self, tp=widest, pp=pp) for pp in range(2, config.num_layers + 1))

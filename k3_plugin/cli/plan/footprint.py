@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from huggingface_hub import hf_hub_download
 
+from k3_plugin.checkpoint.draft import draft_shapes
 from k3_plugin.checkpoint.folder import read_json
 from k3_plugin.checkpoint.layout import STORED_IN_FP32, TensorSlice, tensor_slices
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
+from k3_plugin.model.draft_config import DraftConfig
 from k3_plugin.model.fields import Fields
-from k3_plugin.model.parallel import GroupRank, Placement
+from k3_plugin.model.parallel import GroupRank, Placement, check_degrees
 from k3_plugin.model.step import kda_slot_shapes
 from k3_plugin.model.vision_config import VisionConfig
 from k3_plugin.serving.numerics import Numerics
@@ -26,17 +28,34 @@ class _FirstExpertOnly(Placement):
 
 
 class Footprint:
-    def __init__(self, model: str, dtype: str, numerics: Numerics) -> None:
+    def __init__(
+        self, model: str, dtype: str, numerics: Numerics, drafts: int, draft: str | None
+    ) -> None:
         raw, self.numerics = _read_config(model), numerics
-        self.name = str(Path(model).parent) if Path(model).is_file() else model
+        self.name = _name(model)
         self.config, outer = K3Config.from_dict(raw), Fields(raw)
         text = outer.section("text_config") if "text_config" in outer else outer
         self.longest_context = text.optional_count("max_position_embeddings")
         self.dtype, self._item_bytes = dtype, getattr(torch, dtype).itemsize
+        self._cached_bytes = numerics.page_dtype(getattr(torch, dtype)).itemsize
         # One token's row in one MLA layer. Every tensor rank holds all of it.
-        self.token_bytes = self.config.mla.cache_width * self._item_bytes
+        self.token_bytes = self.config.mla.cache_width * self._cached_bytes
         vision = VisionConfig.from_dict(raw).tensor_shapes() if "vision_config" in outer else {}
         self._vision_bytes = sum(map(math.prod, vision.values())) * self._item_bytes
+
+        self.draft_name, self.draft = draft and _name(draft), None
+        if draft:
+            self.draft = DraftConfig.from_dict(raw := _read_config(draft), self.config)
+            drafts = drafts or Fields(raw, file="The draft's config.json").count("block_size")
+        self.drafts = drafts
+        self.verified_tokens = drafts + 1 if drafts else 0  # a step's drafts follow a real token
+
+    def check_ranks(self, tp: int, ep: bool, pp: int = 1) -> None:
+        check_degrees(self.config, tp, tp if ep else 1, pp)
+        if self.drafts and pp > 1:
+            raise K3Error("k3-plugin's model cannot combine drafts with --pp. Drop one of them.")
+        if self.draft:
+            self.draft.check_ranks(tp)
 
     @cache  # noqa: B019, as the command makes only one Footprint
     def weight_bytes(self, layers: range, tp: int = 1, ep: bool = False) -> int:
@@ -52,7 +71,38 @@ class Footprint:
     def state_bytes(self, tp: int = 1) -> int:
         """Counts one sequence's KDA state and convolution history, in one layer on one rank."""
         history, state = kda_slot_shapes(self.config, tp)
-        return math.prod(history) * self._item_bytes + math.prod(state) * 4
+        state_item_bytes = self.numerics.state_dtype.itemsize
+        return math.prod(history) * self._item_bytes + math.prod(state) * state_item_bytes
+
+    def replay_bytes(self, tp: int = 1) -> int:
+        """Counts the KDA inputs that a sequence keeps while its drafts are verified, in one layer.
+
+        Those are q, k, v and the decay, and one beta a head, for each verified token.
+        """
+        kda, tokens = self.config.kda, self.verified_tokens
+        return tokens * (kda.heads // tp) * (4 * kda.head_size + 1) * self._item_bytes
+
+    def draft_weight_bytes(self, tp: int) -> int:
+        """Counts a DSpark draft's weights on one rank. Only its layers' projections are split."""
+        if not self.draft:
+            return 0
+        values = 0
+        for name, shape in draft_shapes(self.draft, self.config).items():
+            shares = tp if "_proj" in name else 1
+            if "k_proj" in name or "v_proj" in name:
+                shares = min(tp, self.draft.kv_heads)
+            values += math.prod(shape) // shares
+        return values * self._item_bytes
+
+    def draft_token_bytes(self, tp: int) -> int:
+        """Counts one token's keys and values, in one layer of a DSpark draft on one rank."""
+        if not self.draft:
+            return 0
+        return 2 * max(self.draft.kv_heads // tp, 1) * self.draft.head_size * self._cached_bytes
+
+    @property
+    def draft_layers(self) -> int:
+        return self.draft.layers if self.draft else 0
 
     def count_layers(self, layers: range) -> tuple[int, int]:
         """Returns how many of these layers are KDA, and how many are MLA."""
@@ -65,6 +115,11 @@ class Footprint:
         if rounded := self.numerics.int8_bytes(name, taken):
             return rounded
         return taken.held * (4 if name.endswith(STORED_IN_FP32) else self._item_bytes)
+
+
+def _name(model: str) -> str:
+    """Returns what a host calls a model, which is never its config.json."""
+    return str(Path(model).parent) if Path(model).is_file() else model
 
 
 def _read_config(model: str) -> dict[str, Any]:

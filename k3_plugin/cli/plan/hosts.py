@@ -3,46 +3,67 @@
 A host reserves more than the sequences hold: spare states for snapshots, and whole blocks.
 """
 
+import json
 from math import ceil
 
-from k3_plugin.cli.plan.deployment import USABLE_SHARE, Deployment
+from k3_plugin.cli.plan.deployment import USABLE_SHARE, Deployment, Pools
 
 
 class Vllm(Deployment):
     """Models vLLM's one pool of blocks. A block holds a page for each layer of one layer group."""
 
     SHORTER_LAST_STAGES = 1
-    _BLOCK_MULTIPLE = 128
+    _BLOCK_MULTIPLE, _BLOCK_MULTIPLE_WITH_DRAFT = 128, 256
+    _HIT_UNIT = 16
     _STATES_A_REQUEST = 3  # the running one, the last block's, and a prefill's snapshot
 
-    def pools(self) -> list[tuple[int, int]]:
+    def pools(self) -> list[Pools]:
         # A page is made large enough to hold one KDA state.
-        unit, token_bytes = self._BLOCK_MULTIPLE, self.model.token_bytes
+        unit = self._BLOCK_MULTIPLE_WITH_DRAFT if self.model.draft else self._BLOCK_MULTIPLE
+        token_bytes = self.model.token_bytes
         page_tokens = unit * ceil(self.model.state_bytes(self.tp) / (unit * token_bytes))
         # Each layer is listed as its stage's number. A stage that lacks one kind declares a spare.
         counts = list(enumerate(map(self.model.count_layers, self.stages())))
         kda = [stage for stage, (count, _) in counts for _ in range(count or 1)]
         mla = [stage for stage, (_, count) in counts for _ in range(count or 1)]
-        fewer, more = sorted((len(kda), len(mla)))
+        draft = [0] * self.model.draft_layers
+        fewer, *_, more = sorted(len(kind) for kind in (kda, mla, draft) if kind)
         group_size = more if more < 1.5 * fewer else fewer
-        kda_groups, mla_groups = _deal(kda, group_size), _deal(mla, group_size)
+        kda_groups, mla_groups, draft_groups = (_deal(x, group_size) for x in (kda, mla, draft))
         # One block of the pool is never handed out.
         kda_blocks = self.concurrency * len(kda_groups) * self._STATES_A_REQUEST + 1
         mla_blocks = self.concurrency * len(mla_groups) * ceil(self.context / page_tokens)
+        draft_pages = ceil(self.context / self._draft_page_tokens(page_tokens))
+        draft_blocks = self.concurrency * len(draft_groups) * draft_pages
+        groups = kda_groups + mla_groups + draft_groups
         block_bytes = (
-            max(group.count(stage) for group in kda_groups + mla_groups) * page_tokens * token_bytes
+            max(group.count(stage) for group in groups) * page_tokens * token_bytes
             for stage in range(self.pp)
         )
-        return [(kda_blocks * size, mla_blocks * size) for size in block_bytes]
+        return [Pools(kda_blocks * n, mla_blocks * n, draft_blocks * n) for n in block_bytes]
+
+    def _draft_page_tokens(self, page_tokens: int) -> int:
+        """A draft's page has the bytes of the model's, and as many tokens as then divide it."""
+        room, each = page_tokens * self.model.token_bytes, self.model.draft_token_bytes(self.tp)
+        lengths = range(page_tokens, 0, -self._HIT_UNIT)
+        fitting = (n for n in lengths if page_tokens % n == 0 and n * each <= room)
+        return next(fitting, self._HIT_UNIT)
 
     def command(self, node: int) -> list[str]:
-        mode = ["VLLM_BATCH_INVARIANT=1"] if self.model.numerics.deterministic else []
+        numerics, drafts = self.model.numerics, self.model.drafts
+        speculation = {"method": "ngram", "num_speculative_tokens": drafts}
+        if self.model.draft_name:
+            speculation |= {"method": "dspark", "model": self.model.draft_name}
+        mode = ["VLLM_BATCH_INVARIANT=1"] if numerics.deterministic else []
         words = [*mode, "vllm", "serve", self.model.name]
         words += _flags(
             dtype=self.model.dtype,
             tensor_parallel_size=self.tp > 1 and self.tp,
             pipeline_parallel_size=self.pp > 1 and self.pp,
             enable_expert_parallel=self.ep,
+            kv_cache_dtype=numerics.fp8_pages and "fp8",
+            mamba_ssm_cache_dtype=numerics.bf16_state and "bfloat16",
+            speculative_config=drafts > 0 and json.dumps(speculation),
             max_model_len=self.context,
             max_num_seqs=self.concurrency,
             kv_cache_memory_bytes=max(map(sum, self.pools())),
@@ -58,33 +79,52 @@ class Sglang(Deployment):
     _PAGE = 64
     _STATES_A_REQUEST = 5  # with fewer, SGLang lowers --max-running-requests
 
-    def pools(self) -> list[tuple[int, int]]:
+    def pools(self) -> list[Pools]:
         # Each pool has one more slot or page, for padding.
         states = (self.concurrency * self._STATES_A_REQUEST + 1) * self.model.state_bytes(self.tp)
-        tokens = (self._tokens() + self._PAGE) * self.model.token_bytes
+        tokens = self._tokens() + self._PAGE
+        rows = tokens * self.model.token_bytes
+        draft = tokens * self.model.draft_layers * self.model.draft_token_bytes(self.tp)
         counts = map(self.model.count_layers, self.stages())
-        return [(kda * states, mla * tokens) for kda, mla in counts]
+        return [Pools(kda * states, mla * rows, draft) for kda, mla in counts]
 
     def command(self, node: int) -> list[str]:
+        numerics = self.model.numerics
         words = ["sglang", "serve", "--model-path", self.model.name]
         words += _flags(
             dtype=self.model.dtype,
             tp_size=self.tp > 1 and self.tp,
             pp_size=self.pp > 1 and self.pp,
             ep_size=self.ep and self.tp,
+            kv_cache_dtype=numerics.fp8_pages and "fp8_e4m3",
+            mamba_ssm_dtype=numerics.bf16_state and "bfloat16",
+            **self._speculation(),
             context_length=self.context,
             max_running_requests=self.concurrency,
             max_total_tokens=self._tokens(),
             max_mamba_cache_size=self.concurrency * self._STATES_A_REQUEST,
             mem_fraction_static=USABLE_SHARE,
-            enable_deterministic_inference=self.model.numerics.deterministic,
+            enable_deterministic_inference=numerics.deterministic,
         )
         cluster = _flags(nnodes=self.nodes, node_rank=node, dist_init_addr="FIRST:20000")
         return words + cluster if self.nodes > 1 else words
 
+    def _speculation(self) -> dict[str, object]:
+        if draft := self.model.draft_name:
+            return {
+                "speculative_algorithm": "DSPARK",
+                "speculative_draft_model_path": draft,
+                "speculative_dspark_block_size": self.model.drafts,
+            }
+        if tokens := self.model.verified_tokens:
+            return {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": tokens}
+        return {}
+
     def _tokens(self) -> int:
         # SGLang admits a request only if a page more than it needs is free.
-        return self.concurrency * (ceil(self.context / self._PAGE) + 1) * self._PAGE
+        # With drafts, it also allocates two steps ahead.
+        length = self.context + 2 * self.model.verified_tokens
+        return self.concurrency * (ceil(length / self._PAGE) + 1) * self._PAGE
 
 
 HOSTS = {"vllm": Vllm, "sglang": Sglang}

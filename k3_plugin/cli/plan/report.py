@@ -10,7 +10,13 @@ from k3_plugin.cli.plan.hosts import HOSTS
 from k3_plugin.cli.reporting.text import readable_size as size
 from k3_plugin.cli.reporting.text import table
 
-_COLUMNS = {"weight": "weights", "kda": "KDA state", "mla": "MLA cache", "total": "total"}
+_COLUMNS = {
+    "weight": "weights",
+    "kda": "KDA state",
+    "mla": "MLA cache",
+    "speculation": "speculation",
+    "total": "total",
+}
 
 
 def make_report(model: Footprint, memory: int, args: Namespace) -> dict[str, Any]:
@@ -55,9 +61,11 @@ def as_text(report: Mapping[str, Any], args: Namespace) -> Iterator[str]:
 
 
 def _host_as_text(host: Mapping[str, Any]) -> Iterator[str]:
-    rows = [["  each rank of", *_COLUMNS.values()]]
+    speculates = any(stage["speculation_bytes"] for stage in host["stages"])
+    columns = {key: name for key, name in _COLUMNS.items() if speculates or key != "speculation"}
+    rows = [["  each rank of", *columns.values()]]
     for stage in host["stages"]:
-        sizes = (size(stage[f"{key}_bytes"]) for key in _COLUMNS)
+        sizes = (size(stage[f"{key}_bytes"]) for key in columns)
         rows.append([f"  layers {stage['first_layer']}-{stage['last_layer']}", *sizes])
     yield table(rows)
     if host["max_concurrency"]:

@@ -9,7 +9,19 @@ namespace k3::K3_ISA {
 void widen(const WidenArgs& args, int threads) {
   const Index width = args.x.shape[1];
   parallel_rows(args.x.shape[0], width, threads, [&](Index row, int) {
-    read_fp8_row(args.out.at<float>(row), args.x.at(row), width);
+    constexpr Index kPiece = 128;
+    for (Index start = 0; start < width; start += kPiece) {
+      const Index size = min(kPiece, width - start);
+      float values[kPiece];
+      read_fp8_row(values, args.x.at(row, start), size);
+      // Every fp8 value is a bf16, so the upper halves need no rounding.
+      std::uint16_t* out = args.out.at<std::uint16_t>(row, start);
+      for (Index i = 0; i < size; ++i) {
+        std::uint32_t bits;
+        __builtin_memcpy(&bits, values + i, sizeof bits);
+        out[i] = bits >> 16;
+      }
+    }
   });
 }
 

@@ -64,8 +64,8 @@ def _scores(query: Tensor, weights: Tensor, keys: Tensor, places: Tensor) -> Ten
 
 
 def _widen(tile: Tensor) -> Tensor:
-    """Returns `tile.float()`, for which torch would take several times as long as the product."""
-    out = tile.new_empty(tile.shape, dtype=torch.float32)
+    """Returns `tile.bfloat16()`, for which torch would take longer than for the product."""
+    out = tile.new_empty(tile.shape, dtype=torch.bfloat16)
     launch("widen", out, tile)
     return out
 
