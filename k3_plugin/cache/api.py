@@ -8,7 +8,14 @@ from threading import Event
 from k3_plugin.cache.faults import Fault, TierLabel
 from k3_plugin.cache.format import marks
 from k3_plugin.cache.format.arrays import PAGE_TOKENS, Array, Draft, Layout, UnknownLayoutError
-from k3_plugin.cache.format.keys import Chain, Identity, Key, extend_page_hashes, hash_page
+from k3_plugin.cache.format.keys import (
+    Chain,
+    Identity,
+    Key,
+    extend_page_hashes,
+    following_tokens,
+    hash_page,
+)
 from k3_plugin.cache.format.regions import Kind
 from k3_plugin.cache.metrics import Export, Metrics, Sample
 from k3_plugin.cache.prometheus import Exporter
@@ -44,6 +51,7 @@ __all__ = [
     "UnknownLayoutError",
     "Views",
     "extend_page_hashes",
+    "following_tokens",
     "hash_page",
 ]  # fmt: skip
 

@@ -87,6 +87,10 @@ def _remote(given: Mapping[str, str]) -> str | None:
         )
     if parts.scheme == "s3" and "@" in parts.netloc:
         raise K3Error("K3_CACHE_REMOTE must not hold S3 keys. Put them in the AWS_* variables.")
+    # Someone who changed such a part in place of the prefix would be given stale records.
+    if parts.fragment or (parts.scheme == "s3" and parts.query):
+        sign = "#" if parts.fragment else "?"
+        raise K3Error(f"K3_CACHE_REMOTE has no use for what follows {sign}. A prefix follows /.")
     return url
 
 

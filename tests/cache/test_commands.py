@@ -2,12 +2,13 @@ import gzip
 import json
 import shutil
 import socket
+from dataclasses import replace
 
 import pytest
 
 from demo import MODEL as DEMO
 from k3_plugin.cache.admin.traces import read_trace
-from k3_plugin.cache.api import extend_page_hashes
+from k3_plugin.cache.api import Array, Draft, Kind, extend_page_hashes
 from k3_plugin.chat.tokenizer import K3Tokenizer
 from k3_plugin.cli import main
 from k3_plugin.serving.cache_identity import describe_checkpoint
@@ -116,6 +117,26 @@ def test_explain_takes_a_request_as_a_client_sends_it(k3, tmp_path):
     assert "request.json: The request has no messages" in explain({"messages": []})
     assert "cache_salt must be a string" in explain(chat | {"cache_salt": 7})
     assert "must hold a request with" in explain({"prompt": ["two", "prompts"]})
+
+
+@pytest.mark.parametrize("following", [b"", b"[%d]" % CASE.prompt[64]], ids=["none", "one"])
+def test_explain_finds_what_a_draft_that_reads_ahead_stored(k3, tmp_path, following):
+    identity, layout = describe_checkpoint(TINY, tmp_path, "bfloat16")
+    layout = replace(layout, draft=Draft(Kind.PAGE, 1, [Array("keys", "bfloat16", (64, 2))]))
+    hashes = extend_page_hashes([], CASE.prompt[:64], extras={0: following} if following else None)
+
+    def explain(tokens):
+        (tmp_path / "prompt.json").write_text(json.dumps(tokens))
+        result = k3("explain", TINY, tmp_path / "prompt.json", "--as-served")[1]
+        return result["restored_tokens"], result["cause"]
+
+    with Node(tmp_path / "cache", identity, layout) as node:
+        node.save(hashes, [Rank(range(9))], state=False)
+        assert explain(CASE.prompt) == (0, "no_snapshot")
+        node.save(hashes, [Rank(range(9))])
+    assert explain(CASE.prompt) == (64, "hit")
+    other_next = [*CASE.prompt[:64], CASE.prompt[64] + 1]
+    assert explain(other_next)[0] == (0 if following else 64)
 
 
 def test_stats_shows_the_budget(k3, tmp_path, monkeypatch):

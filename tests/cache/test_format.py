@@ -11,11 +11,19 @@ import pytest
 import torch
 from blake3 import blake3
 
-from k3_plugin.cache.api import PageViews, extend_page_hashes
+from k3_plugin.cache.api import (
+    Array,
+    Draft,
+    Kind,
+    Layout,
+    PageViews,
+    extend_page_hashes,
+    following_tokens,
+)
 from k3_plugin.serving.cache_identity import describe_checkpoint
 from k3_plugin.serving.standalone import Caches, extend, open_model
 from tests import checkpoints
-from tests.cache.world import Node, Rank
+from tests.cache.world import Node, Rank, ranks_of
 from tests.checkpoints import FIXTURES, TINY
 
 STORE = FIXTURES / "cache-format-1"
@@ -69,3 +77,22 @@ def test_the_records_are_as_the_docs_describe():
         assert data[128:160] == blake3(data[:128] + data[160:], key=key).digest()
         seen.add(tuple(region))
     assert seen == {(1, 0, 3, 0, 1), (2, 0, 6, 0, 2), (2, 0, 6, 2, 4)}
+
+
+def drafted(kind):
+    """Returns a layout with fp8 pages, a bf16 state and a draft, and a prompt's hashes under it."""
+    state = Array("state", "bfloat16", (2, 4, 4), split_axis=0)
+    history = Array("history", "bfloat16", (3, 3, 2, 4), split_axis=2)
+    draft = Draft(kind, 1, [Array("keys", "bfloat16", (64, 2, 2), split_axis=1)])
+    layout = Layout(8, range(7), [Array("rows", "float8_e4m3fn", (64, 4))], [state, history], draft)
+    extras = {0: following_tokens(range(70), 0, lookahead=2)}
+    return layout, extend_page_hashes([], range(64), extras=extras)
+
+
+@pytest.mark.parametrize("kind", Kind, ids=lambda kind: kind.name)
+def test_a_stored_draft_restores(tmp_path, kind):
+    """The fixture has what two ranks stored of each kind of draft, with the values of `world`."""
+    layout, hashes = drafted(kind)
+    with Node(shutil.copytree(FIXTURES / "cache-drafts-1", tmp_path / "a"), layout=layout) as node:
+        assert node.resume(hashes) == node.resume(hashes, ranks_of(tp=2)) == 1
+        assert node.faults() == set()

@@ -5,12 +5,12 @@ import re
 import shutil
 import signal
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from threading import Thread
+from threading import Event, Thread
 
 import pytest
 import torch
 
-from k3_plugin.cache.admin.maintenance import statistics
+from k3_plugin.cache.admin.maintenance import prune, statistics
 from k3_plugin.cache.format.record import Sealer, parse_header
 from k3_plugin.cache.format.regions import Kind
 from k3_plugin.cache.transfer.lookup import Match
@@ -25,6 +25,7 @@ from tests.checkpoints import FIXTURES, TINY
 
 SECRET = "sixteen or more characters"
 NOTES = FIXTURES / "cache-notes-1"
+only_valkey = pytest.mark.parametrize("server", [Valkey], ids=["valkey"], indirect=True)
 only_s3 = pytest.mark.parametrize("server", [S3], ids=["s3"], indirect=True)
 
 
@@ -253,6 +254,49 @@ def test_a_snapshot_is_stored_after_a_remote_restore_larger_than_the_queue(machi
         node.save(hashes, [rank])
     assert node.faults() == set()
     assert machine(node.store.settings.folder, remote=None).resume(hashes) == 41
+
+
+@only_valkey
+def test_pages_that_only_ram_and_the_remote_have_go_back_to_disk(machine):
+    hashes, node = prompt(*range(41)), machine(ram_bytes=1 << 20)
+    node.save(hashes[:40])
+    prune(node.store.disk.folder, max_bytes=0)
+    node.on()._saver.queue_limit = 30_000  # one page and a snapshot
+    assert (node.resume(hashes), node.last_tier) == (40, "ram")
+    node.save(hashes)
+    assert node.faults() == set()
+    assert machine(node.store.settings.folder, remote=None).resume(hashes) == 41
+
+
+@only_valkey
+def test_uploads_that_find_the_queue_full_are_made_later(machine, link, monkeypatch):
+    monkeypatch.setattr("k3_plugin.cache.transfer.upload._PAUSE_SECONDS", 0)
+    node, prompts = link.machine(), [prompt(n) for n in range(4)]
+    node.on()
+    assert node.store.flush()
+    monkeypatch.setattr("k3_plugin.cache.transfer.work_queue._MAX_JOBS", 3)
+    link.is_open.clear()
+    for hashes in prompts:
+        node.save(hashes, flush=False)
+        assert node.store.disk_queue.wait(60)
+    node.on()._saver.uploader.catch_up_if_due()  # which finds it full too
+    assert ("remote", "queue_full") in node.faults()
+    link.is_open.set()
+    elsewhere = machine()
+    wait_for(lambda: all(elsewhere.find(hashes).restorable for hashes in prompts), "uploads", 20)
+
+
+@only_valkey
+def test_what_is_forgotten_as_it_waits_is_not_uploaded_from_ram(server, machine, forget):
+    node, let_go = machine(ram_bytes=1 << 20), Event()
+    node.store.ram.clear = lambda: None  # as in the second before the server notices
+    node.store.remote_queue.submit(let_go.wait)
+    node.save(prompt(1, 2, salt="a"), salt="a", flush=False)
+    assert node.store.disk_queue.wait(60)
+    assert forget(node, "a")[:2] == (0, {"disk": 3, "remote": 0})
+    let_go.set()
+    assert node.store.flush()
+    assert (server.contents(), node.faults()) == ({}, set())
 
 
 def test_a_stalled_remote_delays_no_disk_and_the_next_start_finishes(machine, link, caplog):

@@ -32,6 +32,8 @@ def test_sizes(text, size):
         ("K3_CACHE_REMOTE", "http://:hunter2@cache", "is not valid"),
         ("K3_CACHE_REMOTE", "valkey://:hunter2/x@cache", "percent-encoded"),
         ("K3_CACHE_REMOTE", "s3://key:hunter2@bucket", "must not hold S3 keys"),
+        ("K3_CACHE_REMOTE", "valkey://:hunter2@cache#tuned", "no use for what follows #"),
+        ("K3_CACHE_REMOTE", "s3://bucket/k3?prefix=tuned", r"no use for what follows \?"),
         ("K3_CACHE_DIR", f"{__file__}/below", "is a file"),
     ],
 )

@@ -13,6 +13,7 @@ from k3_plugin.cache.api import (
     Array,
     CacheSettings,
     Identity,
+    Kind,
     Layout,
     PageViews,
     TieredCache,
@@ -72,14 +73,23 @@ def _true_views(page_hash, arrays, layers, rank):
     return {array.name: [values(array, layer) for layer in layers] for array in arrays}
 
 
+def _true_draft(page_hash, kind, rank, layout):
+    draft = layout.draft
+    if not draft or draft.kind != kind or rank.layers.stop < layout.num_layers:
+        return {}
+    return _true_views(page_hash, draft.arrays, range(draft.layers), rank)
+
+
 def true_page(page_hash, rank=WHOLE, layout=LAYOUT):
     layers = [layer for layer in rank.layers if layer not in layout.kda_layers]
-    return _true_views(page_hash, layout.page, layers, rank)
+    draft = _true_draft(page_hash, Kind.PAGE, rank, layout)
+    return _true_views(page_hash, layout.page, layers, rank) | draft
 
 
 def true_snapshot(page_hash, rank=WHOLE, layout=LAYOUT):
     layers = [layer for layer in rank.layers if layer in layout.kda_layers]
-    return _true_views(page_hash, layout.snapshot, layers, rank)
+    draft = _true_draft(page_hash, Kind.STATE, rank, layout)
+    return _true_views(page_hash, layout.snapshot, layers, rank) | draft
 
 
 def nans_like(views):

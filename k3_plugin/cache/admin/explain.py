@@ -7,11 +7,15 @@ from typing import NamedTuple
 
 from k3_plugin.cache.faults import Fault, Miss
 from k3_plugin.cache.format.arrays import PAGE_TOKENS, Array, Draft, Layout
-from k3_plugin.cache.format.keys import extend_page_hashes, page_keys
+from k3_plugin.cache.format.keys import extend_page_hashes, following_tokens, page_keys
 from k3_plugin.cache.format.regions import Kind
 from k3_plugin.cache.tiers.folder import Folder
 from k3_plugin.cache.transfer.lookup import Lookup, Match
 from k3_plugin.cache.transfer.store import Store
+
+_MAX_LOOKAHEAD = 16
+# The causes which show that the prompt's keys were worked out as its server did.
+_KNOWN = ("evicted", "other_salt", Miss.NO_SNAPSHOT, Miss.INCOMPLETE)
 
 
 class Explanation(NamedTuple):
@@ -36,8 +40,21 @@ def as_last_served(folder: Folder, weights: str, layout: Layout) -> tuple[str, L
 
 
 def explain(store: Store, tokens: Sequence[int], salt: str | None = None) -> Explanation:
-    # The last token must be computed, for its logits.
-    if not (hashes := extend_page_hashes([], tokens[:-1], salt)):
+    """In vLLM a draft may read some tokens ahead. The folder does not say how many, so try each."""
+    lookaheads = range(_MAX_LOOKAHEAD + 1 if store.layout.draft else 1)
+    tries = (_explain(store, tokens, salt, lookahead) for lookahead in lookaheads)
+    return max(tries, key=lambda found: (found.restored_tokens, found.cause in _KNOWN))
+
+
+def _page_hashes(tokens: Sequence[int], salt: str | None, lookahead: int) -> list[bytes]:
+    keyed = tokens[: -max(1, lookahead)]  # the last token must be computed, for its logits
+    pages = range(len(keyed) // PAGE_TOKENS if lookahead else 0)
+    extras = {page: following_tokens(tokens, page, lookahead) for page in pages}
+    return extend_page_hashes([], keyed, salt, extras)
+
+
+def _explain(store: Store, tokens: Sequence[int], salt: str | None, lookahead: int) -> Explanation:
+    if not (hashes := _page_hashes(tokens, salt, lookahead)):
         return Explanation(0, "too_short", f"A prompt needs more than {PAGE_TOKENS} tokens.")
     match = Lookup(store).find(chain := store.keys(hashes))
     restored = match.restorable * PAGE_TOKENS
@@ -57,7 +74,7 @@ def explain(store: Store, tokens: Sequence[int], salt: str | None = None) -> Exp
             return Explanation(restored, "evicted", f"{detail} Raise K3_CACHE_DISK.")
         if match.stored:
             return Explanation(restored, *_why_not_further(match))
-        if salt and has_first_page(store.identity, extend_page_hashes([], tokens[:PAGE_TOKENS])):
+        if salt and has_first_page(store.identity, _page_hashes(tokens, None, lookahead)):
             return Explanation(0, "other_salt", "It is stored only with no cache_salt.")
         for identity in index.column("SELECT json FROM identities"):
             if has_first_page(identity, hashes):

@@ -39,6 +39,12 @@ def extend_page_hashes(
     return hashes
 
 
+def following_tokens(tokens: Sequence[int], page: int, lookahead: int) -> bytes:
+    """Return a page's extra for a draft whose cache also depends on the next `lookahead` tokens."""
+    end = (page + 1) * PAGE_TOKENS
+    return str(list(tokens[end : end + lookahead])).encode()
+
+
 def hash_page(previous: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.sha256(previous + np.array(tokens).astype("<u4").tobytes()).digest()
 

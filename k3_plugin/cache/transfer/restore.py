@@ -18,7 +18,7 @@ from k3_plugin.cache.transfer.store import Store
 _READERS, _REMOTE_READERS = 4, 12
 _BATCH_BYTES, _BATCH_RECORDS = 8 << 20, 8
 
-# Takes pages that came from the remote tier. It returns False if it wants no more.
+# Takes pages that the disk may lack. It returns False if it wants no more.
 Keep = Callable[[list[tuple[Header, Record]]], bool]
 
 
@@ -146,14 +146,14 @@ class Restore:
                 if self.failure or not self._batches:
                     return
                 batch = self._batches.popleft()
-            from_remote = list(self._restore(batch))
+            to_keep = list(self._restore(batch))
             with self._changed:
                 self._reading.pop(threading.get_ident(), None)
-            if from_remote and (keep := self._keep) and not keep(from_remote):
+            if to_keep and (keep := self._keep) and not keep(to_keep):
                 self._keep = None
 
     def _restore(self, batch: list[_Piece]) -> Iterator[tuple[Header, Record]]:
-        """Restore a batch, and yield the pages that came from the remote tier."""
+        """Restore a batch, and yield the pages that did not come from the disk."""
         chain = self._chain
         tiers = self._store.tiers_for([(chain[index], wanted) for index, wanted in batch])
         for index, wanted in batch:
@@ -169,7 +169,7 @@ class Restore:
                 finally:
                     with self._changed:
                         self._copying -= 1
-                if tier.label == TierLabel.REMOTE and region.kind == Kind.PAGE:
+                if self._store.remote and tier.label != TierLabel.DISK and region.kind == Kind.PAGE:
                     yield header_for(chain, index + 1, region), record
 
     def _copy_in(self, index: int, wanted: Region, record: Record, region: Region) -> None:

@@ -59,7 +59,7 @@ class Saver:
     def keep_restored(
         self, chain: Chain, origin: Origin, records: list[tuple[Header, Record]]
     ) -> bool:
-        """Queue our share of some pages from the remote tier. Return False if the disk is behind.
+        """Queue our share of some restored pages that the disk lacks. Return False if it is behind.
 
         The next snapshot needs them on disk. To copy them out of the host again would take time
         from the model, and a long prompt would not fit in the queue.
@@ -71,6 +71,8 @@ class Saver:
                 header.region.overlap(r).cells for r in self._share.page_for_disk(header.depth - 1)
             )
         ]
+        on_disk = self._are_on_disk([(header.key, [header.region]) for header, _ in ours])
+        ours = [page for page, is_there in zip(ours, on_disk, strict=True) if not is_there]
         if not (size := sum(len(record) for _, record in ours)):
             return True
 

@@ -22,7 +22,7 @@ from k3_plugin.cache.transfer.store import Store
 
 _KEYS_A_BATCH = 64
 _MAX_REMEMBERED = 200_000
-_SECONDS_AFTER_REFUSAL = 60
+_PAUSE_SECONDS = 60  # before another try, unless the cause was a server that did not answer
 _EMPTY = memoryview(b"")
 
 
@@ -46,7 +46,8 @@ class Uploader:
         """Queue the uploads that an earlier server left, or that have failed."""
         if time.monotonic() >= self._catch_up_at and not self._remote.is_down:
             self._catch_up_at = math.inf
-            self._store.remote_queue.submit(self._catch_up)
+            if not self._store.remote_queue.submit(self._catch_up):
+                self._catch_up_at = time.monotonic() + _PAUSE_SECONDS
 
     def _upload(self, chain: Chain, noted: int) -> None:
         ours = {
@@ -91,11 +92,11 @@ class Uploader:
         except _Stopped:
             return
         except CacheError as error:
+            pause = 0 if error.fault == Fault.REMOTE_DOWN else _PAUSE_SECONDS
+            self._catch_up_at = time.monotonic() + pause
             if error.fault in (Fault.REMOTE_DOWN, Fault.REMOTE_REFUSED):
-                pause = _SECONDS_AFTER_REFUSAL if error.fault == Fault.REMOTE_REFUSED else 0
-                self._catch_up_at = time.monotonic() + pause
                 raise
-            return  # the store has counted it, and a bad record takes its notes with it
+            return  # the store has counted it
         with (
             self._store.metrics.catching(TierLabel.DISK),
             self._store.disk.folder.writing() as index,
@@ -110,6 +111,11 @@ class Uploader:
         uploaded: set[Key],
     ) -> None:
         """Upload some pages, a hint and part of a snapshot, in that order."""
+        with self._store.disk.folder.reading() as index:
+            if index.node(chain[-1]) is None or not covers(index.records(chain[-1]), *snapshot):
+                return  # it was evicted or forgotten as it waited, though RAM may still have it
+            owner = Notes(index).owner(chain[0])
+
         remote = self._remote
         known = [index for index in pages if chain[index] in uploaded]
         # The server evicts as it likes. A look at the two ends notices most of that.
@@ -121,8 +127,6 @@ class Uploader:
             uploaded.clear()
             self._losses_seen = remote.suspected_losses
 
-        with self._store.disk.folder.reading() as index:
-            owner = Notes(index).owner(chain[0])
         unknown = [(i, parts) for i, parts in pages.items() if parts and chain[i] not in uploaded]
         for start in range(0, len(unknown), _KEYS_A_BATCH):
             self._send_missing(chain, batch := unknown[start : start + _KEYS_A_BATCH], owner)
