@@ -122,7 +122,7 @@ class ReplyKeeper:
         self._pool.touch(held)
         step = schedule()
         self._copy_states(step)
-        self._pool.free_blocks(reversed(held))
+        self._free_after_steps(held[::-1])
         ended.clear()
         self._freed.clear()  # with any that ended just now, as their blocks were not held
         return step
@@ -139,16 +139,12 @@ class ReplyKeeper:
                 self._cache(request, snapshot)
             self._pool.free_blocks(snapshot.blocks.values())
 
-    @uses(
-        "vllm.v1.core.sched.scheduler:Scheduler._free_cow_retained_blocks",
-        "vllm.v1.core.single_type_kv_cache_manager:MambaManager._record_tip",
-    )
+    @uses("vllm.v1.core.single_type_kv_cache_manager:MambaManager._record_tip")
     def request_leaves(self, request: Request) -> None:
         """Let later requests reach the snapshot of one that has ended or is being preempted."""
         scheduler, request_id = self._scheduler, request.request_id
         for _, unused in self._copying.pop(request_id, ()):
-            blocks = list(unused.blocks.values())
-            scheduler._free_cow_retained_blocks(blocks, scheduler.sched_step_seq)
+            self._free_after_steps(list(unused.blocks.values()))
         snapshot = self._kept.pop(request_id, None)
         if not snapshot or not snapshot.is_cached():
             return
@@ -172,6 +168,12 @@ class ReplyKeeper:
                 for group, manager in enumerate(self._managers)
             ]
             self._freed.append(Reply(request, snapshot, table))
+
+    @uses("vllm.v1.core.sched.scheduler:Scheduler._free_cow_retained_blocks")
+    def _free_after_steps(self, blocks: list[KVCacheBlock]) -> None:
+        """Another connector may write to any free block, without waiting for a step in flight."""
+        if blocks:
+            self._scheduler._free_cow_retained_blocks(blocks, self._scheduler.sched_step_seq)
 
     def _copy_states(self, step: SchedulerOutput) -> None:
         running = step.scheduled_cached_reqs

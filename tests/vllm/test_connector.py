@@ -88,6 +88,26 @@ def test_ranks_that_turn_out_to_be_on_two_machines_are_checked(
         greet(SimpleNamespace(_config=None), greetings)
 
 
+@pytest.mark.parametrize("alone", [True, False])
+def test_another_connectors_transfer_waits_until_the_gpu_has_read_a_save(monkeypatch, alone):
+    """No GPU is needed to see the order of the calls."""
+    worker = pytest.importorskip("k3_vllm.offload.worker")
+    from k3_vllm.offload.connector import K3Connector
+
+    calls, side = [], K3Connector.__new__(K3Connector)
+    event = SimpleNamespace(synchronize=lambda: calls.append("wait"))
+    stream = SimpleNamespace(record_event=lambda: calls.append("mark") or event)
+    monkeypatch.setattr(worker.torch.cuda, "current_stream", lambda: stream)
+    monkeypatch.setattr(worker, "current_platform", SimpleNamespace(is_cuda_alike=lambda: True))
+    monkeypatch.setattr(worker, "get_kv_transfer_group", lambda: side if alone else object())
+    monkeypatch.setattr(worker.transfers, "save", lambda cache, blocks, job: calls.append(job))
+    side.cache = side._blocks = side._saves_read = None
+    for saves in (["save"], [], []):
+        side.bind_connector_metadata(worker.Jobs(saves=saves))
+        side.wait_for_save()
+    assert calls == (["save"] if alone else ["save", "mark", "wait"])
+
+
 def test_a_draft_that_looks_ahead_puts_the_next_token_in_a_pages_key():
     scheduler = pytest.importorskip("k3_vllm.offload.scheduler")
 

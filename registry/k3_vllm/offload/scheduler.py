@@ -27,6 +27,7 @@ from k3_plugin.cache.api import (
     TieredCache,
     TierLabel,
     extend_page_hashes,
+    following_tokens,
 )
 from k3_plugin.errors import K3Error
 from k3_plugin.hosts.reach import inherits
@@ -79,6 +80,7 @@ class SchedulerSide(KVConnectorBase_V1, SupportsHMA):
         self._finished: dict[str, _Tracked] = {}  # since the last step
         self._jobs = Jobs()
         self._samples: list[Sample] = []
+        self._export: Export | None = None
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
@@ -95,7 +97,6 @@ class SchedulerSide(KVConnectorBase_V1, SupportsHMA):
                 "settings. Give every machine the same checkpoint and K3_* variables."
             )
         plan.cache.check_machines(len({greeting.machine for greeting in metadata.values()}))
-        self._export: Export | None = None
         if envs.VLLM_USE_RUST_FRONTEND:
             self._export = serve_metrics(plan.cache.metrics_address, self._config)
         self.cache = open_described(plan, first.identity, first.layout, logger, self._export)
@@ -127,10 +128,8 @@ class SchedulerSide(KVConnectorBase_V1, SupportsHMA):
         """Count the tokens that a restore would add, or return None while the look-up runs."""
         tracked = self._tracked.get(request.request_id)
         local_pages = num_computed_tokens // PAGE_TOKENS
-        is_sent = (request.kv_transfer_params or {}).get(
-            "do_remote_prefill"
-        )  # by a prefill machine
-        if not tracked or request.skip_reading_external_kv or is_sent:
+        comes_prefilled = (request.kv_transfer_params or {}).get("do_remote_prefill")
+        if not tracked or request.skip_reading_external_kv or comes_prefilled:
             return 0, False
         pages = min([self._keyed_pages(request.num_tokens), *(n - 1 for n in tracked.failed_at)])
         if pages <= local_pages or len(tracked.failed_at) >= _MAX_FAILED_LOADS:
@@ -219,9 +218,8 @@ class SchedulerSide(KVConnectorBase_V1, SupportsHMA):
         computed = request.num_computed_tokens
         # Pages go out with each chunk of a prefill, so that no step copies a whole long prompt.
         prompt_pages = self._keyed_pages(request.num_prompt_tokens)
-        if (
-            pages := min((computed + scheduled) // PAGE_TOKENS, prompt_pages)
-        ) * PAGE_TOKENS > computed:
+        pages = min((computed + scheduled) // PAGE_TOKENS, prompt_pages)
+        if pages * PAGE_TOKENS > computed:
             return pages
         settled = (computed - request.num_in_flight_tokens) // PAGE_TOKENS
         due = min(settled, self._keyed_pages(request.num_tokens)) - tracked.saved_pages
@@ -260,8 +258,7 @@ class SchedulerSide(KVConnectorBase_V1, SupportsHMA):
             tokens = request.all_token_ids[: pages * PAGE_TOKENS + self._lookahead]
             extras = image_extras(request.mm_features, self._image_settings, self._lookahead)
             for page in range(len(tracked.keys), pages) if self._lookahead else ():
-                end = (page + 1) * PAGE_TOKENS
-                following = str(tokens[end : end + self._lookahead]).encode()
+                following = following_tokens(tokens, page, self._lookahead)
                 extras[page] = extras.get(page, b"") + following
             del tokens[pages * PAGE_TOKENS :]
             extend_page_hashes(tracked.hashes, tokens, request.cache_salt, extras)

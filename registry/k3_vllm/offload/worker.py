@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from vllm.distributed import get_dcp_group, get_pp_group, get_tp_group
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorTransferResults,
 )
+from vllm.platforms import current_platform
 
 from k3_plugin.cache.api import PAGE_TOKENS, Identity, Layout, TieredCache
 from k3_plugin.serving.cache_identity import DraftModel, cache_config, describe_host, open_described
@@ -36,6 +38,7 @@ class WorkerSide(KVConnectorBase_V1):
         self._waiting: deque[Transfer] = deque()
         self._running: dict[str, transfers.Load] = {}
         self._outcomes: list[Outcome] = []
+        self._saves_read: torch.cuda.Event | None = None
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         config, plan, tensor = self._config, read_plan(self._config), get_tp_group()
@@ -61,6 +64,9 @@ class WorkerSide(KVConnectorBase_V1):
     def bind_connector_metadata(self, connector_metadata: Jobs) -> None:
         super().bind_connector_metadata(connector_metadata)
         self._this_step = connector_metadata
+        if self._saves_read:
+            self._saves_read.synchronize()
+            self._saves_read = None
 
     @torch.inference_mode()
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
@@ -76,6 +82,10 @@ class WorkerSide(KVConnectorBase_V1):
         for job in self._this_step.saves:
             with torch.inference_mode():
                 transfers.save(self.cache, self._blocks, job)
+        # Another connector's RDMA does not wait for the GPU, and the next step may start one.
+        on_gpu = current_platform.is_cuda_alike()
+        if self._this_step.saves and on_gpu and get_kv_transfer_group() is not self:
+            self._saves_read = torch.cuda.current_stream().record_event()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         ended = [outcome for load in self._running.values() if (outcome := load.poll())]
