@@ -11,6 +11,7 @@ from k3_plugin import K3Error
 from k3_plugin.cache.api import CacheSettings, Layout, TieredCache
 from tests.cache.servers import wait_for
 from tests.cache.world import IDENTITY, prompt
+from tests.hosts.process import run
 
 pytestmark = pytest.mark.vllm
 pytest.importorskip("vllm")
@@ -19,6 +20,14 @@ MODEL = SimpleNamespace(num_layers=2, kda_layers={0}, kda=SimpleNamespace(conv_t
 STATE, ROWS, KEYS = (
     f"model.layers.{name}" for name in ("0.self_attn", "1.self_attn.attn", "1.indexer.k_cache")
 )
+WRITE_INDEX_KEYS = """
+import sys, torch
+from vllm.models.kimi_k3.nvidia.ops.dsa_indexer import indexer_k_norm_quant_insert
+(keys, slots), pages = torch.load(sys.argv[1]), torch.zeros(2, 64, 132, dtype=torch.uint8)
+norm, picks = (torch.ones(128), torch.zeros(128)), torch.zeros(3, 4).int()
+indexer_k_norm_quant_insert(keys, *norm, 1e-5, slots, pages, picks, 3)
+torch.save(pages, sys.argv[1])
+"""
 
 
 class Worker:
@@ -107,14 +116,14 @@ def test_no_two_packings_share_keys():
 
 
 @pytest.mark.exhaustive
-def test_each_tokens_index_key_is_where_vllms_kernel_writes_it():
+def test_each_tokens_index_key_is_where_vllms_kernel_writes_it(tmp_path):
     """Context parallelism moves single tokens, so it depends on the order inside a page."""
-    from vllm.models.kimi_k3.nvidia.ops.dsa_indexer import indexer_k_norm_quant_insert
-
-    worker, keys = Worker(128), torch.randn(3, KEY_SIZE)
-    pages, slots = worker.caches[KEYS][2].view(2, 64, 132), torch.tensor([0, 63, 70])
-    norm, picks = (torch.ones(KEY_SIZE), torch.zeros(KEY_SIZE)), torch.zeros(3, 4).int()
-    indexer_k_norm_quant_insert(keys, *norm, 1e-5, slots, pages, picks, 3)
+    worker, keys, slots = Worker(128), torch.randn(3, KEY_SIZE), torch.tensor([0, 63, 70])
+    torch.save((keys, slots), file := tmp_path / "tensors")
+    interpreted = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}  # or vLLM hides Triton
+    status, log = run("vllm", "-c", WRITE_INDEX_KEYS, file, env=interpreted)
+    assert status == 0, log
+    worker.caches[KEYS][2].view(2, 64, 132).copy_(torch.load(file))
 
     stretch = worker.blocks.stretch(worker.blocks.paged, {0: [2]}, range(128))
     stretch.read()

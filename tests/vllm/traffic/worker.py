@@ -33,7 +33,7 @@ class Tiers:
         self.pages, self.snapshots, self._random = {}, {}, random
         self.metrics, self.keys = Metrics(logging.root), list
 
-    def look_up(self, chain, local_pages):
+    def look_up(self, chain, local_pages, parts):
         stored = next((n for n, key in enumerate(chain) if key not in self.pages), len(chain))
         depths = [n + 1 for n in range(local_pages, stored) if chain[n] in self.snapshots]
         answers = [Match(max(depths, default=0), stored), *[None] * self._random.randrange(3)]
@@ -61,6 +61,7 @@ class Worker:
         self._memory[step.new_block_ids_to_zero or []] = JUNK
         if copies := step.kv_cache_block_copies:
             sources, targets = map(list, zip(*copies, strict=True))
+            assert not {*sources} & {*targets}, "on a GPU, a step's copies run at once"
             self._memory[targets] = self._memory[sources]
         for new in step.scheduled_new_reqs:
             table, at = [list(ids) for ids in new.block_ids], new.num_computed_tokens
