@@ -22,7 +22,7 @@ from k3_plugin.cache.prometheus import Exporter
 from k3_plugin.cache.settings import CacheSettings
 from k3_plugin.cache.tiers.disk import Origin
 from k3_plugin.cache.transfer.copies import PageViews, RankMemory, Views
-from k3_plugin.cache.transfer.lookup import PendingLookup
+from k3_plugin.cache.transfer.lookup import Parts, PendingLookup
 from k3_plugin.cache.transfer.restore import Restore
 from k3_plugin.cache.transfer.save import Saver
 from k3_plugin.cache.transfer.share import Share
@@ -43,6 +43,7 @@ __all__ = [
     "Kind",
     "Layout",
     "PageViews",
+    "Parts",
     "PendingLookup",
     "Restore",
     "Sample",
@@ -98,16 +99,22 @@ class TieredCache:
         self._saver, self.writes_pages = Saver(self._store, self._memory), share.writes_pages
         start_upkeep(self._store, self._saver.uploader)
 
+    @property
+    def held(self) -> Parts:
+        """The attached rank's parts of a page and of a snapshot."""
+        return self._memory.share.held
+
     def keys(self, page_hashes: Sequence[bytes]) -> list[Key]:
         """Turn a prompt's page hashes into its chain."""
         return self._store.keys(page_hashes)
 
-    def look_up(self, chain: Chain, local_pages: int = 0, own_part: bool = False) -> PendingLookup:
+    def look_up(
+        self, chain: Chain, local_pages: int = 0, parts: Parts | None = None
+    ) -> PendingLookup:
         """Start looking for a restorable prefix longer than the `local_pages` that the host has.
 
-        A host that asks each of its ranks needs only the attached rank's `own_part` to be there.
+        With `parts`, only those need be there. They are what some of the ranks have `held`.
         """
-        parts = self._memory.share.held if own_part else None
         return PendingLookup(self._store, chain, local_pages, parts)
 
     def restore(

@@ -8,6 +8,7 @@ import torch
 from k3_plugin.cache.api import Array, Draft, PageViews, TieredCache
 from k3_plugin.cache.format.regions import Kind
 from k3_plugin.cache.transfer.lookup import Match
+from k3_plugin.cache.transfer.share import Share
 from tests.cache.world import LAYOUT, Node, prompt, ranks_of, true_page, true_snapshot
 
 LONG = prompt(*range(13))
@@ -33,8 +34,16 @@ def test_each_machine_keeps_every_page_and_its_own_heads(tmp_path):
         with Node(tmp_path / name, local_ranks=3) as node:
             node.save(LONG, here)
             assert node.find(LONG) == Match(0, 13, "incomplete")
-            found = node.on(here[1]).look_up(node.cache.keys(LONG), own_part=True).wait()
+            found = node.cache.look_up(node.cache.keys(LONG), parts=node.on(here[1]).held).wait()
             assert (found, node.restore(LONG, here)) == (Match(13, 13), None)
+
+
+@pytest.mark.parametrize("kind", Kind, ids=lambda kind: kind.name)
+def test_each_machine_keeps_a_draft_that_every_rank_copies(kind):
+    layout = replace(LAYOUT, draft=Draft(kind, 2, [Array("rows", "float32", (64, 3))]))
+    shares = [Share(layout, *rank, local_ranks=3) for rank in ranks_of(tp=6)]
+    stored = [share.held[kind][-1] in share.page_for_disk(0) + share.snapshot for share in shares]
+    assert stored == [True, False, False] * 2
 
 
 @pytest.mark.parametrize("gap", [0, 4, 11, 12])

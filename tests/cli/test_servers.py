@@ -113,7 +113,9 @@ def test_the_host_allocates_what_was_planned(host, server, plan):
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=getattr(pytest.mark, n)) for n in REPORTING]
 )
-@pytest.mark.parametrize("drafts", [("--drafts", "4"), ("--draft-model", str(DRAFT))], ids=["ngram", "dspark"])
+@pytest.mark.parametrize(
+    "drafts", [("--drafts", "4"), ("--draft-model", str(DRAFT))], ids=["ngram", "dspark"]
+)
 def test_it_does_with_narrow_caches_and_drafts_too(name, drafts):
     plan = make_plan(name, {}, "--fp8-pages", "--bf16-state", *drafts)
     with serve_as_planned(name, plan) as server:

@@ -7,7 +7,8 @@ import pytest
 
 from k3_plugin import K3Error
 from k3_plugin.cache.api import CacheSettings, extend_page_hashes
-from tests.cache.world import IDENTITY, LAYOUT
+from k3_plugin.cache.transfer.share import Share
+from tests.cache.world import IDENTITY, LAYOUT, Node, prompt, ranks_of
 from tests.checkpoints import TINY
 from tests.hosts.engine import Engine
 from tests.hosts.expected import assert_right, tokens
@@ -28,9 +29,9 @@ def test_the_connector_flag_alone_and_a_branch_point_across_restarts(tmp_path):
         env = {"VLLM_SSM_CONV_STATE_LAYOUT": layout, "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
         extra = {"kv_transfer_config": transfer, "block_size": 5760}  # K3's
         with Engine("vllm", TINY, env, extra=extra) as engine:
-            for prompt in asked:
-                answers = engine.generate([prompt])
-                assert_right(TINY, [prompt], answers)
+            for each in asked:
+                answers = engine.generate([each])
+                assert_right(TINY, [each], answers)
                 cached.append(answers[0].cached)
                 engine.forget()
             engine.finish()
@@ -69,23 +70,40 @@ def test_our_state_has_the_shape_of_vllms_own_k3():
     assert kda_slot_shapes(config, 2) == MambaStateShapeCalculator.kda_state_shape(2, 4, 16)
 
 
-@pytest.mark.parametrize(
-    ("weights", "expected"), [("ab", "Set K3_CACHE_REMOTE"), ("cd", "on here and there have diff")]
-)
-def test_ranks_that_turn_out_to_be_on_two_machines_are_checked(
-    tmp_path, monkeypatch, weights, expected
-):
-    """Ray places ranks after start-up has checked the flags."""
+def greetings(machines, **layout):
+    """One for each rank, as if the ranks were on these machines."""
+    messages = pytest.importorskip("k3_vllm.offload.messages")
+    return [
+        messages.Greeting(IDENTITY, LAYOUT, machine, Share(LAYOUT, *rank).held)
+        for machine, rank in zip(machines, ranks_of(**layout), strict=True)
+    ]
+
+
+def test_the_scheduler_looks_only_for_its_own_machines_part(tmp_path):
+    parts_on = pytest.importorskip("k3_vllm.offload.scheduler").parts_on
+    hashes, ranks = prompt(1, 2, 3), greetings("aaabbb", tp=6)
+    with Node(tmp_path, local_ranks=3) as node:
+        found = []
+        for rank in ranks_of(tp=6)[:3]:
+            node.save(hashes, [rank])
+            found.append(
+                node.cache.look_up(node.cache.keys(hashes), 0, parts_on("a", ranks)).wait()
+            )
+    assert [match.restorable for match in found] == [0, 0, 3]
+    assert parts_on("a", ranks[:3]) is None
+    with pytest.raises(K3Error, match=r"runs on c, which lacks .* Set K3_CACHE_REMOTE"):
+        parts_on("c", ranks)
+
+
+def test_machines_with_different_weights_are_refused(tmp_path, monkeypatch):
     scheduler = pytest.importorskip("k3_vllm.offload.scheduler")
     plan = SimpleNamespace(cache=CacheSettings(tmp_path))
     monkeypatch.setattr(scheduler, "read_plan", lambda _: plan)
-    greetings = {
-        (0, 0): scheduler.Greeting(IDENTITY, LAYOUT, "here"),
-        (0, 1): scheduler.Greeting(IDENTITY._replace(weights=weights * 32), LAYOUT, "there"),
-    }
+    here, there = greetings(["here", "there"], tp=2)
+    there.identity = IDENTITY._replace(weights="cd" * 32)
     greet = scheduler.SchedulerSide.set_xfer_handshake_metadata_pp_aware
-    with pytest.raises(K3Error, match=expected):
-        greet(SimpleNamespace(_config=None), greetings)
+    with pytest.raises(K3Error, match="on here and there have different weights"):
+        greet(SimpleNamespace(_config=None), {(0, 0): here, (0, 1): there})
 
 
 @pytest.mark.parametrize("alone", [True, False])

@@ -30,7 +30,8 @@ class Share:
         self._draft_pages: list[Region] = []
         if draft:
             self.held[draft.kind].append(draft)
-            if rank == 0 or draft != layout.draft_region(layers, rank - 1, ranks):  # not a copy
+            is_first_here = rank % self._neighbours == 0
+            if is_first_here or draft != layout.draft_region(layers, rank - 1, ranks):  # no copy
                 (self._draft_pages if draft.kind == Kind.PAGE else self.snapshot).append(draft)
         self.writes_pages = bool(self.page_for_disk(rank if self._takes_turns else 0))
 

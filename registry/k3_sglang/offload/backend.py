@@ -63,7 +63,8 @@ class K3Storage(HiCacheStorage):
         cache.weights_changed = weights_changed
         self._cache, self._pools = cache, pools
         # With no remote tier, no machine has a whole snapshot. SGLang asks every rank anyway.
-        self._own_part = plan.host.machines > 1 and not (plan.cache and plan.cache.remote)
+        is_split = plan.host.machines > 1 and not (plan.cache and plan.cache.remote)
+        self._parts = cache.held if is_split else None
         if self._counts_requests:
             logger.info("The tiered cache is on, in %s", cache)
 
@@ -84,7 +85,7 @@ class K3Storage(HiCacheStorage):
         chain = self._chain(keys, extra_info)
         local_pages = len(chain) - len(keys)
         self._prompt_ends.put(chain[-1], True)
-        match = self._cache.look_up(chain, local_pages, self._own_part).wait()
+        match = self._cache.look_up(chain, local_pages, self._parts).wait()
         if match.miss:
             if self._counts_requests:
                 self._cache.metrics.miss(match.miss)

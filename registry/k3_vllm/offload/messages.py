@@ -1,7 +1,8 @@
 """What passes between the scheduler and the workers."""
 
+import socket
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
@@ -9,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from k3_plugin.cache.api import Fault, Identity, Key, Layout, Sample, TierLabel
+from k3_plugin.cache.api import Fault, Identity, Key, Layout, Parts, Sample, TierLabel
 
 
 @dataclass
@@ -19,6 +20,12 @@ class Greeting(KVConnectorHandshakeMetadata):
     identity: Identity
     layout: Layout
     machine: str
+    held: Parts
+
+
+def this_machine(vllm_config: Any) -> str:
+    """Name it. Containers on two machines may have one host name, and Ray has no node ranks."""
+    return f"{socket.gethostname()} (node {vllm_config.parallel_config.node_rank})"
 
 
 class Transfer(NamedTuple):

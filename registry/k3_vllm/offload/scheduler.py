@@ -3,6 +3,7 @@
 import json
 import math
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,8 @@ from k3_plugin.cache.api import (
     PAGE_TOKENS,
     Export,
     Key,
+    Kind,
+    Parts,
     PendingLookup,
     Sample,
     TieredCache,
@@ -33,7 +36,7 @@ from k3_plugin.errors import K3Error
 from k3_plugin.hosts.reach import inherits
 from k3_plugin.serving.cache_identity import open_described
 from k3_vllm import logger
-from k3_vllm.offload.messages import Greeting, Jobs, Outcome, Transfer
+from k3_vllm.offload.messages import Greeting, Jobs, Outcome, Transfer, this_machine
 from k3_vllm.offload.metrics import Stats, serve_metrics
 from k3_vllm.plan import read_plan
 from k3_vllm.replies import Reply, keep_replies
@@ -81,6 +84,7 @@ class SchedulerSide(KVConnectorBase_V1, SupportsHMA):
         self._jobs = Jobs()
         self._samples: list[Sample] = []
         self._export: Export | None = None
+        self._parts: Parts | None = None
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
@@ -96,7 +100,8 @@ class SchedulerSide(KVConnectorBase_V1, SupportsHMA):
                 f"The ranks on {first.machine} and {odd.machine} have different weights or "
                 "settings. Give every machine the same checkpoint and K3_* variables."
             )
-        plan.cache.check_machines(len({greeting.machine for greeting in metadata.values()}))
+        if not plan.cache.remote:
+            self._parts = parts_on(this_machine(self._config), metadata.values())
         if envs.VLLM_USE_RUST_FRONTEND:
             self._export = serve_metrics(plan.cache.metrics_address, self._config)
         self.cache = open_described(plan, first.identity, first.layout, logger, self._export)
@@ -135,8 +140,8 @@ class SchedulerSide(KVConnectorBase_V1, SupportsHMA):
         if pages <= local_pages or len(tracked.failed_at) >= _MAX_FAILED_LOADS:
             return 0, False
         if tracked.lookup is None or tracked.local_pages != local_pages:
-            tracked.local_pages = local_pages
-            tracked.lookup = self.cache.look_up(self._chain(tracked, pages), local_pages)
+            tracked.local_pages, chain = local_pages, self._chain(tracked, pages)
+            tracked.lookup = self.cache.look_up(chain, local_pages, self._parts)
         if (match := tracked.lookup.poll()) is None:
             return None, False
 
@@ -264,6 +269,23 @@ class SchedulerSide(KVConnectorBase_V1, SupportsHMA):
             extend_page_hashes(tracked.hashes, tokens, request.cache_salt, extras)
             tracked.keys += self.cache.keys(tracked.hashes[len(tracked.keys) :])
         return tracked.keys[:pages]
+
+
+def parts_on(machine: str, ranks: Collection[Greeting]) -> Parts | None:
+    """Return what one machine's disk holds of a prefix, or None if it holds all of it.
+
+    The other machines are sent the same saves. If one has lost its part, the load fails.
+    """
+    here = [rank.held for rank in ranks if rank.machine == machine]
+    if len(here) == len(ranks):
+        return None
+    parts = {kind: list({region for held in here for region in held[kind]}) for kind in Kind}
+    if not all(parts.values()):
+        raise K3Error(
+            f"The scheduler runs on {machine}, which lacks a KDA or an MLA layer, so it cannot "
+            "tell what is stored. Set K3_CACHE_REMOTE."
+        )
+    return parts
 
 
 def image_extras(features: list[Any], settings: bytes, lookahead: int = 0) -> dict[int, bytes]:

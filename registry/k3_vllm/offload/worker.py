@@ -1,6 +1,5 @@
 """The connector's half in each worker. It runs the loads and saves that the scheduler asks for."""
 
-import socket
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,7 +20,7 @@ from k3_plugin.serving.plan import Plan
 from k3_vllm import compat, logger, replies
 from k3_vllm.offload import transfers
 from k3_vllm.offload.blocks import Blocks, Contents
-from k3_vllm.offload.messages import Greeting, Jobs, Outcome, Report, Transfer
+from k3_vllm.offload.messages import Greeting, Jobs, Outcome, Report, Transfer, this_machine
 from k3_vllm.offload.pools import Share
 from k3_vllm.plan import loaded_model, read_plan
 
@@ -47,14 +46,14 @@ class WorkerSide(KVConnectorBase_V1):
         share = Share(context.rank_in_group, context.world_size, run)
         blocks = Blocks(config, self._caches.kv_cache_groups, kv_caches, model, share)
 
-        machine = socket.gethostname()
+        machine = this_machine(config)
         machines, contents = zip(*_from_all_ranks((machine, blocks.contents)), strict=True)
         if len(set(machines)) > plan.host.machines:  # Ray does not say where it will put ranks
             plan = replace(plan, host=replace(plan.host, ranks_here=machines.count(machine)))
         identity, layout = self._describe(plan, contents)
         self.cache = open_described(plan, identity, layout, logger)
         self.cache.attach(blocks.layers, tensor.rank_in_group, tensor.world_size, *blocks.samples())
-        self._blocks, self._greeting = blocks, Greeting(identity, layout, machine)
+        self._blocks, self._greeting = blocks, Greeting(identity, layout, machine, self.cache.held)
         compat.before_weight_reload(self._stop_caching)
         replies.stop_on_boundaries(config, self._caches.cache_hit_alignment_tokens)
 
