@@ -116,6 +116,7 @@ def test_explain_takes_a_request_as_a_client_sends_it(k3, tmp_path):
     assert explain({"prompt": "Hi"})[1:] == (0, "too_short")
     assert "request.json: The request has no messages" in explain({"messages": []})
     assert "cache_salt must be a string" in explain(chat | {"cache_salt": 7})
+    assert "only its server knows" in explain({"input": "Hi", "previous_response_id": "resp_1"})
     assert "must hold a request with" in explain({"prompt": ["two", "prompts"]})
 
 

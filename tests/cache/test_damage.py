@@ -5,7 +5,6 @@ import fcntl
 import os
 import shutil
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -151,7 +150,8 @@ def test_a_passing_shortage_costs_a_miss_and_no_records(node, monkeypatch):
 
     node.save(A)
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "open", fail(OSError(errno.EMFILE, "too many open files")))
+        no_files = fail(OSError(errno.EMFILE, "too many open files"))
+        patch.setattr("k3_plugin.cache.tiers.folder.open", no_files, raising=False)
         assert node.restore(A) == "unavailable"
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", fail(RuntimeError("can't start new thread")))

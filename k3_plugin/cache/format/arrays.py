@@ -74,6 +74,7 @@ class Layout:
         self.parts = {kind: [region] for kind, region in self.whole.items()}
         if draft := self.draft_region(range(self.num_layers), 0, 1):
             self.parts[draft.kind].append(draft)
+        self._payload_bytes: dict[Region, int] = {}
 
     def regions_of(self, layers: range, rank: int, ranks: int) -> dict[Kind, Region]:
         """Return what a tensor-parallel rank holds of a pipeline stage's layers."""
@@ -99,7 +100,8 @@ class Layout:
 
     def has(self, region: Region) -> bool:
         """Return whether a record of this region could belong to the model."""
-        return any(region.overlap(part) == region for part in self.parts[region.kind])
+        parts = self.parts[region.kind]
+        return region in parts or any(region.overlap(part) == region for part in parts)
 
     def arrays_in(self, region: Region) -> Sequence[Array]:
         """Return the arrays that each of a region's layers keeps."""
@@ -109,7 +111,10 @@ class Layout:
         return self.arrays[region.kind]
 
     def payload_bytes(self, region: Region) -> int:
-        return region.cells * sum(array.head_bytes for array in self.arrays_in(region))
+        if (size := self._payload_bytes.get(region)) is None:
+            size = region.cells * sum(array.head_bytes for array in self.arrays_in(region))
+            self._payload_bytes[region] = size
+        return size
 
     def split(self, region: Region) -> Iterator[Region]:
         """Cut a region into records of at most `MAX_PAYLOAD_BYTES`."""

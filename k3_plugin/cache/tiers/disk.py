@@ -135,8 +135,7 @@ class DiskBatch:
         if (listed := self._records(key).get(region)) is None:
             raise CacheError(Fault.GONE, "a record was evicted as it was being read")
         record = np.empty(size + 1, np.uint8)  # one more, to notice a file that is too long
-        with as_faults(), self._folder.record_path(listed).open("rb") as file:
-            return record[: file.readinto(record.data)]
+        return record[: self._folder.read_file(listed, record.data)]
 
     def _records(self, key: Key) -> dict[Region, int]:
         if self._listed is None:

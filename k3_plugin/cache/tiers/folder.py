@@ -64,7 +64,12 @@ class Folder:
         self._damaged_inode: int | None = None
 
     def record_path(self, record: int) -> Path:
-        return self.path / f"records/{record >> 12:x}/{record:x}.k3c"
+        return Path(self._record_name(record))
+
+    def read_file(self, record: int, into: memoryview) -> int:
+        # With no `Path`, which takes a tenth as long to make as a page does to read.
+        with as_faults(), open(self._record_name(record), "rb") as file:  # noqa: PTH123
+            return file.readinto(into)
 
     def record_files(self) -> Iterator[tuple[int, Path]]:
         for path in self.path.glob("records/*/*.k3c"):
@@ -137,6 +142,9 @@ class Folder:
     def close(self) -> None:
         while self._idle:
             self._idle.pop()[0].close()
+
+    def _record_name(self, record: int) -> str:
+        return f"{self.path}/records/{record >> 12:x}/{record:x}.k3c"
 
     @contextlib.contextmanager
     def _connected(self, inode: int) -> Iterator[sqlite3.Connection]:

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from k3_plugin.cache.format.arrays import Layout, UnknownLayoutError
-from k3_plugin.cache.format.record import Record, payload_arrays, record_bytes
+from k3_plugin.cache.format.record import HEADER_BYTES, Record, payload_arrays, record_bytes
 from k3_plugin.cache.format.regions import Kind, Region
 from k3_plugin.cache.transfer.gpu import GpuCopies
 from k3_plugin.cache.transfer.share import Share
@@ -41,6 +42,7 @@ class RankMemory:
                 self._check(views, held)
         device = next(t for each in (*page.values(), *snapshot.values()) for t in each).device
         self._gpu = None if device.type == "cpu" else GpuCopies(device)
+        self._runs = cache(self._find_runs)
 
     def follow_host(self) -> None:
         """Order later restores after all that the host has queued, such as zeroing new blocks."""
@@ -60,35 +62,49 @@ class RankMemory:
 
     def copy_in(self, views: Views, wanted: Region, record: Record, region: Region) -> None:
         """Copy in the part of `wanted` that a record of `region` has, and wait for the copy."""
+        if not self._gpu and self._copy_whole_layers(views, wanted, record, region):
+            return
         common = region.overlap(wanted)
         arrays = [a[common.inside(region)] for a in payload_arrays(record, self._layout, region)]
         if self._gpu:
             self._gpu.copy_in(self._select(views, common), arrays)
-        elif not self._copy_whole_layers(views, common, arrays):
-            for array, targets in zip(arrays, self._select(views, common), strict=True):
-                for target, values in zip(targets, array, strict=True):
-                    np.copyto(target.numpy(), values)
+            return
+        for array, targets in zip(arrays, self._select(views, common), strict=True):
+            for target, values in zip(targets, array, strict=True):
+                np.copyto(target.numpy(), values)
 
-    def _copy_whole_layers(self, views: Views, region: Region, arrays: list[np.ndarray]) -> bool:
+    def _copy_whole_layers(
+        self, views: Views, wanted: Region, record: Record, region: Region
+    ) -> bool:
         """Copy a page as raw bytes, if each of its layers lies in one piece. Return whether it did.
 
         Each torch or NumPy op gives up the interpreter's lock, which costs more than such a copy.
         """
-        if region.kind != Kind.PAGE or any(
-            a.split_axis is not None for a in self._layout.arrays_in(region)
-        ):
+        runs = self._runs(wanted, region)
+        if not runs or len(record) != record_bytes(self._layout, region):
             return False
-        layers, _ = self._place(region)
-        copies = []
-        for array, values in zip(self._layout.arrays_in(region), arrays, strict=True):
-            start, size = values.ctypes.data, array.head_bytes
-            for layer, view in zip(range(len(values)), views[array.name][layers], strict=True):
+        start, copies = record.ctypes.data, []
+        for name, layers, offsets in runs:
+            size = offsets.step
+            for view, offset in zip(views[name][layers], offsets, strict=True):
                 if view.nbytes != size or not view.is_contiguous():
                     return False
-                copies.append((view.data_ptr(), start + layer * size, size))
+                copies.append((view.data_ptr(), start + offset, size))
         for copy in copies:
             _memmove(*copy)
         return True
+
+    def _find_runs(self, wanted: Region, region: Region) -> list[tuple[str, slice, range]]:
+        """Return each array's name, which of this rank's layers to copy, and where each starts."""
+        arrays = self._layout.arrays_in(region)
+        if region.kind != Kind.PAGE or any(array.split_axis is not None for array in arrays):
+            return []
+        common, runs, end = region.overlap(wanted), [], HEADER_BYTES
+        for array in arrays:
+            start, end = end, end + region.cells * array.head_bytes
+            offsets = range(start, end, array.head_bytes)[common.inside(region)[0]]
+            runs.append((array.name, self._place(common)[0], offsets))
+        return runs
 
     def _place(self, region: Region) -> tuple[slice, ...]:
         """Return which of this rank's layers and heads make up a region."""

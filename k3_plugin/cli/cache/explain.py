@@ -70,6 +70,8 @@ def _prompt(request: Any, model: Path, source: str) -> tuple[list[int], str | No
     fields = request if isinstance(request, dict) else {"tokens": request}
     if not isinstance(salt := fields.get("cache_salt"), str | None):
         raise K3Error(f"{source}: cache_salt must be a string.")
+    if fields.get("previous_response_id"):
+        raise K3Error(f"{source}: only its server knows the turns before previous_response_id.")
     if "messages" in fields or "input" in fields:
         try:
             return prompt_ids(fields, model), salt
