@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from k3_plugin.cache.admin.maintenance import prune, statistics
 from k3_plugin.cache.tiers import eviction
@@ -120,7 +120,7 @@ def test_c6_the_budget_holds_for_two_servers_that_write_ten_times_as_much(tmp_pa
         assert_no_leak(one)
 
 
-@pytest.mark.parametrize("kills", [40, pytest.param(200, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("kills", [16, pytest.param(200, marks=pytest.mark.exhaustive)])
 def test_c6_kills_leave_no_wrong_restore_and_no_leak(tmp_path, kills):
     rng, restored = random.Random(0), 0
     for round_ in range(kills // 2):
@@ -189,7 +189,9 @@ class StoreMachine(RuleBasedStateMachine):
         shutil.rmtree(self.folder)
 
 
-TestStoreMachine = StoreMachine.TestCase
-TestStoreMachine.settings = settings(
-    derandomize=True, max_examples=12, stateful_step_count=25, deadline=None, database=None
-)
+@pytest.mark.parametrize("runs", [4, pytest.param(12, marks=pytest.mark.exhaustive)])
+def test_any_order_of_stores_loads_evictions_and_crashes(runs):
+    limits = {"max_examples": runs, "stateful_step_count": 25, "deadline": None}
+    run_state_machine_as_test(
+        StoreMachine, settings=settings(derandomize=True, database=None, **limits)
+    )

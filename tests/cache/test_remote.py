@@ -26,6 +26,13 @@ from tests.checkpoints import FIXTURES, TINY
 SECRET = "sixteen or more characters"
 NOTES = FIXTURES / "cache-notes-1"
 only_valkey = pytest.mark.parametrize("server", [Valkey], ids=["valkey"], indirect=True)
+# For what lies above the clients, where S3 only repeats Valkey more slowly.
+mostly_valkey = pytest.mark.parametrize(
+    "server",
+    [Valkey, pytest.param(S3, marks=pytest.mark.exhaustive)],
+    ids=["valkey", "s3"],
+    indirect=True,
+)
 only_s3 = pytest.mark.parametrize("server", [S3], ids=["s3"], indirect=True)
 
 
@@ -106,6 +113,7 @@ def test_ranks_on_different_machines_meet(machine):
     assert reader.faults() == writers[0].faults() == set()
 
 
+@mostly_valkey
 def test_an_earlier_snapshot_is_found_and_salts_do_not_share(machine):
     writer, reader = machine(), machine()
     writer.save(prompt(1, 2, salt="a"))
@@ -181,6 +189,7 @@ def test_valkey_with_a_wrong_password_or_no_room(tmp_path, caplog):
             assert node.resume(prompt(1)) == 1
 
 
+@mostly_valkey
 def test_a_long_prompt_costs_few_round_trips(machine):
     hashes, writer = prompt(*range(300)), machine()
     writer.save(hashes[:70])
@@ -209,6 +218,7 @@ def test_a_long_prompt_costs_few_round_trips(machine):
     assert (sum(reads), len(reads) < 40) == (301, True)
 
 
+@mostly_valkey
 def test_pages_that_are_cut_differently_along_a_prompt(machine):
     hashes = prompt(*range(30))
     machine().save(hashes[:11], ranks_of(pp=3))
@@ -233,6 +243,7 @@ def test_what_format_1_left_on_a_remote_still_restores(server, machine, tmp_path
     torch.testing.assert_close(values, expected, rtol=0, atol=0)
 
 
+@mostly_valkey
 def test_a_snapshot_with_no_hint_is_found_even_after_its_prompt_goes_on(machine):
     hashes, old = prompt(*range(80)), machine()
     old.save(hashes[:5])
@@ -243,6 +254,7 @@ def test_a_snapshot_with_no_hint_is_found_even_after_its_prompt_goes_on(machine)
     assert machine().find(hashes[:79]) == Match(70, 79)
 
 
+@mostly_valkey
 def test_a_snapshot_is_stored_after_a_remote_restore_larger_than_the_queue(machine):
     hashes, ranks = prompt(*range(41)), ranks_of(tp=2)
     machine().save(hashes[:40])
@@ -340,6 +352,7 @@ def test_forget_deletes_one_salt_from_every_tier(server, machine, forget):
     assert forget(there, "a") == (0, {"disk": 2, "remote": 0}, nothing)
 
 
+@mostly_valkey
 def test_forget_says_what_it_cannot_attribute(server, machine, forget, caplog):
     node, rebuilt, unmarked = machine(), prompt(1, salt="a"), prompt(2, salt="a")
     node.save(rebuilt, salt="a")
