@@ -109,13 +109,13 @@ def break_host(monkeypatch, folder, code):
 
 @pytest.mark.vllm
 def test_a_trial_names_what_has_moved(k3, forked, untested, monkeypatch):
-    moves = "import vllm.v1.worker.gpu_worker as w, vllm.tool_parsers as t\n"
-    moves += "del w.Worker.reload_weights, t.ToolParserManager"
+    moves = "import vllm.v1.worker.gpu_worker as w, vllm.reasoning as r\n"
+    moves += "del w.Worker.reload_weights, r.ReasoningParserManager"
     break_host(monkeypatch, untested, moves)
     status, report = k3("doctor")
     assert (status, not_ok(report)) == (1, {"vllm": "failed", "vllm model": "failed"})
     assert "gpu_worker:Worker.reload_weights has moved" in check(report, "vllm")["detail"]
-    assert "cannot import name 'ToolParserManager'" in check(report, "vllm")["detail"]
+    assert "cannot import name 'ReasoningParserManager'" in check(report, "vllm")["detail"]
     assert "Install vllm~=0.35.0" in check(report, "vllm")["remedy"]
     assert not turns_on()
 

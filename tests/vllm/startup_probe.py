@@ -23,9 +23,9 @@ def registrations():
 
 def moved_import():
     import vllm.model_executor.models.config
-    import vllm.tool_parsers
+    import vllm.tokenizers
 
-    del vllm.tool_parsers.ToolParserManager
+    del vllm.tokenizers.TokenizerRegistry
     return registrations()
 
 

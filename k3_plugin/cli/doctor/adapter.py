@@ -6,7 +6,8 @@ It writes what has moved in the host to the file `REPORT`, one line each.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from pkgutil import walk_packages
@@ -15,18 +16,22 @@ from k3_plugin.hosts import reach
 
 
 def find_moves(adapter: str) -> Iterator[str]:
-    for module in walk_packages(import_module(adapter).__path__, f"{adapter}."):
+    for check in _checks(adapter):
         try:
-            import_module(module.name)
+            check()
         except reach.MovedError as error:
             yield str(error)
         except Exception as error:
             yield f"{type(error).__name__}: {error}".splitlines()[0]
+
+
+def _checks(adapter: str) -> Iterator[Callable[[], object]]:
+    if adapter == "k3_sglang":  # as a server on a CPU does, before it imports the n-gram worker
+        yield lambda: import_module("k3_sglang.cpu.speculation").replace_tree_kernels()
+    for module in walk_packages(import_module(adapter).__path__, f"{adapter}."):
+        yield partial(import_module, module.name)
     for declared in sorted(reach.DECLARED):
-        try:
-            reach.check(declared)
-        except reach.MovedError as error:
-            yield str(error)
+        yield partial(reach.check, declared)
 
 
 if __name__ == "__main__":

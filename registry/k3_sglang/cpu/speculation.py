@@ -35,10 +35,14 @@ def find_compiler() -> None:
         raise K3Error(f"--speculative-algorithm NGRAM needs {' and '.join(missing)} on the path.")
 
 
-def speculate_without_native_kernels() -> None:
-    # This module cannot be imported without `sgl_kernel`, so it is replaced before it is.
+def replace_tree_kernels() -> None:
+    """Lets SGLang's n-gram worker be imported. The module that this replaces needs `sgl_kernel`."""
     kernels: Any = SimpleNamespace(reconstruct_indices_from_tree_mask_func=_link_chains)
     sys.modules[_TREE_KERNELS] = kernels
+
+
+def speculate_without_native_kernels() -> None:
+    replace_tree_kernels()
     _find_last_slots_in_torch()
     _assign_slots_in_torch()
     _accept_by_drawing()
