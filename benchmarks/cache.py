@@ -14,6 +14,7 @@ import resource
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 from statistics import median
@@ -58,6 +59,15 @@ def seconds(
     return median(once() for _ in range(repeats))
 
 
+def print_row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|")
+
+
+def print_heading(*cells: str) -> None:
+    print_row(*cells)
+    print("|" + "---|" * len(cells))
+
+
 def drop_from_page_cache(folder: Path) -> None:
     for path in folder.rglob("*.k3c"):
         with path.open("rb") as file:
@@ -92,24 +102,34 @@ def measure_restore(folder: Path, args: argparse.Namespace) -> None:
         def restore() -> None:
             assert cache.restore(chain, pages, snapshot).wait()
 
+        targets = [np.ones(path.stat().st_size, np.uint8) for path in files]
+
+        def bare_record(path: Path, target: np.ndarray) -> None:
+            blake3((record := np.fromfile(path, np.uint8)).data).digest()
+            np.copyto(target, record)
+
+        def bare_loop() -> None:
+            """What a restore must do with each byte, and nothing else."""
+            with ThreadPoolExecutor(4) as threads:
+                list(threads.map(bare_record, files, targets))
+
         checksum = len(buffer) / seconds(lambda: blake3(buffer.data).digest(), repeats=31)
         print(
             f"{size / 1e6:.0f} MB in {len(files)} records; checksum alone {checksum / 1e9:.2f} GB/s"
         )
+        print_heading("From", "Plain read", "Bare loop", "Restore", "Share of the limit")
         for name, before in (
-            ("from disk", lambda: drop_from_page_cache(folder)),
-            ("from the page cache", read),
+            ("Disk", lambda: drop_from_page_cache(folder)),
+            ("The operating system's page cache", read),
         ):
-            plain, ours = size / seconds(read, before), size / seconds(restore, before)
-            print(
-                f"{name}: plain read {plain / 1e9:.2f} GB/s, restore {ours / 1e9:.2f} GB/s, "
-                f"{ours / min(plain, checksum):.0%} of the slower"
-            )
+            speeds = [size / seconds(work, before) for work in (read, bare_loop, restore)]
+            share = speeds[-1] / min(speeds[0], checksum)
+            print_row(name, *(f"{speed / 1e9:.2f} GB/s" for speed in speeds), f"{share:.0%}")
 
 
 def measure_remote(folder: Path, args: argparse.Namespace) -> None:
     """Another machine's prompt, from a real server on loopback: directly, and 20 ms away."""
-    from tests.cache.links import Link
+    from tests.cache.links import link_in_another_process
     from tests.cache.servers import S3, Valkey
 
     count, mla, kda = args.tokens // 64, 24 // args.shrink, 69 // args.shrink
@@ -156,7 +176,7 @@ def measure_remote(folder: Path, args: argparse.Namespace) -> None:
     (folder / "server").mkdir()
     with (
         {"s3": S3, "valkey": Valkey}[args.server](folder / "server") as server,
-        Link(server.port, delay=0.02) as link,
+        link_in_another_process(server.port, delay=0.02) as far_port,
     ):
         with machine(server.port) as (cache, store):
             chain = cache.keys(hashes)
@@ -164,19 +184,18 @@ def measure_remote(folder: Path, args: argparse.Namespace) -> None:
                 cache.save(chain[:end], pages, may_wait=True)
             cache.save(chain, pages, snapshot, may_wait=True)
             assert store.flush()
-        runs = [[measure(port) for port in (server.port, link.port)] for _ in range(args.runs)]
+        runs = [[measure(port) for port in (server.port, far_port)] for _ in range(args.runs)]
 
     size = sum(
         layout.payload_bytes(r) * n for r, n in zip(layout.whole.values(), (count, 1), strict=True)
     )
     print(f"{args.tokens:,} tokens, {size / 1e6:.0f} MB, from {args.server}")
     near, far = np.median(runs, axis=0)
-    for name, (hit, late_miss, miss, restore) in {"no delay": near, "20 ms a call": far}.items():
-        print(
-            f"{name}: hit {hit:.3f} s, miss with pages but no snapshot {late_miss:.3f} s, "
-            f"miss with nothing stored {miss:.3f} s, restore {restore:.2f} s"
-        )
-    print(f"the delay makes a restore {far[-1] / near[-1]:.2f} times as long")
+    print_heading("Server", "Delay", "Hit", "Miss, pages stored", "Miss, nothing stored", "Restore")
+    ratio = f", {far[-1] / near[-1]:.2f} times as long"
+    for delay, (*look_ups, restore), note in (("None", near, ""), ("20 ms", far, ratio)):
+        times = (f"{taken * 1e3:.0f} ms" for taken in look_ups)
+        print_row(type(server).__name__, delay, *times, f"{restore:.1f} s{note}")
 
 
 def measure_index(folder: Path, args: argparse.Namespace) -> None:

@@ -4,9 +4,11 @@ import fcntl
 import os
 import re
 import socket
+import subprocess
+import sys
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from queue import SimpleQueue
 
 import pytest
@@ -97,3 +99,17 @@ class Link(closing):
             client.close()
             os.close(out)
             os.close(into)
+
+
+@contextmanager
+def link_in_another_process(server_port, delay):
+    """Yields its port. In ours, its threads and the client's would queue for one interpreter."""
+    command = [sys.executable, __file__, str(server_port), str(delay)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        yield int(child.stdout.readline())
+
+
+if __name__ == "__main__":
+    with Link(int(sys.argv[1]), float(sys.argv[2])) as link:
+        print(link.port, flush=True)
+        sys.stdin.read()  # until the parent leaves
