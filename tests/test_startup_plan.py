@@ -38,8 +38,6 @@ def test_a_flag_names_the_cache_folder_before_the_variable(monkeypatch, tmp_path
     assert make_plan(GPU, K3).cache.folder == tmp_path
     named = replace(GPU, cache_options={"dir": str(tmp_path / "flag")})
     assert make_plan(named, K3).cache.folder == tmp_path / "flag"
-    with pytest.raises(K3Error, match="Set K3_CACHE_REMOTE"):
-        make_plan(replace(GPU, machines=2), K3)
 
 
 def test_a_hosts_own_k31_is_not_cached_without_its_index_keys(monkeypatch, tmp_path):

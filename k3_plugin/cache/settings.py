@@ -48,10 +48,6 @@ class CacheSettings:
         endpoints = tuple(filter(None, map(os.environ.get, _S3_ENDPOINTS)))
         return cls(path, ram, disk, remote, secret, timeout, endpoints, _metrics_address(given))
 
-    def check_machines(self, count: int) -> None:
-        if count > 1 and not self.remote:
-            raise K3Error("Ranks on several machines need a shared tier. Set K3_CACHE_REMOTE.")
-
 
 def parse_size(text: str, name: str) -> int:
     """Return a size in bytes. `8GB` and `8g` are decimal; `8GiB` and `8Gi` are binary."""

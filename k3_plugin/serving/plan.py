@@ -39,7 +39,6 @@ class HostFacts:
     expert_groups: int = 1
     machines: int = 1
     ranks_here: int = 1  # those that share this machine's cores and memory
-    asks_every_rank: bool = False  # whether each rank looks up its own part of a cached prefix
     cache_options: Mapping[str, Any] | None = None  # set if a flag names our connector or backend
 
 
@@ -119,6 +118,4 @@ def make_plan(host: HostFacts, model: StoredModel) -> Plan:
     cache = CacheSettings.from_environment((host.cache_options or {}).get("dir"))
     if named and not cache:
         raise K3Error('The tiered cache needs K3_CACHE_DIR, or "dir" in its extra config.')
-    if cache and not host.asks_every_rank:
-        cache.check_machines(host.machines)
     return Plan(**vars(choices), host=host, model=model, cache=cache)

@@ -30,7 +30,6 @@ def read_plan(args: Any) -> Plan:
         expert_groups=args.ep_size,
         machines=args.nnodes,
         ranks_here=max(args.dp_size * args.tp_size * args.pp_size // args.nnodes, 1),
-        asks_every_rank=True,
         cache_options=storage_options(args),
     )
     return make_plan(host, stored_model(args))

@@ -52,6 +52,7 @@ def configured(tmp_path_factory):
         "Hopper": (f"{k3} {TP8} --attention-backend FLASHMLA", RUST | EXPANDABLE),
         "MI355X": (f"{k3} {TP8}", {}),
         "two stages": (f"{k3} {TP8} --pipeline-parallel-size 2", {}),
+        "four machines": (f"{k3} --tensor-parallel-size 32 --nnodes 4", RUST | EXPANDABLE),
         "bf16 state": (f"{k3} {TP8} --mamba-ssm-cache-dtype bfloat16", {}),
         "DSpark": (f"{k3} {TP8} {fp8} {dspark}", {}),
         "DSpark with ReplaySSM": (f"{k3} {TP8} {dspark} --use-replayssm", {}),
@@ -71,7 +72,7 @@ def test_each_recipe_gets_the_connector_and_hits_at_every_page(configured):
     found = dict(configured[0])
     special = ("a draft with a window", "prefill", "decode", "RDMA on Hopper", "no prefix cache")
     plain = {name: result for name, result in found.items() if name not in special}
-    assert len(plain) == 9
+    assert len(plain) == 10
     expected = {"connectors": [["K3Connector", "kv_both", {}]], "hit_unit": 64, "hybrid": True}
     for name, result in plain.items():
         assert isinstance(result, dict), f"{name}: {result}"

@@ -280,10 +280,10 @@ def parts_on(machine: str, ranks: Collection[Greeting]) -> Parts | None:
     if len(here) == len(ranks):
         return None
     parts = {kind: list({region for held in here for region in held[kind]}) for kind in Kind}
-    if not all(parts.values()):
+    if not parts[Kind.STATE]:
         raise K3Error(
-            f"The scheduler runs on {machine}, which lacks a KDA or an MLA layer, so it cannot "
-            "tell what is stored. Set K3_CACHE_REMOTE."
+            f"The scheduler runs on {machine}, which has no KDA layer, so it cannot tell where "
+            "a prompt may resume. Set K3_CACHE_REMOTE."
         )
     return parts
 
