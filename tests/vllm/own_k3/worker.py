@@ -78,6 +78,7 @@ def _restate_cuda_ops():
 
 speed_up_interpreter()
 torch.Tensor.is_xpu = property(lambda self: True)  # vLLM asserts an accelerator's tensors
+torch.cuda.get_device_capability = lambda device=None: (8, 9)  # a draft's cache writer asks
 _interpret_kda_kernels()
 _restate_cuda_ops()
 
