@@ -3,6 +3,7 @@
     python -m benchmarks.reply_snapshots [MODEL] [--tokens N]
 
 It times the snapshots' bookkeeping and copies inside one run, as two runs differ by more than that.
+The clock is the CPU time of the thread that decodes.
 With K3_CACHE_DIR set, it also times the copies that hand the reply to the tiers.
 """
 
@@ -22,9 +23,9 @@ def time_calls(owner: Any, name: str, label: str) -> None:
     original = getattr(owner, name)
 
     def timed(*args: Any, **kwargs: Any) -> Any:
-        started = time.perf_counter_ns()
+        started = time.thread_time_ns()
         result = original(*args, **kwargs)
-        nanoseconds[label] += time.perf_counter_ns() - started
+        nanoseconds[label] += time.thread_time_ns() - started
         return result
 
     setattr(owner, name, timed)
