@@ -27,6 +27,10 @@ from tests.hosts.tiered import TieredServer
 _WRITING = "queued bytes before stopping"
 
 
+def exhaustive(*cases):
+    return [pytest.param(case, marks=pytest.mark.exhaustive) for case in cases]
+
+
 class TestOnDisk:
     @pytest.fixture(scope="class")
     @classmethod
@@ -89,7 +93,7 @@ class TestOnDisk:
         assert 0 < server.metric("bytes_total", tier="disk", direction="read") <= written
         assert server.metric("seconds_count", tier="disk", direction="read") >= 2
 
-    @pytest.mark.parametrize("length", [65, 127, 128, 129, 200, 256, 257, 700])
+    @pytest.mark.parametrize("length", [128, 257, *exhaustive(65, 127, 129, 200, 256, 700)])
     def test_c1_every_length_around_a_block_or_a_chunk(self, server, length):
         prompt, whole_pages = tokens(length, length), (length - 1) // 64 * 64
         server.store(prompt)
@@ -106,10 +110,11 @@ class TestOnDisk:
         assert_right(TINY, [prompt], [answer])
         assert answer.cached == 448
 
-    def test_h4_a_prefix_nine_branches_eviction_and_the_prefix_again(self, server):
-        prefix = tokens(200, 3)
+    @pytest.mark.parametrize("branches", [2, *exhaustive(9)])
+    def test_h4_a_prefix_its_branches_eviction_and_the_prefix_again(self, server, branches):
+        prefix = tokens(200, 50 + branches)
         server.store(prefix)
-        for branch in range(9):
+        for branch in range(branches):
             assert server.store(prefix + tokens(70, branch)) == 192
         assert server.ask(prefix) == 192
 
@@ -118,8 +123,9 @@ class TestOnDisk:
         server.store(prompt, "one")
         assert [server.ask(prompt, salt) for salt in ("two", None, "one")] == [0, 0, 128]
 
-    def test_many_restores_at_once_with_some_abandoned(self, server):
-        prompts = [tokens(70 + 20 * seed, 20 + seed) for seed in range(8)]
+    @pytest.mark.parametrize("count", [4, *exhaustive(8)])
+    def test_many_restores_at_once_with_some_abandoned(self, server, count):
+        prompts = [tokens(70 + 20 * seed, 20 + seed) for seed in range(count)]
         for prompt in prompts:
             server.store(prompt)
         server.api.evict()
@@ -134,9 +140,10 @@ class TestOnDisk:
     @pytest.mark.parametrize(
         ("kind", "cause"),
         [
-            *[(kind, "corrupt") for kind in Kind],
+            (Kind.PAGE, "corrupt"),
             (Kind.STATE, "gone"),
             (Kind.PAGE, "timeout"),
+            pytest.param(Kind.STATE, "corrupt", marks=pytest.mark.exhaustive),
             pytest.param(Kind.PAGE, "gone", marks=pytest.mark.exhaustive),
             pytest.param(Kind.STATE, "timeout", marks=pytest.mark.exhaustive),
         ],

@@ -10,32 +10,8 @@ from k3_plugin.cache.api import CacheSettings, extend_page_hashes
 from k3_plugin.cache.transfer.share import Share
 from tests.cache.world import IDENTITY, LAYOUT, Node, prompt, ranks_of
 from tests.checkpoints import TINY
-from tests.hosts.engine import Engine
-from tests.hosts.expected import assert_right, tokens
 
 pytestmark = pytest.mark.vllm
-
-
-def test_the_connector_flag_alone_and_a_branch_point_across_restarts(tmp_path):
-    """An offline engine finishes its writes as it exits, and the history may be transposed."""
-    transfer = {
-        "kv_connector": "K3Connector",
-        "kv_role": "kv_both",
-        "kv_connector_extra_config": {"dir": str(tmp_path)},
-    }
-    prompts = [tokens(200, 1) + tokens(150, seed) for seed in (2, 3, 4)]
-    cached = []
-    for layout, asked in (("DS", prompts[:1]), ("SD", prompts)):
-        env = {"VLLM_SSM_CONV_STATE_LAYOUT": layout, "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
-        extra = {"kv_transfer_config": transfer, "block_size": 5760}  # K3's
-        with Engine("vllm", TINY, env, extra=extra) as engine:
-            for each in asked:
-                answers = engine.generate([each])
-                assert_right(TINY, [each], answers)
-                cached.append(answers[0].cached)
-                engine.forget()
-            engine.finish()
-    assert cached == [0, 320, 0, 192]
 
 
 def test_each_image_enters_the_keys_at_its_own_page():
@@ -91,7 +67,7 @@ def test_the_scheduler_looks_only_for_its_own_machines_part(tmp_path):
             )
     assert [match.restorable for match in found] == [0, 0, 3]
     assert parts_on("a", ranks[:3]) is None
-    with pytest.raises(K3Error, match=r"runs on c, which lacks .* Set K3_CACHE_REMOTE"):
+    with pytest.raises(K3Error, match=r"runs on c, which has no KDA .* Set K3_CACHE_REMOTE"):
         parts_on("c", ranks)
 
 

@@ -7,6 +7,7 @@ import pytest
 from tests.hosts.engine import Engine
 from tests.hosts.expected import reference_logprobs, tokens
 from tests.vllm import own_k3
+from tests.vllm.stored import wait_until_stored
 
 pytestmark = pytest.mark.vllm
 exhaustive = pytest.mark.exhaustive
@@ -47,21 +48,20 @@ def ask(engine, prompt, max_tokens=2, tolerance=1e-4, **sampling):
     return answer
 
 
-def test_each_class_reads_what_the_other_wrote_with_speculation(ours, theirs):
+def test_each_class_reads_what_the_other_wrote_with_speculation(ours, theirs, tmp_path):
     from_ours, from_theirs = tokens(121, 1), tokens(70, 2)
-    with ours() as engine:
-        ask(engine, from_ours)
-        engine.finish()
-    with theirs(**NGRAM) as engine:
+    with ours() as plugin, theirs(**NGRAM) as engine:
+        ask(plugin, from_ours)
+        wait_until_stored(plugin.folder, tmp_path / "cache", from_ours)
         engine.forget()
         reply = ask(engine, from_ours, 11, **REPEATING)
         assert reply.cached == 64
         assert engine.call("draft_counts")[0] >= 3
         assert ask(engine, from_theirs, 1).cached == 0
         engine.finish()
-    with ours() as engine:
-        assert ask(engine, from_theirs).cached == 64
-        assert ask(engine, from_ours + reply.tokens + tokens(3, 3)).cached == 128
+        plugin.forget()
+        assert ask(plugin, from_theirs).cached == 64
+        assert ask(plugin, from_ours + reply.tokens + tokens(3, 3)).cached == 128
 
 
 @exhaustive

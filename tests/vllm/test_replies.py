@@ -6,9 +6,11 @@ from tests import checkpoints
 from tests.hosts.drafts import script
 from tests.hosts.engine import Engine
 from tests.hosts.expected import assert_right, tokens
+from tests.vllm.stored import wait_until_stored
 
 pytestmark = pytest.mark.vllm
 K3_BLOCK = {"block_size": 5760, "max_model_len": 4096}
+OURS = {"kv_connector": "K3Connector", "kv_role": "kv_both"}
 OTHER = {
     "kv_connector": "OtherConnector",
     "kv_connector_module_path": "tests.vllm.other_connector",
@@ -50,16 +52,26 @@ def cached(engine, prompts):
 def test_live_and_after_a_restart_beside_another_connector(
     model, tmp_path, prompt_tokens, reply_tokens, expected, options
 ):
-    env = {"K3_CACHE_DIR": str(tmp_path), "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    """The first engine has the connector's flag alone and a transposed history, and just ends."""
+    env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_SSM_CONV_STATE_LAYOUT": "DS"}
+    flag = OURS | {"kv_connector_extra_config": {"dir": str(tmp_path)}}
+    options = options | {"extra": options.get("extra", {}) | {"kv_transfer_config": flag}}
     prompts = [tokens(prompt_tokens, seed) for seed in (1, 2)]
+    branches = [tokens(200, 4) + tokens(150, seed) for seed in (5, 6, 7)]
     with Engine("vllm", model, env, **options) as engine:
         asked_live, asked_later = next_turns(prompts, ask(engine, prompts, reply_tokens))
-        assert cached(engine, [asked_live]) == [expected]
+        assert cached(engine, [asked_live, branches[0]]) == [expected, 0]
         engine.finish()
+
+    env |= {"K3_CACHE_DIR": str(tmp_path), "VLLM_SSM_CONV_STATE_LAYOUT": "SD"}
     with Engine("vllm", model, env, extra=K3_BLOCK | {"kv_transfer_config": OTHER}) as engine:
         # A client that drops the reply's thinking needs the prompt's end instead.
         edited = prompts[1] + tokens(30, 3)
         assert cached(engine, [asked_later, edited]) == [expected, prompt_tokens // 64 * 64]
+        for branch, shared in zip(branches, (320, 0, 192), strict=True):
+            assert cached(engine, [branch]) == [shared]
+            wait_until_stored(model, tmp_path, branch)
+            engine.forget()
 
 
 class TestWithNoTiers:
