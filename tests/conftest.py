@@ -55,9 +55,12 @@ def is_exhaustive(item):
     """Says whether only `make test-all` runs this case."""
     if item.get_closest_marker("exhaustive"):
         return True
-    return item.get_closest_marker("triton") and any(
+    marks = list(item.iter_markers("exhaustive_with"))
+    if item.get_closest_marker("triton"):
+        marks += item.iter_markers("exhaustive_on_triton")
+    return any(
         all(item.callspec.params[name] == value for name, value in mark.kwargs.items())
-        for mark in item.iter_markers("exhaustive_on_triton")
+        for mark in marks
     )
 
 

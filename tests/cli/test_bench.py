@@ -71,16 +71,23 @@ def test_a_machine_that_drifts_between_rounds_leaves_the_ratio_alone():
     assert rounds.ratios("ours") == {"peer": {"median": 2, "least": 2, "most": 3}}
 
 
-@pytest.mark.vllm
 @pytest.mark.sglang
-def test_a_report_from_both_hosts(k3, tmp_path):
-    hosts = [quick_python(host).with_name(host) for host in ("vllm", "sglang")]
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["sglang"],
+        pytest.param(["vllm", "sglang"], marks=[pytest.mark.vllm, pytest.mark.exhaustive]),
+    ],
+    ids="+".join,
+)
+def test_a_report(k3, tmp_path, names):
+    hosts = [quick_python(host).with_name(host) for host in names]
     cases = ["decode", "decode-8", "prefill-256", "divergence"]
     options = ["--hosts", *hosts, "--cases", *cases, "--modes", "int8", "--repeats", 1]
     status, report = k3("bench", WIDE, *options, "--threads", 1, "--plot", tmp_path / "speed.png")
     assert status == 0, report
     assert "incomplete" not in report
-    assert list(report["engines"]) == ["vllm int8", "sglang int8"]
+    assert list(report["engines"]) == [f"{name} int8" for name in names]
     for result in report["engines"].values():
         assert list(result["tokens_per_second"]) == cases[:3]
         assert {case: list(rivals) for case, rivals in result["ratios"].items()} == {

@@ -144,6 +144,7 @@ def assert_allocated_as_planned(host, server, plan, value_bytes):
         assert state["effective_max_running_requests_per_dp"] == CONCURRENCY
 
 
+@mainly_on("sglang")
 def test_verify_passes_and_keeps_the_key_out_of_the_report(k3, host, server, url, tmp_path):
     status, report = k3("verify", MODEL, "--url", url, *STRICT, "--output", tmp_path / "r.json")
     assert (status, not_ok(report)) == (0, {})
@@ -200,6 +201,7 @@ def test_verify_names_the_ways_in_which_a_state_is_lost(k3, host, url, monkeypat
     assert (status, failures(report)) == (1, [f"server {way}" for way in ways])
 
 
+@mainly_on("vllm")
 def test_verify_with_a_cache_that_never_hits_and_a_batch_that_moves_one_bit(
     k3, setup, url, monkeypatch
 ):
@@ -248,6 +250,7 @@ def test_recall_of_the_users_own_questions(k3, url, tmp_path):
     assert "14 of the wrong replies were cut off" in text
 
 
+@mainly_on("vllm")
 def test_built_in_documents_on_a_server_of_another_make(k3, url, monkeypatch, request):
     """It gets no `cache_salt`, and the cold runs must miss all the same."""
     card = client.Server._model_card

@@ -18,6 +18,7 @@ def cases(request):
     return _cases(request.param)
 
 
+@pytest.mark.exhaustive_with(cases=TINY)
 class TestWithDefaults:
     @pytest.fixture(scope="class")
     @classmethod
@@ -82,6 +83,7 @@ class TestCramped:
         engine.forget()
         assert_golden(goldens, engine.generate_with_preemption(prompts, LENGTH))
 
+    @pytest.mark.exhaustive
     def test_preempted_for_want_of_memory(self, engine, cases):
         engine.forget()
         before = engine.call("preemptions")

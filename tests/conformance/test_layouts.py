@@ -84,6 +84,7 @@ TABLE = [
     Layout(4, "",   1, OFF, None, ON,  OFF, OFF, OFF, ON,  ON),
 ]
 # fmt: on
+REPLICAS, THREE_STAGES, FOUR_STAGES = QUICK[2:5]
 
 # For each pair that a host refuses, the words that its error must hold.
 REFUSED = {
@@ -118,6 +119,9 @@ def test_the_table_covers_every_pair(host):
     [pytest.param(row, marks=[] if row in QUICK else pytest.mark.exhaustive) for row in TABLE],
     ids=str,
 )
+@pytest.mark.exhaustive_with(host="vllm", layout=THREE_STAGES)
+@pytest.mark.exhaustive_with(host="sglang", layout=FOUR_STAGES)
+@pytest.mark.exhaustive_with(host="sglang", layout=REPLICAS)
 def test_golden_or_refused(host, tmp_path, layout):
     # The wide fixture has stages with only KDA layers, and stages with only MLA.
     fixture = TINY if layout.split and layout.pp > 1 else WIDE

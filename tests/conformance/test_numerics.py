@@ -81,6 +81,7 @@ def test_m10_equal_bits_alone_batched_rechunked_speculating_and_from_every_tier(
             assert server.stored_tokens(PROMPT, "chunked") == 0
 
 
+@pytest.mark.exhaustive_with(host="vllm")
 def test_int8_gives_the_references_output_and_has_keys_of_its_own(host, tmp_path):
     reference = open_model(WIDE, torch.float32, "reference", numerics=Numerics(int8=True))
     with TieredServer(host, WIDE, tmp_path, {"K3_PROJECTIONS": "int8"}) as server:

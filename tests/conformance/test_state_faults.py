@@ -88,6 +88,7 @@ class TestOddModel:
         assert self.ask(engine, prompt + reply + tokens(9, 8)).cached >= len(prompt) // unit * unit
 
 
+@pytest.mark.exhaustive_with(host="sglang")
 def test_h3_a_600_token_prompt_hits_at_real_widths(host, tmp_path):
     """The state and the latent have K3's sizes, which are what set the host's block size."""
     config = checkpoints.read_config(checkpoints.WIDE, num_hidden_layers=2, hidden_size=32)
