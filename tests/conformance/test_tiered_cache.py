@@ -142,7 +142,7 @@ class TestOnDisk:
         [
             (Kind.PAGE, "corrupt"),
             (Kind.STATE, "gone"),
-            (Kind.PAGE, "timeout"),
+            pytest.param(Kind.PAGE, "timeout", marks=pytest.mark.exhaustive),
             pytest.param(Kind.STATE, "corrupt", marks=pytest.mark.exhaustive),
             pytest.param(Kind.PAGE, "gone", marks=pytest.mark.exhaustive),
             pytest.param(Kind.STATE, "timeout", marks=pytest.mark.exhaustive),
@@ -166,6 +166,7 @@ class TestOnDisk:
         server.store(prompt)
         assert server.ask(prompt) == 128
 
+    @pytest.mark.exhaustive
     def test_a_damaged_index(self, server):
         prompt = tokens(150, 5)
         server.store(prompt)
@@ -177,6 +178,7 @@ class TestOnDisk:
         server.wait_until_stored(prompt)
         assert server.ask(prompt) == 128
 
+    @pytest.mark.exhaustive
     def test_a_read_only_folder(self, server):
         with read_only(server.folder):
             server.ask(tokens(150, 7))

@@ -114,6 +114,7 @@ class TestWithNoTiers:
         assert engine.call("draft_counts")[0] - before >= 14 * len(prompts)
         assert cached(engine, next_turns(prompts, replies)) == [128] * len(prompts)
 
+    @pytest.mark.exhaustive
     def test_snapshots_give_way_when_blocks_run_short(self, engine):
         prompts = [tokens(120, seed) for seed in range(19)]  # each needs 4 of the 79 blocks to run
         replies = ask(engine, prompts, 140 - engine.interval)
