@@ -118,6 +118,7 @@ class TestOnDisk:
             assert server.store(prefix + tokens(70, branch)) == 192
         assert server.ask(prefix) == 192
 
+    @pytest.mark.exhaustive_with(host="sglang")
     def test_c8_salts_do_not_share(self, server):
         prompt = tokens(140, 4)
         server.store(prompt, "one")
@@ -184,6 +185,7 @@ class TestOnDisk:
             server.ask(tokens(150, 7))
             server.assert_reports("read_only")
 
+    @pytest.mark.exhaustive_with(host="sglang")
     def test_a_full_disk(self, server):
         with small_disk(server.folder, megabytes=1) as fill, fill():
             server.ask(tokens(150, 8))
