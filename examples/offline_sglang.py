@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 import sglang
 
@@ -22,12 +23,29 @@ def read_conversations(path: str) -> list[list[dict]]:
     conversations = []
     for number, line in enumerate(Path(path).read_text("utf-8-sig").split("\n"), 1):
         try:
-            conversations += [json.loads(line)["messages"]] if line.strip() else []
-        except (ValueError, TypeError, KeyError):
-            raise SystemExit(f'Line {number} of {path} is not {{"messages": [...]}}.') from None
+            match json.loads(line.strip() or "null"):
+                case {"tools": [_, *_]}:
+                    raise ValueError("this example calls no tools")
+                case {"messages": [{"role": _}, *_] as messages}:
+                    conversations.append(messages)
+                case _ if line.strip():
+                    raise ValueError("it has no list of messages with roles")
+        except ValueError as error:
+            raise SystemExit(
+                f'Line {number} of {path} is not {{"messages": [...]}}: {error}'
+            ) from None
     if not conversations:
         raise SystemExit(f"{path} holds no conversation.")
     return conversations
+
+
+def prompt_ids(tokenizer: Any, chat: list[dict]) -> list[int]:
+    """SGLang's engine takes no chats, so its tokenizer makes the prompts."""
+    is_partial = bool(chat[-1].get("partial"))
+    ending = {"continue_final_message": is_partial, "add_generation_prompt": not is_partial}
+    return tokenizer.apply_chat_template(
+        chat, tokenize=True, return_dict=False, thinking=False, **ending
+    )
 
 
 def image_urls(chat: list[dict]) -> list[str] | None:
@@ -58,9 +76,7 @@ def main() -> None:
         if args.prompt:
             batch = {"prompt": [args.prompt]}
         elif tokenizer is not None:
-            # SGLang's engine takes no chats, so its tokenizer makes the prompts.
-            options = {"tokenize": True, "add_generation_prompt": True, "return_dict": False}
-            ids = [tokenizer.apply_chat_template(c, thinking=False, **options) for c in chats]
+            ids = [prompt_ids(tokenizer, chat) for chat in chats]
             batch = {"input_ids": ids, "image_data": [image_urls(chat) for chat in chats]}
             # With no thought, K3's answer is all that comes before its first closing tag.
             sampling["stop"] = "<|close|>"

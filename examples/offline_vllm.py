@@ -22,9 +22,17 @@ def read_conversations(path: str) -> list[list[dict]]:
     conversations = []
     for number, line in enumerate(Path(path).read_text("utf-8-sig").split("\n"), 1):
         try:
-            conversations += [json.loads(line)["messages"]] if line.strip() else []
-        except (ValueError, TypeError, KeyError):
-            raise SystemExit(f'Line {number} of {path} is not {{"messages": [...]}}.') from None
+            match json.loads(line.strip() or "null"):
+                case {"tools": [_, *_]}:
+                    raise ValueError("this example calls no tools")
+                case {"messages": [{"role": _}, *_] as messages}:
+                    conversations.append(messages)
+                case _ if line.strip():
+                    raise ValueError("it has no list of messages with roles")
+        except ValueError as error:
+            raise SystemExit(
+                f'Line {number} of {path} is not {{"messages": [...]}}: {error}'
+            ) from None
     if not conversations:
         raise SystemExit(f"{path} holds no conversation.")
     return conversations

@@ -15,9 +15,6 @@ from k3_plugin.chat.vocabulary import TokenLimit, Vocabulary
 from k3_plugin.chat.xtml import render
 from k3_plugin.errors import RequestError
 
-# Moonshot's API leaves the tag that ends a prompt, and opens the reply, out of `prompt_tokens`.
-UNCOUNTED_TOKENS = 3
-
 # Offline callers can give these only among a template's options.
 _ALSO_OPTIONS = (
     "tools",
@@ -71,6 +68,11 @@ class Chat:
     def opens_thought(self) -> bool:
         """Whether the model's first token is part of a thought."""
         return self.effort is not None and not self.has_begun_answer
+
+    @property
+    def uncounted_tokens(self) -> int:
+        """Moonshot's API leaves the tag that opens a new reply out of `prompt_tokens`."""
+        return 3 if self.ending == "new turn" else 0
 
     def encode(self, vocabulary: Vocabulary, limit: TokenLimit | None = None) -> list[int]:
         """Makes the prompt. It has one `<|media_pad|>` for each image."""

@@ -78,20 +78,17 @@ class _Writer:
         yield from start_tag("message", role="assistant", **_name(begun))
         if self.thinking and not begun.get("content"):
             yield from start_tag("think")
-            yield from self.thought(begun)
+            yield from self.text(_thought(begun))
             return
-        if self.thinking:
-            yield from element("think", self.thought(begun))
+        # Unlike a finished turn, this one gets no empty thought from Moonshot's API.
+        if self.thinking and _thought(begun):
+            yield from element("think", self.text(_thought(begun)))
         yield from start_tag("response")
         yield from self.content(begun)
 
-    def thought(self, message: Message) -> Iterator[Segment]:
-        thought = str(message.get("reasoning_content") or message.get("reasoning") or "")
-        return self.text(thought if thought.strip() else "")
-
     def reply(self, message: Message, calls: Sequence[Call]) -> Iterator[Segment]:
         if self.thinking:
-            yield from element("think", self.thought(message))
+            yield from element("think", self.text(_thought(message)))
         yield from element("response", self.content(message))
         if calls:
             yield from element("tools", self.calls(calls))
@@ -134,6 +131,11 @@ class _Writer:
         if self.images is not None and not self.images:
             raise RequestError("The messages have more places for images than there are images.")
         return Segment(self.images.popleft() if self.images else self.slot, True)
+
+
+def _thought(message: Message) -> str:
+    thought = str(message.get("reasoning_content") or message.get("reasoning") or "")
+    return thought if thought.strip() else ""
 
 
 def _name(message: Message) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from fastapi import Request
 from vllm import envs
 
 from k3_plugin.chat.handover import api_of, find_chat, hand_over
-from k3_plugin.chat.request import UNCOUNTED_TOKENS, ChatSettings
+from k3_plugin.chat.request import ChatSettings
 from k3_plugin.hosts.reach import patches, uses
 from k3_vllm.serve_args import PARSER
 
@@ -18,8 +18,8 @@ _SERVING = "vllm.entrypoints.openai.chat_completion.serving:OpenAIServingChat"
 
 
 @cache
-def serve_chats(uses_xgrammar: bool) -> None:
-    use_our_parser(uses_xgrammar)
+def serve_chats(uses_xgrammar: bool, most_spaces: int | None) -> None:
+    use_our_parser(uses_xgrammar=uses_xgrammar, most_spaces=most_spaces)
     if _APP in sys.modules:  # an offline engine has no routes
         _read_requests_first()
         _finish_whole_replies()
@@ -27,7 +27,7 @@ def serve_chats(uses_xgrammar: bool) -> None:
 
 
 @patches("vllm.parser.parser_manager:ParserManager.get_parser")
-def use_our_parser(get_parser: Any, uses_xgrammar: bool = True) -> Any:
+def use_our_parser(get_parser: Any, **settings: Any) -> Any:
     """Puts our parser over the one that vLLM composes, unless the user named other parsers."""
     from k3_vllm.parsers import Parser
 
@@ -37,7 +37,7 @@ def use_our_parser(get_parser: Any, uses_xgrammar: bool = True) -> Any:
             return theirs
         kept = ("reasoning_parser_cls", "tool_parser_cls", "tool_strict_level")
         members = {name: getattr(theirs, name) for name in kept}
-        return type("Parser", (Parser,), members | {"uses_xgrammar": uses_xgrammar})
+        return type("Parser", (Parser,), members | settings)
 
     return classmethod(get_ours)
 
@@ -101,8 +101,9 @@ def _as_moonshots(response: Any, request: Any, message_field: str) -> Any:
     for choice in getattr(response, "choices", ()):  # an error has none
         if (message := getattr(choice, message_field)).reasoning is not None:
             message.reasoning_content = message.reasoning
-    if (usage := getattr(response, "usage", None)) and find_chat(request.chat_template_kwargs):
-        uncounted = min(UNCOUNTED_TOKENS, usage.prompt_tokens)
+    chat, usage = find_chat(request.chat_template_kwargs), getattr(response, "usage", None)
+    if chat and usage:
+        uncounted = min(chat.uncounted_tokens, usage.prompt_tokens)
         usage.prompt_tokens -= uncounted
         usage.total_tokens -= uncounted
     return response

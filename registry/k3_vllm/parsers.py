@@ -40,6 +40,7 @@ class ReasoningParser(KimiK3ReasoningParser):
 
 class Parser(KimiK3Parser):
     uses_xgrammar = True
+    most_spaces: int | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -69,9 +70,13 @@ class Parser(KimiK3Parser):
             return None
         if not (self._chat and self.uses_xgrammar and envs.VLLM_ENFORCE_STRICT_TOOL_CALLING):
             return None
-        all_strict = self.tool_strict_level == ToolStrictLevel.PARAMETER
-        vocabulary = self.model_tokenizer.vocabulary
-        return reply_grammar(self._chat, vocabulary, with_thought=True, all_strict=all_strict)
+        return reply_grammar(
+            self._chat,
+            self.model_tokenizer.vocabulary,
+            with_thought=True,
+            all_strict=self.tool_strict_level == ToolStrictLevel.PARAMETER,
+            most_spaces=self.most_spaces,
+        )
 
     def parse(self, model_output: str, request: Any, *_: Any, **__: Any) -> Any:
         reply = read_reply(model_output, self._in_thought, self._respelt)

@@ -33,7 +33,9 @@ class Renderer(KimiK3Renderer):
         # These are here, so that other models' servers are left alone.
         compat.refuse_unsendable_requests()
         compat.stop_at(frozenset(self.get_tokenizer().other_stop_ids))
-        serve_chats(config.structured_outputs_config.backend in ("auto", "xgrammar"))
+        grammars = config.structured_outputs_config
+        most_spaces = 1 if grammars.disable_any_whitespace else None
+        serve_chats(grammars.backend in ("auto", "xgrammar"), most_spaces)
 
     def render_messages(self, messages: list[Any], params: ChatParams) -> Any:
         chat = self._chat(messages, params)

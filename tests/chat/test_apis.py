@@ -74,7 +74,7 @@ def test_the_servers_settings_yield_to_the_request():
     ("thought", "text", "effort", "ending"),
     [
         ("Hm", "Bob", "max", "⟨think⟩Hm⟨/think⟩⟨response⟩Bob"),
-        ("", "Bob", "max", "⟨think⟩⟨/think⟩⟨response⟩Bob"),
+        ("", "Bob", "max", "⟨response⟩Bob"),
         ("Hm", "", "max", "⟨think⟩Hm"),
         ("Hm", "Bob", "none", "⟨response⟩Bob"),
         ("", "<|sep|>", "none", "⟨response⟩⟩"),

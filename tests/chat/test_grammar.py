@@ -114,8 +114,9 @@ def request(parameters, **fields):
     return {"messages": user("Hi"), "tools": tools, "tool_choice": "required"} | fields
 
 
-def compiled(body):
-    grammar = reply_grammar(completions.read(body, ChatSettings()), VOCABULARY, with_thought=True)
+def compiled(body, **options):
+    chat = completions.read(body, ChatSettings())
+    grammar = reply_grammar(chat, VOCABULARY, with_thought=True, **options)
     return COMPILER.compile_structural_tag(json.dumps(grammar))
 
 
@@ -204,6 +205,13 @@ def test_a_response_format_beside_tools_allows_a_call_or_an_answer_in_that_forma
     assert accepts(grammar, '{"kind": "dog"}')
     assert accepts(grammar, arguments={"x": 1})
     assert not accepts(grammar, '{"kind": "hen"}')
+
+
+def test_a_servers_limit_on_white_space_holds():
+    body = {"messages": user("Hi"), "response_format": {"type": "json_object"}}
+    answers = ['{"a": 1}', '{"a":\n  1}']
+    assert [accepts(compiled(body), answer) for answer in answers] == [True, True]
+    assert [accepts(compiled(body, most_spaces=1), answer) for answer in answers] == [True, False]
 
 
 def test_a_schema_pasted_into_another_keeps_its_own_definitions():

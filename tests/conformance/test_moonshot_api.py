@@ -65,6 +65,14 @@ def test_a_turn_is_continued(server, stream):
     assert server.chat([*QUESTION, thinking], stream)[:2] == (space + rest, "Bob lives in Lima.")
 
 
+@either_way
+def test_usage_leaves_out_only_the_tag_that_opens_a_new_reply(server, stream):
+    begun = {"role": "assistant", "content": "Bob lives", "partial": True}
+    for messages, uncounted in [([*QUESTION, begun], 0), (QUESTION, 3)]:
+        usage = server.chat(messages, stream, max_tokens=1).usage
+        assert usage.prompt_tokens == len(last_prompt(server)) - uncounted == usage.total_tokens - 1
+
+
 def test_the_other_routes_continue_a_turn_too(server):
     begun = {"role": "assistant", "content": "Bob lives"}
     options = {"model": server.name, "max_tokens": 20, "thinking": {"type": "disabled"}}

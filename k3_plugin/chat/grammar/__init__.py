@@ -21,16 +21,22 @@ _NO_ARGUMENTS: Json = {"type": "object", "properties": {}}
 
 
 def reply_grammar(
-    chat: Chat, vocabulary: Vocabulary, *, with_thought: bool, all_strict: bool = False
+    chat: Chat,
+    vocabulary: Vocabulary,
+    *,
+    with_thought: bool,
+    all_strict: bool = False,
+    most_spaces: int | None = None,
 ) -> Json | None:
     """Returns None if nothing binds the reply, or if the host should enforce the format itself.
 
     Without `with_thought` the grammar starts after the thought, where the host then turns it on.
+    `most_spaces` limits each run of white space between the parts of a JSON value.
     """
     if not (chat.choice.declared or chat.response_format):
         return None
     try:
-        reply = _Writer(vocabulary, all_strict).reply(chat, with_thought)
+        reply = _Writer(vocabulary, all_strict, most_spaces).reply(chat, with_thought)
     except RecursionError:
         raise RequestError("A schema's references are nested too deeply. Flatten it.") from None
     except RequestError:
@@ -41,9 +47,10 @@ def reply_grammar(
 
 
 class _Writer:
-    def __init__(self, vocabulary: Vocabulary, all_strict: bool) -> None:
+    def __init__(self, vocabulary: Vocabulary, all_strict: bool, most_spaces: int | None) -> None:
         self.marker_ids = vocabulary.marker_ids
         self.all_strict = all_strict
+        self.most_spaces = most_spaces
         self.shapes = Shapes()
 
     def reply(self, chat: Chat, with_thought: bool) -> Json | None:
@@ -53,7 +60,7 @@ class _Writer:
             schema = chat.response_format.get("json_schema", {}).get("schema", _ANY_OBJECT)
             if not (shapes := self.shapes.of([Shapes.root(schema)])):
                 raise RequestError("No value meets the schema in response_format.")
-            ways.append(sequence(values.json_value(shapes, self.shapes), end))
+            ways.append(sequence(self.json_value(shapes), end))
             if self.shapes.ignores_a_rule:
                 return None  # the host may have another backend that knows the rule
         elif not choice.forced:
@@ -109,9 +116,12 @@ class _Writer:
             if family == "string":
                 value = either([values.raw_string(shape) for shape in alike])
             else:
-                value = values.json_value(alike, self.shapes)
+                value = self.json_value(alike)
             start = self.start("argument", literal(' key="'), name, literal(f'" type="{family}"'))
             yield sequence(start, value, self.end("argument"))
+
+    def json_value(self, shapes: list[Shape]) -> Json:
+        return values.json_value(shapes, self.shapes) | {"max_whitespace_cnt": self.most_spaces}
 
     def start(self, name: str, *attributes: Json) -> Json:
         return sequence(self.marker(OPEN), literal(name), *attributes, self.marker(SEP))

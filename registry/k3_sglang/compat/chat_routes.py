@@ -1,6 +1,7 @@
 """Patches SGLang's chat routes, so that they make the same prompt and grammar as vLLM's."""
 
 import sys
+from contextvars import ContextVar
 from typing import Any
 
 from fastapi import HTTPException, Request
@@ -18,6 +19,8 @@ from k3_sglang.compat.parsers import RespeltTool, keep_call_ids, mend_parsers
 
 _SERVER = "sglang.srt.entrypoints.http_server"
 _OPENAI = "sglang.srt.entrypoints.openai"
+# SGLang counts a prompt's tokens where it no longer has the request.
+_CHAT: ContextVar[Chat | None] = ContextVar("chat", default=None)
 
 
 def serve_chats() -> None:
@@ -28,6 +31,7 @@ def serve_chats() -> None:
         _prepare_chats()
         _prepare_responses()
         _bind_formats_once()
+        _count_continued_turns_whole()
 
 
 @uses(f"{_SERVER}:app", f"{_SERVER}:validate_json_request")
@@ -36,6 +40,7 @@ def _read_requests_first() -> None:
     server = sys.modules[_SERVER]
 
     async def check_and_read(request: Request) -> None:
+        _CHAT.set(None)
         await server.validate_json_request(request)
         api, state = api_of(request.url.path), request.app.state
         if not api or not _uses_our_encoder(state.openai_serving_chat):
@@ -47,6 +52,7 @@ def _read_requests_first() -> None:
             request.state.k3_chat = hand_over(api, body, settings, store)
         except RequestError as error:
             raise HTTPException(400, str(error)) from None  # which each API words in its own way
+        _CHAT.set(request.state.k3_chat)
 
     server.app.dependency_overrides[server.validate_json_request] = check_and_read
 
@@ -105,6 +111,11 @@ def _bind_formats_once(convert: Any) -> Any:
     return convert_one
 
 
+@patches(f"{_OPENAI}.serving_chat:OpenAIServingChat._uncounted_prompt_tokens")
+def _count_continued_turns_whole(uncounted: Any) -> Any:
+    return lambda serving: chat.uncounted_tokens if (chat := _CHAT.get()) else uncounted(serving)
+
+
 def _prepare(serving: Any, chat: Chat, stop: Any) -> MessageProcessingResult:
     manager = serving.tokenizer_manager
     if chat.images and not manager.model_config.is_multimodal:
@@ -112,8 +123,15 @@ def _prepare(serving: Any, chat: Chat, stop: Any) -> MessageProcessingResult:
     vocabulary = manager.tokenizer.vocabulary
     ids, grammar = chat.encode(vocabulary, manager.tokenizer.default_limit()), None
     if chat.choice.forced or manager.config_value("grammar_backend") == "xgrammar":
-        all_strict = envs.SGLANG_TOOL_STRICT_LEVEL.get() >= ToolStrictLevel.PARAMETER
-        grammar = reply_grammar(chat, vocabulary, with_thought=False, all_strict=all_strict)
+        is_compact = manager.config_value("constrained_json_disable_any_whitespace")
+        most_spaces = manager.config_value("constrained_json_max_whitespace_cnt")
+        grammar = reply_grammar(
+            chat,
+            vocabulary,
+            with_thought=False,
+            all_strict=envs.SGLANG_TOOL_STRICT_LEVEL.get() >= ToolStrictLevel.PARAMETER,
+            most_spaces=1 if is_compact else most_spaces,
+        )
     return MessageProcessingResult(
         prompt="",
         prompt_ids=ids,
