@@ -48,10 +48,10 @@ def prompt_ids(tokenizer: Any, chat: list[dict]) -> list[int]:
     )
 
 
-def image_urls(chat: list[dict]) -> list[str] | None:
+def image_urls(chat: list[dict]) -> list[str]:
     """Lists a chat's images as they come, so tool results must be in the order of their calls."""
     parts = [part for m in chat if isinstance(m.get("content"), list) for part in m["content"]]
-    return [part["image_url"]["url"] for part in parts if "image_url" in part] or None
+    return [part["image_url"]["url"] for part in parts if "image_url" in part]
 
 
 def main() -> None:

@@ -60,7 +60,12 @@ def main() -> None:
         parser.error(f"{args.model} has no tokenizer, so it cannot chat.")
     sampling = SamplingParams(temperature=0, max_tokens=args.max_tokens)
     # With no thought, K3's answer is all that comes before its first closing tag.
-    to_the_answer = SamplingParams(temperature=0, max_tokens=args.max_tokens, stop="<|close|>")
+    to_the_answer = SamplingParams(
+        temperature=0,
+        max_tokens=args.max_tokens,
+        stop="<|close|>",
+        spaces_between_special_tokens=False,
+    )
     for run in ("cold", "warm"):
         if args.prompt or not has_tokenizer:
             prompt = args.prompt or {"prompt_token_ids": list(range(200))}

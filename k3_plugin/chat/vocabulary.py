@@ -141,8 +141,9 @@ class Vocabulary:
     def decode(self, ids: Sequence[int]) -> str:
         try:
             return self.encoding.decode(ids)
-        except (KeyError, OverflowError):
-            stray = next(id_ for id_ in ids if not 0 <= id_ < len(self))
+        except (KeyError, OverflowError, TypeError):
+            strays = (id_ for id_ in ids if isinstance(id_, float) or id_ not in range(len(self)))
+            stray = next(strays)
             raise RequestError(f"Token id {stray} is not from 0 to {len(self) - 1}.") from None
 
 

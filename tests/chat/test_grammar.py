@@ -207,6 +207,17 @@ def test_a_response_format_beside_tools_allows_a_call_or_an_answer_in_that_forma
     assert not accepts(grammar, '{"kind": "hen"}')
 
 
+def test_a_string_in_json_may_hold_other_models_markers_but_not_k3s():
+    body = {"messages": user("Hi"), "response_format": {"type": "json_object"}}
+    grammar = compiled(body)
+    assert accepts(grammar, '{"a": "<|im_start|><|system|><|endoftext|><|channel|> f <| x"}')
+    for marker in TOKENIZER.encode("<|open|><|close|><|sep|><|end_of_msg|>"):
+        matcher = xgrammar.GrammarMatcher(grammar)
+        opening = TOKENIZER.encode('<|close|>think<|sep|><|open|>response<|sep|>{"a": "b')
+        assert all(map(matcher.accept_token, opening))
+        assert not matcher.accept_token(marker)
+
+
 def test_a_servers_limit_on_white_space_holds():
     body = {"messages": user("Hi"), "response_format": {"type": "json_object"}}
     answers = ['{"a": 1}', '{"a":\n  1}']

@@ -2,21 +2,23 @@
 
 import json
 import re
+import runpy
+from itertools import product
 
 import openai
 import pytest
 from PIL import Image
 
 from demo import MODEL, quiz
+from k3_plugin.chat.tokenizer import K3Tokenizer
 from tests import moonshot
-from tests.hosts.chat import user
-from tests.hosts.process import run
+from tests.hosts.chat import by_default, mainly_streamed, user
 from tests.pictures import content_part, encoded, noise
 from tests.reference_data import ROOT
 
 WEATHER = user("What is the weather in Oslo?")
-either_way = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
-with_and_without_thought = pytest.mark.parametrize("thinking", [True, False])
+WAYS = list(product([False, True], repeat=2))
+each_way = by_default(("stream", "thinking"), WAYS, [(False, True), (True, False)])
 
 
 @pytest.fixture
@@ -24,8 +26,7 @@ def server(chat_server):
     return chat_server
 
 
-@either_way
-@with_and_without_thought
+@each_way
 def test_an_answer_ends_with_its_message(server, stream, thinking):
     reading = quiz.reading(1, 200)
     question = reading.questions[0]
@@ -35,19 +36,24 @@ def test_an_answer_ends_with_its_message(server, stream, thinking):
     assert "<|" not in reply.reasoning
 
 
-@either_way
-def test_t1_no_marker_leaks_where_the_tokens_run_out_or_a_stop_string_holds_text(server, stream):
+@by_default(("stream", "everywhere"), WAYS, [(False, False), (True, False)])
+def test_t1_no_marker_leaks_where_the_tokens_run_out_or_a_stop_string_holds_text(
+    server, stream, everywhere
+):
     whole = server.chat(user("Hello"))
-    for limit in range(1, whole.usage.completion_tokens):
+    in_closing_tag = len(K3Tokenizer(MODEL).encode(f"{whole.reasoning}<|close|>think"))
+    for limit in range(1, whole.usage.completion_tokens) if everywhere else [in_closing_tag]:
         cut = server.chat(user("Hello"), stream=stream, max_tokens=limit)
         assert whole.reasoning.startswith(cut.reasoning)
         assert whole.content.startswith(cut.content)
     assert server.chat(user("Hello"), stream=stream, stop="never said")[:2] == whole[:2]
 
 
-@either_way
-@with_and_without_thought
-@pytest.mark.parametrize("choice", ["auto", "required"])
+@by_default(
+    ("stream", "thinking", "choice"),
+    [(*way, choice) for way in WAYS for choice in ("auto", "required")],
+    [(False, False, "required"), (True, True, "auto")],
+)
 def test_a_tool_call_and_its_result(server, stream, thinking, choice):
     options = {"tools": [quiz.WEATHER_TOOL], "stream": stream, "thinking": thinking}
     first = server.chat(WEATHER, tool_choice=choice, **options)
@@ -62,8 +68,7 @@ def test_a_tool_call_and_its_result(server, stream, thinking, choice):
     assert (second.calls, second.finish) == ([], "stop")
 
 
-@either_way
-@with_and_without_thought
+@each_way
 def test_output_follows_a_json_schema(server, stream, thinking):
     reading = quiz.reading(2, 200)
     question = reading.questions[1]
@@ -88,15 +93,18 @@ def complete_raw(server, prompt, response_format):
     return server.http.post("/v1/completions", json=body | {"response_format": response_format})
 
 
-@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP"])
-def test_an_image(server, format):
-    for seed in range(3):
-        picture = quiz.picture(seed)
-        parts = [
-            content_part(encoded(picture.image, format)),
-            {"type": "text", "text": quiz.PICTURE_QUESTION},
-        ]
-        assert picture.colour in server.chat(user(parts)).content
+@by_default(
+    ("format", "seed"),
+    product(["PNG", "JPEG", "WEBP"], range(3)),
+    [("PNG", 0), ("JPEG", 1), ("WEBP", 2)],
+)
+def test_an_image(server, format, seed):
+    picture = quiz.picture(seed)
+    parts = [
+        content_part(encoded(picture.image, format)),
+        {"type": "text", "text": quiz.PICTURE_QUESTION},
+    ]
+    assert picture.colour in server.chat(user(parts)).content
 
 
 def test_t2_the_prompt_is_the_one_that_moonshots_code_builds(server):
@@ -125,10 +133,10 @@ def test_the_next_turn_hits_the_cache(server):
     assert reading.questions[1].is_answered_by(second.content)
 
 
-def test_a_detail_from_several_turns_ago(server):
-    for seed in range(3):
-        conversation = quiz.conversation(seed)
-        assert conversation.question.is_answered_by(server.chat(conversation.messages).content)
+@by_default("seed", product(range(3)), [(0,)])
+def test_a_detail_from_several_turns_ago(server, seed):
+    conversation = quiz.conversation(seed)
+    assert conversation.question.is_answered_by(server.chat(conversation.messages).content)
 
 
 @pytest.mark.parametrize(
@@ -140,12 +148,11 @@ def test_a_detail_from_several_turns_ago(server):
         ("anthropic_client", r"answer: .*Athens.*\nanswer: .*Oslo"),
     ],
 )
-def test_the_client_examples(server, example, output):
-    status, printed = run(
-        "vllm", ROOT / "examples" / f"{example}.py", server.client.base_url, env={"NO_PROXY": "*"}
-    )
-    assert status == 0, printed
-    assert re.search(output, printed), printed
+def test_the_client_examples(server, example, output, monkeypatch, capsys):
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr("sys.argv", [example, str(server.client.base_url)])
+    runpy.run_path(str(ROOT / "examples" / f"{example}.py"), run_name="__main__")
+    assert re.search(output, capsys.readouterr().out)
 
 
 def images(*files):
@@ -191,13 +198,13 @@ BAD_REQUESTS = {
 }
 
 
-@either_way
+@mainly_streamed
 @pytest.mark.parametrize("name", BAD_REQUESTS)
 def test_a_bad_request_gets_a_400_and_the_server_goes_on(server, name, stream):
     build, cause = BAD_REQUESTS[name]
     with pytest.raises(openai.BadRequestError, match=cause):
         server.chat(**build(), stream=stream)
-    assert server.chat(user("Hello")).finish == "stop"
+    assert server.chat(user("Hello"), thinking=False).finish == "stop"
 
 
 def deep_tag(depth):

@@ -10,7 +10,7 @@ import pytest
 from demo import MODEL, quiz
 from k3_plugin.chat.tokenizer import K3Tokenizer
 from tests.chat.conversations import ROUTES, Conversation
-from tests.hosts.chat import user
+from tests.hosts.chat import mainly_streamed, mainly_whole, user
 from tests.pictures import content_part, encoded
 
 TOKENIZER = K3Tokenizer(MODEL)
@@ -35,7 +35,7 @@ def strict_tool(city, **definitions):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(5), pytest.param(range(5, 60), marks=pytest.mark.exhaustive)]
+    "seeds", [range(4), pytest.param(range(4, 60), marks=pytest.mark.exhaustive)]
 )
 def test_one_conversation_is_one_prompt_on_every_route(server, seeds):
     for seed in seeds:
@@ -48,7 +48,7 @@ def test_one_conversation_is_one_prompt_on_every_route(server, seeds):
             assert last_prompt(server) == expected, (seed, api)
 
 
-@either_way
+@mainly_streamed
 def test_a_turn_is_continued(server, stream):
     begun = {"role": "assistant", "content": "Bob lives"}
     flag = {"extra_body": {"continue_final_message": True}}
@@ -83,7 +83,7 @@ def test_the_other_routes_continue_a_turn_too(server):
     assert block.text == " in Lima."
 
 
-@either_way
+@mainly_whole
 def test_a_tool_from_a_later_turn_is_called(server, stream):
     later = {"role": "system", "content": "", "tools": [quiz.WEATHER_TOOL]}
     named = {"type": "function", "function": {"name": "get_weather"}}
@@ -99,7 +99,7 @@ def test_a_tool_from_a_later_turn_is_called(server, stream):
         server.chat([WEATHER[0] | {"tools": [quiz.WEATHER_TOOL]}], stream)
 
 
-@either_way
+@mainly_streamed
 def test_a_strict_tool_follows_a_reference(server, stream):
     tool = strict_tool({"$ref": "#/$defs/city"}, **{"$defs": {"city": {"enum": ["Lima", "Rome"]}}})
     options = {"tools": [{"type": "function", "function": tool}], "tool_choice": "required"}
@@ -108,7 +108,7 @@ def test_a_strict_tool_follows_a_reference(server, stream):
     assert json.loads(call["function"]["arguments"])["city"] in ("Lima", "Rome")
 
 
-@either_way
+@mainly_whole
 def test_each_way_to_turn_off_the_thought(server, stream):
     for fields in [
         {"thinking": {"type": "disabled"}},
@@ -128,7 +128,7 @@ def test_vllm_keeps_its_own_name_for_the_thought(host, server):
     assert thought == whole["reasoning"] == whole["reasoning_content"] != ""
 
 
-@either_way
+@mainly_whole
 def test_a_chat_goes_on_after_arguments_that_are_not_an_object(server, stream):
     for arguments in ("[1,2]", "{oops"):
         call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": arguments}}
@@ -258,7 +258,7 @@ def test_the_models_own_token_ids_come_back(server, options):
     assert f", {str(generated)[1:-1]}, " in str(last_prompt(server))
 
 
-@either_way
+@mainly_streamed
 def test_responses_take_a_format_and_each_kind_of_tool(server, stream):
     answer = {"type": "json_schema"} | quiz.ANSWER_FORMAT["json_schema"]
     response = respond(server, stream, input=QUESTION, text={"format": answer})

@@ -61,7 +61,11 @@ def is_hosts_own_5xx(host, request, status):
 def send(host, server, generator, request):
     """Returns whether the request was accepted. An error may also come inside a stream."""
     print(ascii(request)[:500])  # should the server die, the last of these is the likely cause
-    response = post(server, request.route, generator.body(request))
+    response = post(server, request.route, body := generator.body(request))
+    if host == "sglang" and "event: response.failed" in response.text:
+        # It words a late refusal as a server's error, so the unstreamed request must get a 400.
+        response = post(server, request.route, body | {"stream": False})
+        assert response.status_code == 400, f"{request}: {response.text}"
     failed = response.is_server_error or (
         response.is_success and re.search(r'"code": ?5\d\d|"(api|server)_error"', response.text)
     )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import anthropic
 import openai
+import pytest
 
 from demo import MODEL
 from tests import moonshot
@@ -15,6 +16,19 @@ from tests.hosts.tiered import TieredServer
 
 def user(content):
     return [{"role": "user", "content": content}]
+
+
+def by_default(names, rows, kept):
+    """Parametrises a test. Only `make test-all` runs the rows that are not `kept`."""
+    cases = [
+        pytest.param(*row, marks=() if row in kept else pytest.mark.exhaustive) for row in rows
+    ]
+    return pytest.mark.parametrize(names, cases)
+
+
+# Runs a test streamed and whole. The name says which of the two `make test` runs.
+mainly_streamed = by_default("stream", [(False,), (True,)], [(True,)])
+mainly_whole = by_default("stream", [(False,), (True,)], [(False,)])
 
 
 def as_released(folder):
@@ -53,9 +67,9 @@ class Reply(NamedTuple):
 
 
 class ChatServer(TieredServer):
-    def __init__(self, host, model, folder, **options):
-        flags = import_module(f"tests.hosts.{host}_host").Api.CHAT_FLAGS
-        env = {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
+    def __init__(self, host, model, folder, env=None, flags=(), **options):
+        flags = [*import_module(f"tests.hosts.{host}_host").Api.CHAT_FLAGS, *flags]
+        env = {"VLLM_ENABLE_RESPONSES_API_STORE": "1"} | (env or {})
         super().__init__(host, model, folder, env, flags, dtype=None, **options)
         self.name = str(model)
         self.client = openai.OpenAI(

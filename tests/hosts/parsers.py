@@ -1,6 +1,7 @@
 """Feeds replies to the parsers that a host serves with, cut in every way, and prints what differs.
 
-Run it in the host's environment: `python -m tests.hosts.parsers HOST`.
+Run it in the host's environment: `python -m tests.hosts.parsers HOST STEP`. Each reply comes a
+token at a time, and in two pieces that are cut at every STEP-th token.
 """
 
 import sys
@@ -82,23 +83,23 @@ def joined(pieces):
     return Parsed(reasoning, content, tuple(calls.values()))
 
 
-def streams(text, ids, ends):
+def streams(text, ids, ends, step):
     """Lists of (new text, new ids). Text trails its ids where a stop string holds it back."""
     count = len(ids)
-    for cuts in [range(count + 1), *([0, cut, count] for cut in range(1, count))]:
+    for cuts in [range(count + 1), *([0, cut, count] for cut in range(1, count, step))]:
         for lag in (0, 1, 5, 12):
             offsets = [max(ends[cut] - lag, 0) for cut in cuts[:-1]] + [len(text)]
             spans = zip(pairwise(offsets), pairwise(cuts), strict=True)
             yield [(text[a:b], ids[i:j]) for (a, b), (i, j) in spans]
 
 
-def faults(parser, tokenizer):
+def faults(parser, tokenizer, step):
     for name, (thinking, reply, expected) in REPLIES.items():
         text = xtml(reply)
         ids = tokenizer.encode(text)
         ends = [0, *accumulate(len(tokenizer.decode([id_])) for id_ in ids)]
         for tools in [TOOLS] if expected.calls else [TOOLS, None]:
-            runs = [parser.stream(s, thinking, tools) for s in streams(text, ids, ends)]
+            runs = [parser.stream(s, thinking, tools) for s in streams(text, ids, ends, step)]
             for got in map(joined, [parser.whole(text, ids, thinking, tools), *runs]):
                 if got != expected:
                     yield f"{name}: {got}"
@@ -117,5 +118,5 @@ def faults(parser, tokenizer):
 if __name__ == "__main__":
     tokenizer = K3Tokenizer(MODEL)
     parser = import_module(f"tests.hosts.{sys.argv[1]}_host").Parser(tokenizer)
-    found = sorted(set(faults(parser, tokenizer)))
+    found = sorted(set(faults(parser, tokenizer, int(sys.argv[2]))))
     print(*found, f"{len(REPLIES)} replies, {len(found)} faults", sep="\n")

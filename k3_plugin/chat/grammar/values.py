@@ -10,6 +10,9 @@ from k3_plugin.chat.segments import CLOSE, END_OF_MESSAGE, OPEN, SEP
 
 # To xgrammar a marker is also its spelling, so free text must rule that out.
 _MARKERS = [OPEN, CLOSE, SEP, END_OF_MESSAGE]
+# In JSON, each character of these costs xgrammar a pass over the vocabulary, for every value. A
+# marker that ends the reply needs no rule there, as it is a stop token.
+_MARKER_STARTS = [marker[:4] for marker in (OPEN, CLOSE, SEP)]
 # xgrammar cannot compile a look-around, a word boundary, a Unicode class or a back-reference.
 _UNSUPPORTED_PATTERN = re.compile(r"\(\?[=!<]|\\[bBpPk1-9]")
 _ONE_CHARACTER = re.compile(r"(\[(?:\\.|[^\]\\])+\]|\\.|\.)([*+]?)", re.S)
@@ -85,7 +88,7 @@ def _json_format(schema: Json) -> Json:
     return {
         "type": "json_schema",
         "json_schema": schema,
-        "excludes": [] if has_length else _MARKERS,
+        "excludes": [] if has_length else _MARKER_STARTS,
     }
 
 
