@@ -223,7 +223,7 @@ def send_back_over_messages(server, stream):
     yield
 
 
-@either_way
+@mainly_streamed
 @pytest.mark.parametrize(
     "send_back", [send_back_over_chat, send_back_over_responses, send_back_over_messages]
 )
