@@ -52,9 +52,10 @@ def run_attn_res(make, ranks):
 BATCHES = [[1, 1, 4094], [1] * 16 + [33] * 17, [1]]
 
 
-def run_kda(make, ranks):
+def run_kda(make, ranks, state_dtype=torch.float32):
     for new in BATCHES:
         step = make.kda(new, past=64, ranks=ranks)
+        step = step._replace(cache=replace(step.cache, state=step.cache.state.to(state_dtype)))
         slots = step.cache.slots
         # With snapshots at TP=8 and without at TP=1, so that both forms are compiled.
         cache = replace(step.cache, snapshot_after=slots, snapshot_slots=slots, tentative=slots)
@@ -79,8 +80,9 @@ def run_indexer(make, ranks, page_dtype=None):
         attend_selected(mla, step.query, step.kv_b, step.gate, cache.pages[..., :-128], picked)
 
 
-def run_fp8(make, ranks):
-    """Compiles the kernels that read pages again, for each kind of fp8 that the GPU may meet."""
+def run_smaller_caches(make, ranks):
+    """Compiles for a bf16 state, and for each kind of fp8 page that the GPU may meet."""
+    run_kda(make, ranks, torch.bfloat16)
     for dtype in FP8 if current_gpu().is_amd else FP8[:1]:
         run_mla(make, ranks, dtype)
         run_indexer(make, ranks, dtype)
@@ -114,7 +116,7 @@ OPS = {
     "dense_moe": run_dense_moe,
     "rows": run_rows,
 }
-EVERY_OP = OPS | {"fp8": run_fp8}  # which is compiled only where it is named
+EVERY_OP = OPS | {"smaller_caches": run_smaller_caches}  # compiled only where it is named
 
 
 def absent_driver(target):

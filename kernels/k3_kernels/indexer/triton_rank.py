@@ -98,8 +98,8 @@ def _rank_keys(
         positions = start + tl.arange(0, _BLOCK_KEYS)[:, None]
         real = positions < seen
         cached = locate(keys, table_row, positions, real, PAGE)
-        tile = load_cached(cached + dims[None, :], real & (dims[None, :] < D), q.dtype)
-        products = _products(tile, q)
+        k = load_cached(cached + dims[None, :], real & (dims[None, :] < D), q.dtype)
+        products = _products(k, q)
         terms = tl.where(products < 0, 0.0, products) * w  # `maximum` would drop a NaN
         scores = tl.sum(tl.reshape(terms, [_BLOCK_KEYS, BLOCK_Q, BLOCK_J]), 2)
         size = tl.minimum(scores.to(tl.int32, bitcast=True) & 0x7FFFFFFF, _INFINITY_BITS)
