@@ -123,8 +123,9 @@ def test_the_table_covers_every_pair(host):
 @pytest.mark.exhaustive_with(host="sglang", layout=FOUR_STAGES)
 @pytest.mark.exhaustive_with(host="sglang", layout=REPLICAS)
 def test_golden_or_refused(host, tmp_path, layout):
-    # The wide fixture has stages with only KDA layers, and stages with only MLA.
-    fixture = TINY if layout.split and layout.pp > 1 else WIDE
+    # The wide fixture has stages with only KDA layers, and stages with only MLA. In the tiny
+    # one's nine layers, a rounded state soon changes an expert, even with no host.
+    fixture = TINY if layout.split and layout.pp > 1 and not layout.bf16_state else WIDE
     folder = _with_nan_padding(fixture, tmp_path / "model")
     env, options = _settings(host, layout, tmp_path / "cache")
     if refused := pairs(layout) & REFUSED[host].keys():
