@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -145,4 +145,4 @@ class VllmStep:
 
     def mla_cache(self, layer: int) -> MlaCache:
         step = self.metadata[self.layers[layer].prefix]
-        return MlaCache(self.layers[layer].pages, step.page_table)
+        return MlaCache(cast(MlaCacheLayer, self.layers[layer]).pages, step.page_table)
