@@ -55,7 +55,7 @@ def stored_model(args: Any) -> StoredModel:
     """Describes any model. It has no architecture if its config cannot be read."""
     name, url = name_and_url(args.model_path)
     readable = Path(name).is_dir() if is_url(args.model_path) else names_a_model(args)
-    raw = _overridden(peek_config(name, args.revision) if readable else {}, _overrides(args))
+    raw = _overridden(peek_config(name, args.revision) if readable else {}, users_overrides(args))
     return StoredModel(name, raw, args.revision, args.download_dir, weights_url=url)
 
 
@@ -66,7 +66,7 @@ def overrides_for_host(args: Any, model: StoredModel) -> str:
     stored = Fields(read_json(model.folder / "config.json"))
     if "linear_attn_config" not in stored and "text_config" not in stored:
         ours["linear_attn_config"] = in_released_spelling(stored).get("linear_attn_config")
-    users = _overrides(args)
+    users = users_overrides(args)
     mla = model.config.mla
     if not mla.indexer:
         return json.dumps(ours | users)
@@ -82,7 +82,7 @@ def overrides_for_host(args: Any, model: StoredModel) -> str:
     return json.dumps(ours | users | text | {_USERS_OVERRIDES: users})
 
 
-def _overrides(args: Any) -> dict[str, Any]:
+def users_overrides(args: Any) -> dict[str, Any]:
     overrides = json.loads(args.json_model_override_args)
     overrides = overrides.get(_USERS_OVERRIDES, overrides)
     if overrides.get("quantization_config") is None:

@@ -1,5 +1,6 @@
 """Readies a scheduler process that is about to build our model."""
 
+import json
 from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import resolving_view
@@ -8,9 +9,10 @@ from sglang.srt.layers.attention.attention_registry import register_attention_ba
 
 from k3_plugin.serving.loading import reload_refused
 from k3_sglang.backends import KdaBackend, MlaBackend
-from k3_sglang.compat import determinism, hooks, snapshots
+from k3_sglang.compat import determinism, dspark, hooks, snapshots
 from k3_sglang.cpu import on_our_platform
 from k3_sglang.cpu.scheduler import fit_to_cpu
+from k3_sglang.model_config import users_overrides
 from k3_sglang.server_args import BACKEND
 from k3_sglang.speculation.dspark import uses_dspark
 
@@ -35,6 +37,8 @@ def prepare_scheduler(server_args: Any) -> None:
 
 
 def _prepare_speculation(args: Any) -> None:
+    if uses_dspark(args):
+        dspark.configure_draft_with(json.dumps(users_overrides(args)))
     if args.device == "cpu":  # first, as SGLang's worker cannot be imported without it
         from k3_sglang.cpu.speculation import find_compiler, speculate_without_native_kernels
 

@@ -128,7 +128,7 @@ def assert_allocated_as_planned(host, server, plan, value_bytes):
     if host == "vllm":
         blocks, block, concurrency = (
             float(re.search(rf'[{{,]{name}="([\d.]+)"', metrics)[1])
-            for name in ("num_gpu_blocks", "block_size", "kv_cache_max_concurrency")
+            for name in ("num_gpu_blocks", "mamba_block_size", "kv_cache_max_concurrency")
         )
         text = json.loads((MODEL / "config.json").read_text())["text_config"]
         row = value_bytes * (text["kv_lora_rank"] + text["qk_rope_head_dim"])

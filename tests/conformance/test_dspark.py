@@ -195,6 +195,8 @@ def test_a_reply_may_reach_the_last_position_that_the_draft_has(host, tmp_path):
     config["rope_parameters"] = {"rope_type": "default", "rope_theta": 10000.0}
     extra = {"max_model_len" if host == "vllm" else "context_length": 300}
     prompts = questions(0)
-    with Engine(host, MODEL, dspark=str(dspark.write(tmp_path, config)), extra=extra) as engine:
+    env = {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}  # without which it refuses the draft
+    draft = str(dspark.write(tmp_path, config))
+    with Engine(host, MODEL, env, dspark=draft, extra=extra) as engine:
         answers = engine.generate(prompts, 298 - max(map(len, prompts)))
     assert_right(MODEL, prompts, answers)

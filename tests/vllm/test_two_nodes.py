@@ -28,7 +28,8 @@ def test_two_nodes_on_loopback_with_a_cache_folder_each(tmp_path, layout):
     with node(0, "--enable-prompt-tokens-details") as head, node(1, "--headless") as other:
         head.wait_until_ready()
         assert_golden(golden(WIDE), [head.api.complete(case.prompt, 12) for case in golden(WIDE)])
-        assert "k3-plugin's model serves" in other.log
+        # The first rank of each stage says so.
+        assert "k3-plugin's model serves" in (other if "pp" in layout else head).log
 
         wait_for(lambda: cached() == 192, "a hit")
         for record in (tmp_path / "node 1").rglob("*.k3c"):

@@ -1,4 +1,4 @@
-"""Lets SGLang's own DSpark worker run on a CPU. Nearly all of its kernels have a torch version."""
+"""Fits SGLang's own DSpark worker to our model, and to a CPU, where it runs mostly in torch."""
 
 from collections.abc import Callable
 from functools import cache
@@ -8,6 +8,8 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 
 from k3_plugin.hosts.reach import patches
+
+_VERIFY = "sglang.srt.speculative.dspark_components.dspark_verify"
 
 
 @cache
@@ -36,9 +38,39 @@ def after_loading(attach: Any, adapt: Callable[[Any, Any], None]) -> Any:
     return attach_and_adapt
 
 
-@patches("sglang.srt.speculative.dspark_components.dspark_verify:accept_draft_tokens")
-def replace_acceptance(_: Any, accept: Callable[..., Any]) -> Any:
-    """Replaces the step that accepts drafts, which needs Triton for a request that samples."""
+@patches("sglang.srt.configs.model_config:ModelConfig.__init__")
+def configure_draft_with(build: Any, overrides: str) -> Any:
+    """Gives the draft these overrides. SGLang would give it the model's, which hold ours."""
+
+    def build_config(*args: Any, **named: Any) -> None:
+        if named.get("is_draft_model"):
+            named["model_override_args"] = overrides
+        build(*args, **named)
+
+    return build_config
+
+
+def replace_acceptance(accept: Callable[..., Any]) -> None:
+    """Replaces the step that accepts drafts, which needs Triton for a request that samples.
+
+    `accept` is also given `past`, each request's length before the step.
+    """
+    step: dict[str, Any] = {}
+    _note_lengths(step)
+    _accept_with(lambda **named: accept(**named, **step))
+
+
+@patches(f"{_VERIFY}:TargetVerifyExecutor.accept_and_finalize")
+def _note_lengths(finalize: Any, step: dict[str, Any]) -> Any:
+    def note_and_finalize(executor: Any, **named: Any) -> Any:
+        step["past"] = named["prefix_lens"]
+        return finalize(executor, **named)
+
+    return note_and_finalize
+
+
+@patches(f"{_VERIFY}:accept_draft_tokens")
+def _accept_with(_: Any, accept: Callable[..., Any]) -> Any:
     return accept
 
 

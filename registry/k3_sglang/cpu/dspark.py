@@ -58,11 +58,10 @@ def _use_our_products(draft: nn.Module, head: SharedHead) -> None:
 
 
 def _accept_by_drawing(
-    *, candidates: Tensor, target_logits: Tensor, sampling_info: Any, draft_input: Any, **_: Any
+    *, candidates: Tensor, target_logits: Tensor, sampling_info: Any, past: Tensor, **_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns each request's count of accepted drafts, its next token, and no trimmed drafts."""
     widths = torch.full(candidates.shape[:1], candidates.shape[1])
-    past = draft_input.new_seq_lens
     drawn, kept = draw_along_chains(candidates, widths, target_logits, sampling_info, past)
     accepted = kept.int() - 1
     return accepted, drawn[range(len(drawn)), accepted], torch.zeros_like(accepted)
