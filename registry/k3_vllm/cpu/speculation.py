@@ -5,7 +5,7 @@ token is accepted if it is the token drawn before it. So the output has the mode
 and a seeded request gets the tokens that it would get with no speculation.
 """
 
-import random
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Protocol
@@ -20,6 +20,8 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from k3_vllm.backends import DraftedKdaMetadata
 from k3_vllm.cpu.ngram import NgramDrafter
+
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 class Drafter(Protocol):
@@ -39,7 +41,8 @@ class SpeculativeRunner(StandaloneCPUModelRunner):
             self.drafter = DSparkDrafter(self)
         else:
             self.drafter = NgramDrafter(self.vllm_config.speculative_config, self.req_states)
-        self._chance = random.Random(0)  # the same on every rank
+        # These fill 0 to 1 evenly, so even a short run has the synthetic rates, on every rank.
+        self._luck = (step * _GOLDEN_RATIO % 1 for step in itertools.count())
         self._proposed: DraftTokenIds | None = None
 
     def prepare_inputs(
@@ -87,7 +90,7 @@ class SpeculativeRunner(StandaloneCPUModelRunner):
     def _accept_by_chance(self, drawn: Sequence[Tensor], rates: list[float]) -> None:
         """Makes the draws agree with the drafts at vLLM's synthetic rates, which are for timing."""
         for draft, tokens in zip(self._drafts, drawn, strict=True):
-            luck = self._chance.random()
+            luck = next(self._luck)
             forced = [token for token, rate in zip(draft, rates, strict=False) if luck < rate]
             if -1 not in forced:
                 tokens[: len(forced)] = tokens.new_tensor(forced)
