@@ -61,6 +61,7 @@ def test_two_machines_need_no_remote_tier(tmp_path):
 
     def machine(rank):
         env = {"K3_CACHE_DIR": str(tmp_path / f"machine {rank}"), "K3_CACHE_RAM": "0"}
+        env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = (tmp_path / "ranks").as_uri()
         return Server("sglang", TINY, env, [*cluster, rank], tp=2)
 
     def cached():
