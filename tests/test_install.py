@@ -103,6 +103,7 @@ def test_from_a_wheel_compiled_from_the_source_distribution(repository, tmp_path
     assert "with kernels: cpu (" in run_example(python, tmp_path)
 
 
+@pytest.mark.exhaustive
 def test_from_a_git_url_with_no_compiler(repository, tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", "false")
     python = install_beside_vllm(tmp_path / "venv", f"git+file://{repository}")

@@ -1,6 +1,7 @@
 """`k3 bench` reports every case through a real host. No test here depends on a speed."""
 
 import json
+from functools import cache
 
 import pytest
 
@@ -80,7 +81,8 @@ def test_a_machine_that_drifts_between_rounds_leaves_the_ratio_alone():
     ],
     ids="+".join,
 )
-def test_a_report(k3, tmp_path, names):
+def test_a_report(k3, tmp_path, monkeypatch, names):
+    monkeypatch.setattr(Limits, "measure", cache(Limits.measure))  # a reading takes seconds
     hosts = [quick_python(host).with_name(host) for host in names]
     cases = ["decode", "decode-8", "prefill-256", "divergence"]
     options = ["--hosts", *hosts, "--cases", *cases, "--modes", "int8", "--repeats", 1]

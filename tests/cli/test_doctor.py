@@ -82,6 +82,7 @@ def turns_on():
 
 
 @pytest.mark.vllm
+@pytest.mark.exhaustive
 def test_an_untested_version_that_passes_its_trial_turns_on(k3, forked, untested):
     assert not turns_on()
     status, report = k3("doctor")

@@ -51,7 +51,6 @@ VALUES = Layout((1, 2, 3, 4), ("", "tp", "ep"), (1, 2), SWITCH, (None, 64), *[SW
 # fmt: off
 #          pp split dp overlap chunk prefix tiered deterministic speculation fp8 bf16
 QUICK = [
-    Layout(1, "tp", 1, ON,  64,   ON,  ON,  OFF),
     Layout(1, "ep", 1, OFF, None, ON,  OFF, ON,  ON),
     Layout(1, "",   2, ON,  None, ON,  ON,  ON),
     Layout(3, "",   1, OFF, None, ON,  OFF, OFF),
@@ -61,6 +60,7 @@ QUICK = [
 ]
 TABLE = [
     *QUICK,
+    Layout(1, "tp", 1, ON,  64,   ON,  ON,  OFF),
     Layout(1, "tp", 2, OFF, 64,   OFF, OFF, OFF),
     Layout(1, "ep", 2, OFF, None, ON,  OFF, OFF),
     Layout(2, "",   2, OFF, 64,   OFF, OFF, ON),
@@ -84,7 +84,7 @@ TABLE = [
     Layout(4, "",   1, OFF, None, ON,  OFF, OFF, OFF, ON,  ON),
 ]
 # fmt: on
-REPLICAS, THREE_STAGES, FOUR_STAGES = QUICK[2:5]
+REPLICAS, THREE_STAGES, FOUR_STAGES = QUICK[1:4]
 
 # For each pair that a host refuses, the words that its error must hold.
 REFUSED = {

@@ -46,6 +46,7 @@ class DeterministicServer(TieredServer):
         return answer
 
 
+@pytest.mark.exhaustive_with(host="sglang")
 def test_m10_equal_bits_alone_batched_rechunked_speculating_and_from_every_tier(host, tmp_path):
     cold, warm = [0], range(256, 300)
     with Valkey(tmp_path) as remote:

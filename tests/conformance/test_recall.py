@@ -31,6 +31,7 @@ def zero_every_record(folder):
 
 
 @pytest.mark.parametrize("documents", [10, pytest.param(40, marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive_with(host="vllm")
 def test_recall_survives_a_restore_and_not_a_damaged_one(server, documents):
     """Each answer lies over 1,000 tokens before its question."""
     readings = [quiz.reading(seed, 1500) for seed in range(100, 100 + documents)]

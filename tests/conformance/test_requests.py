@@ -86,6 +86,7 @@ def test_every_route_is_swept_or_left_to_the_operator(host, server, generator):
 @pytest.mark.parametrize(
     "seed", [0, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(1, 13))]
 )
+@pytest.mark.exhaustive_with(host="vllm")
 def test_generated_requests_alone_and_mixed(host, server, generator, seed):
     rng = random.Random(seed)
     alone = generator.each_field(rng)

@@ -58,6 +58,7 @@ def test_an_operator_can_stop_and_start_it(host, server, tmp_path):
 @pytest.mark.parametrize(
     ("requests", "kinds"), [(40, 10), pytest.param(200, 40, marks=pytest.mark.exhaustive)]
 )
+@pytest.mark.exhaustive_with(host="sglang")
 def test_16_clients_with_cancellation_and_preemption(server, requests, kinds):
     rng = random.Random(0)
     stems = [tokens(length, length) for length in (1, 60, 118, 250)]

@@ -165,6 +165,7 @@ class TestDeterministic:
         assert chi_square < 24.3  # exceeded once in a thousand, with seven degrees of freedom
 
 
+@pytest.mark.exhaustive_with(host="sglang")
 def test_a_grammar_holds_at_every_draft_position(host, tmp_path):
     """The prompt offers drafts that the schema forbids half way through."""
     pattern = "(red (fox|hen), ){8}done"

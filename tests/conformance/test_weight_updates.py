@@ -1,5 +1,7 @@
 """The cache's keys name the weights, so an attempt to replace those turns the cache off."""
 
+import pytest
+
 from tests.checkpoints import TINY
 from tests.hosts.expected import tokens
 from tests.hosts.tiered import TieredServer
@@ -10,6 +12,7 @@ UPDATES = {
 }
 
 
+@pytest.mark.exhaustive_with(host="sglang")
 def test_nothing_is_restored_or_saved_after_an_update(host, tmp_path):
     stored, fresh = tokens(200, 1), tokens(200, 2)
     flags = ["--admin-api-key", "key"] if host == "sglang" else []

@@ -70,6 +70,7 @@ def test_kernels_fit(target, dtype, ranks):
     assert_no_batch_recompiles(kernels)
 
 
+@pytest.mark.exhaustive
 def test_mla_fits_an_amd_gpu():
     """MLA chooses other tiles both for AMD and for a small shared memory."""
     kernels = compile_and_check("gfx942", "bf16", 8, "mla")

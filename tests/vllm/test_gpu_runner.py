@@ -21,6 +21,7 @@ def model(tmp_path):
     return checkpoints.write(tmp_path / "model", config), env
 
 
+@pytest.mark.exhaustive
 def test_triton_kernels_under_the_gpu_model_runner(model):
     folder, env = model
     prompts = [tokens(1, 1), tokens(150, 2)]  # the second takes a snapshot inside its prefill
