@@ -13,6 +13,7 @@ from tests.pictures import content_part, encoded
 from tests.reference_data import ROOT
 
 
+@pytest.mark.exhaustive_with(host="sglang")
 def test_a_file_of_conversations_runs_as_a_batch(host, tmp_path):
     reading, picture = quiz.reading(1, 200), quiz.picture(0)
     question = reading.questions[0]

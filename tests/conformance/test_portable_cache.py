@@ -50,6 +50,7 @@ def assert_restores(server, salt):
         pytest.param("sglang", 1, 1, marks=pytest.mark.exhaustive),
     ],
 )
+@pytest.mark.exhaustive_with(reader="vllm")
 def test_c2_after_a_restart_from_both_hosts_under_another_layout(store, tmp_path, reader, tp, pp):
     copy = shutil.copytree(WIDE, tmp_path / "a copy of the checkpoint")
     with TieredServer(reader, copy, store, tp=tp, pp=pp) as server:

@@ -68,6 +68,7 @@ def test_pages_with_images_hash_as_in_sglangs_compiled_extension():
     ]
 
 
+@pytest.mark.exhaustive
 def test_the_hosts_model_never_serves_unnoticed(tmp_path):
     message, _ = probe("loaded_late", TINY, K3_PLUGIN="on", **install_accelerator(tmp_path))
     assert message.startswith("K3Error: k3-plugin should serve")

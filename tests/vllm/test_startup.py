@@ -39,6 +39,7 @@ def test_another_platform_keeps_its_place_and_the_hosts_models(tmp_path):
     assert found == without_plugin() | {"platform": "AcceleratorPlatform", "hooks": hooks}
 
 
+@pytest.mark.exhaustive
 def test_on_replaces_only_our_architectures(tmp_path):
     env = plugins.install_platform(tmp_path, "accelerator")
     found, _ = probe("registrations", K3_PLUGIN="on", **env)
