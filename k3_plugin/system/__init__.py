@@ -1,1 +1,1 @@
-"""Deals with the operating system: cores, memory, forking and private files."""
+"""Deals with the operating system: cores, memory, NUMA nodes, forking and private files."""
