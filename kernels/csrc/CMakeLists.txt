@@ -43,7 +43,7 @@ else()
   add_compile_options(-Wno-unknown-pragmas)
 endif()
 
-add_library(k3_cpu MODULE api.cpp scratch.cpp validate.cpp)
+add_library(k3_cpu MODULE api.cpp scratch.cpp team.cpp validate.cpp)
 set_target_properties(k3_cpu PROPERTIES SUFFIX .so)
 install(TARGETS k3_cpu LIBRARY DESTINATION k3_kernels)
 
@@ -54,7 +54,8 @@ function(add_instruction_set name)
   endif()
   add_library(${name} OBJECT
     ops/attn_res.cpp ops/experts.cpp ops/kda.cpp ops/limits.cpp ops/linear.cpp ops/mla.cpp
-    ops/mla_attend.cpp ops/product.cpp ops/product_blocked.cpp ops/product_buffered.cpp
+    ops/mla_attend.cpp ops/mla_strips.cpp
+    ops/product.cpp ops/product_blocked.cpp ops/product_buffered.cpp
     ops/product_streamed.cpp ops/quantize.cpp ops/routing.cpp ops/rowwise.cpp ops/table.cpp)
   target_compile_definitions(${name} PRIVATE K3_ISA=${name} K3_ISA_HEADER="simd/${name}.h")
   target_compile_options(${name} PRIVATE ${ARGN})

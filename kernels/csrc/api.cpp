@@ -5,6 +5,7 @@
 #include <string>
 
 #include "kernels.h"
+#include "team.h"
 #include "validate.h"
 
 namespace k3 {
@@ -95,6 +96,31 @@ K3_EXPORT bool k3_has_bf16_products() {
 #endif
 }
 
+K3_EXPORT Index k3_take_task_counts(Index* counts, Index capacity) {
+  return take_task_counts(counts, capacity);
+}
+
+// A recorded call of an exported op. Keep in step with `_CALL` in cpu_runtime.py.
+struct Call {
+  int (*op)(const Kernels*, int threads, const void* args, Index size);
+  const void* args;
+  Index size;
+};
+
+// Makes the calls in one parallel region, up to the first that fails. Counts those that succeed.
+K3_EXPORT int k3_play(const Kernels* kernels, int threads, const Call* calls, Index count,
+                      Index* done) {
+  int status = kOk;
+  auto lead = [&] {
+    for (*done = 0; *done < count; ++*done) {
+      const Call& call = calls[*done];
+      if ((status = call.op(kernels, threads, call.args, call.size))) return;
+    }
+  };
+  with_team(threads, [](void* context) { (*static_cast<decltype(lead)*>(context))(); }, &lead);
+  return status;
+}
+
 #define K3_EXPORT_OP(op)                                                                     \
   K3_EXPORT int k3_##op(const Kernels* kernels, int threads, const void* args, Index size) { \
     return run(kernels->op, threads, args, size);                                            \
@@ -103,6 +129,7 @@ K3_EXPORT bool k3_has_bf16_products() {
 K3_EXPORT_OP(linear)
 K3_EXPORT_OP(quantize)
 K3_EXPORT_OP(widen)
+K3_EXPORT_OP(add)
 K3_EXPORT_OP(rms_norm)
 K3_EXPORT_OP(activate)
 K3_EXPORT_OP(attn_res)

@@ -22,6 +22,11 @@ struct WidenArgs {
   Tensor out, x;
 };
 
+// out = a + b. Each is bf16 or fp32, and a term that is left out adds nothing.
+struct AddArgs {
+  Tensor out, a, b;
+};
+
 struct NormArgs {
   Tensor out, x, weight;
   double eps;
@@ -112,6 +117,7 @@ struct Kernels {
   void (*linear)(const LinearArgs&, int threads);
   void (*quantize)(const QuantizeArgs&, int threads);
   void (*widen)(const WidenArgs&, int threads);
+  void (*add)(const AddArgs&, int threads);
   void (*rms_norm)(const NormArgs&, int threads);
   void (*activate)(const ActivationArgs&, int threads);
   void (*attn_res)(const AttnResArgs&, int threads);

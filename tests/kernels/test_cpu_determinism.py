@@ -153,6 +153,6 @@ def test_m10_mla(kernels, dtype, set_threads):
     whole = run([[0, new]], 128, threads=1)
     assert torch.equal(run([[0, 1, 2, 30], [30, 53], [53, 56], [56, new]], 1, threads=2), whole)
     assert torch.equal(run([[t, t + 1] for t in range(60)], 7, threads=1), whole[:60])
-    for threads in (2, 3):
+    for threads in (2, 3, 37):  # with more threads than segments, each is cut into strips
         steps = [[0, 52], [52, 53], [53, 54], [54, 55], [55, 58], [58, 62]]
         assert torch.equal(run(steps, 16, threads), whole[:62])

@@ -18,12 +18,7 @@ constexpr Index kChunkTokens = 96;
 constexpr Index kMaxPanels = 3;
 // With fewer tasks than this for each thread, a task takes one panel.
 constexpr Index kTasksPerThread = 4;
-constexpr Index kSegmentKeys = 768;
 constexpr Index kPrefetchBytes = 4096;
-
-struct Token {
-  Index row, sequence, length;  // it sees `length` keys, its own included
-};
 
 struct Worker {
   Product product;
@@ -101,9 +96,16 @@ class Chunk {
       turn_into_panel(task / panels_, task % panels_, scratch + thread * stride);
     });
 
-    Index segments = 0;
-    for (Index t = 0; t < count_; ++t) segments = max(segments, segments_of(t));
-    const bool plenty = count_ * segments >= kTasksPerThread * threads_;
+    Index segments = 0, all_segments = 0;
+    for (Index t = 0; t < count_; ++t) {
+      segments = max(segments, segments_of(t));
+      all_segments += segments_of(t);
+    }
+    if (const Index strips = count_strips(attention_, all_segments * panels_, threads_); strips > 1) {
+      return attend_in_strips(attention_, tokens_, count_, queries_, strips, threads_);
+    }
+
+    const bool plenty = all_segments >= kTasksPerThread * threads_;
     const Partition groups(panels_, 1, plenty ? kMaxPanels : 1);
     const Index chains = count_ * groups.size();
     const Scratch<Turns> merges(chains);
@@ -113,12 +115,12 @@ class Chunk {
       const Index segment = task / chains, chain = task % chains, t = chain / groups.size();
       if (segment >= segments_of(t)) return;
       const Range panels = groups[chain % groups.size()];
-      const Index start = segment * kSegmentKeys, first_head = panels.start * kPanel;
+      const Index first_head = panels.start * kPanel;
       float *block = scratch + thread * stride, *own = block + attention_.scratch_floats();
       float* kept = results + (t * panels_ + panels.start) * floats;
       attention_.run(segment ? own : kept, query(t, first_head),
                      min(panels.size * kPanel, heads_ - first_head), tokens_[t].sequence,
-                     {start, min(kSegmentKeys, tokens_[t].length - start)}, block);
+                     tokens_[t].segment(segment), block);
       merges[chain].take(segment, [&] {
         for (Index p = 0; p < panels.size; ++p) {
           if (segment) attention_.merge(kept + p * floats, own + p * floats);
@@ -156,7 +158,7 @@ class Chunk {
   }
 
  private:
-  Index segments_of(Index t) const { return ceil_div(tokens_[t].length, kSegmentKeys); }
+  Index segments_of(Index t) const { return tokens_[t].segments(); }
   Index heads_in(Index panel) const { return min(kPanel, heads_ - panel * kPanel); }
 
   float* query(Index t, Index head) const {
@@ -212,15 +214,19 @@ void mla(const MlaArgs& args, int threads) {
   const Dtype dtype = args.pages.dtype;
   const Index item = dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kBfloat16 ? 2 : 1;
   const Index row_bytes = args.latent.shape[1] * item;
-  Index count = 0;
+  Index count = 0, keys = 0;
   for (Index sequence = 0; sequence < args.sequences.size(); ++sequence) {
     const Span span = args.sequences[sequence];
     for (Index i = 0; i < span.count; ++i) {
       Byte* cached = cached_row(args, sequence, span.past + i);
       __builtin_memcpy(cached, args.latent.at(span.start + i), row_bytes);
       tokens[count++] = {span.start + i, sequence, span.past + i + 1};
+      keys += span.past + i + 1;
     }
   }
+  const Tensor& kv_b = args.kv_b;
+  threads = threads_for(kv_b.shape[0] * kv_b.shape[2] * (count * kv_b.shape[1] + keys) / kLanes,
+                        threads);
 
   const Partition chunks(count, kPanel, kChunkTokens);
   for (Index c = 0; c < chunks.size(); ++c) {

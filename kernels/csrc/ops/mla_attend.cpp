@@ -11,7 +11,6 @@ constexpr int kSteps = 8;  // unrolled by hand, as GCC spills the tile when it u
 constexpr Index kKeyBlock = 48;
 
 struct Panel {
-  const float* queries;
   float *sums, *best, *total;
 };
 
@@ -74,21 +73,66 @@ __attribute__((noinline)) void sum_tile(float* sums, const float* values, Index 
 }
 
 template <int Vectors>
-void attend_block(const Attention& layout, const Panel& panel, const float* keys, Index count,
-                  Upcoming& upcoming) {
+void score_block(const Attention& layout, float* scores, const float* queries, const float* keys,
+                 Index count) {
   const Index stride = layout.key_stride();
-  alignas(kCacheLine) float scores[kKeyBlock * kPanel];
   for (Index key = 0; key < count; key += kTileRows) {
-    score_tile<Vectors>(scores + key * kPanel, keys + key * stride, stride, panel.queries,
-                        layout.width);
+    score_tile<Vectors>(scores + key * kPanel, keys + key * stride, stride, queries, layout.width);
   }
+}
 
+template <int Vectors>
+void sum_block(const Attention& layout, const Panel& panel, float* scores, const float* keys,
+               Index count, Upcoming& upcoming) {
   Vec shrink[Vectors];
   for (int v = 0; v < Vectors; ++v) shrink[v] = weigh(panel, scores, count, v * kLanes);
 
+  const Index stride = layout.key_stride();
   for (Index row = 0; row < layout.sum_rows(); row += kTileRows) {
     if (row / kTileRows % 3 == 0) upcoming.fetch_one();  // spread out, so that none waits
     sum_tile<Vectors>(panel.sums + row * kPanel, keys + row, stride, scores, count, shrink);
+  }
+}
+
+auto scorer(Index heads) { return heads > kLanes ? score_block<2> : score_block<1>; }
+auto summer(Index heads) { return heads > kLanes ? sum_block<2> : sum_block<1>; }
+
+Panel panel_of(const Attention& layout, float* result) {
+  float* best = result + layout.sum_rows() * kPanel;
+  return {result, best, best + kPanel};
+}
+
+void clear(const Attention& layout, float* result) {
+  fill_zero(result, layout.result_floats());
+  for (int lane = 0; lane < kPanel; ++lane) panel_of(layout, result).best[lane] = -kInfinity;
+}
+
+// Widens the keys into `block`, kKeyBlock at a time, and calls body(done, count, upcoming) for each.
+template <class Body>
+void for_each_block(const Attention& layout, Index sequence, Range keys, float* block, Body body) {
+  const FlushDenormals flush;
+  const Tensor& pages = layout.args.pages;
+  const Index stride = layout.key_stride(), width = layout.width;
+  const auto row_at = [&](Index position) {
+    return cached_row(layout.args, sequence, position) + layout.first_column * pages.stride[2];
+  };
+  for (Index start = keys.start; start < keys.end(); start += kKeyBlock) {
+    const Index count = min(kKeyBlock, keys.end() - start);
+    // Tiles overhang the last key and the last column. What they make of those goes unused.
+    for (Index k = 0; k < round_up(count, kTileRows); ++k) {
+      const Byte* row = row_at(start + min(k, count - 1));
+      if (pages.dtype == Dtype::kFp8) {
+        read_fp8_row(block + k * stride, row, width);
+      } else {
+        read_row(block + k * stride, row, pages.dtype, width);
+      }
+      if (width < layout.sum_rows()) fill_zero(block + k * stride + width, stride - width);
+    }
+    Upcoming upcoming;
+    upcoming.count = min(kKeyBlock, keys.end() - start - count);
+    upcoming.row_bytes = width * pages.stride[2];
+    for (Index k = 0; k < upcoming.count; ++k) upcoming.rows[k] = row_at(start + count + k);
+    body(start - keys.start, count, upcoming);
   }
 }
 
@@ -98,41 +142,33 @@ Index Attention::scratch_floats() const { return kKeyBlock * key_stride(); }
 
 void Attention::run(float* results, const float* queries, Index heads, Index sequence, Range keys,
                     float* block) const {
-  const FlushDenormals flush;
-  const Index stride = key_stride(), panels = ceil_div(heads, kPanel);
-  const auto panel_at = [&](Index p) {
-    float *sums = results + p * result_floats(), *best = sums + sum_rows() * kPanel;
-    return Panel{queries + p * query_floats(), sums, best, best + kPanel};
-  };
-
-  fill_zero(results, panels * result_floats());
-  for (Index p = 0; p < panels; ++p) {
-    for (int lane = 0; lane < kPanel; ++lane) panel_at(p).best[lane] = -kInfinity;
-  }
-
-  for (Index start = keys.start; start < keys.end(); start += kKeyBlock) {
-    const Index count = min(kKeyBlock, keys.end() - start);
-    // Tiles overhang the last key and the last column. What they make of those goes unused.
-    for (Index k = 0; k < round_up(count, kTileRows); ++k) {
-      const Byte* row = cached_row(args, sequence, start + min(k, count - 1));
-      if (args.pages.dtype == Dtype::kFp8) {
-        read_fp8_row(block + k * stride, row, width);
-      } else {
-        read_row(block + k * stride, row, args.pages.dtype, width);
-      }
-      if (width < sum_rows()) fill_zero(block + k * stride + width, stride - width);
-    }
-    Upcoming upcoming;
-    upcoming.count = min(kKeyBlock, keys.end() - start - count);
-    upcoming.row_bytes = width * args.pages.stride[2];
-    for (Index k = 0; k < upcoming.count; ++k) {
-      upcoming.rows[k] = cached_row(args, sequence, start + count + k);
-    }
+  const Index panels = ceil_div(heads, kPanel);
+  for (Index p = 0; p < panels; ++p) clear(*this, results + p * result_floats());
+  for_each_block(*this, sequence, keys, block, [&](Index, Index count, Upcoming& upcoming) {
+    alignas(kCacheLine) float scores[kKeyBlock * kPanel];
     for (Index p = 0; p < panels; ++p) {
-      const auto attend = heads - p * kPanel > kLanes ? attend_block<2> : attend_block<1>;
-      attend(*this, panel_at(p), block, count, upcoming);
+      const Panel panel = panel_of(*this, results + p * result_floats());
+      scorer(heads - p * kPanel)(*this, scores, queries + p * query_floats(), block, count);
+      summer(heads - p * kPanel)(*this, panel, scores, block, count, upcoming);
     }
-  }
+  });
+}
+
+void Attention::score(float* scores, const float* queries, Index heads, Index sequence, Range keys,
+                      float* block) const {
+  for_each_block(*this, sequence, keys, block, [&](Index done, Index count, Upcoming&) {
+    scorer(heads)(*this, scores + done * kPanel, queries, block, count);
+  });
+}
+
+void Attention::sum(float* result, const float* scores, Index heads, Index sequence, Range keys,
+                    float* block) const {
+  clear(*this, result);
+  for_each_block(*this, sequence, keys, block, [&](Index done, Index count, Upcoming& upcoming) {
+    alignas(kCacheLine) float weights[kKeyBlock * kPanel];  // other strips need the scores too
+    __builtin_memcpy(weights, scores + done * kPanel, count * kPanel * sizeof(float));
+    summer(heads)(*this, panel_of(*this, result), weights, block, count, upcoming);
+  });
 }
 
 void Attention::merge(float* kept, const float* later) const {

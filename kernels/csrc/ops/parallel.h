@@ -1,13 +1,10 @@
-// Shares work among the OpenMP threads that torch also uses.
+// Cuts an op's work into tasks.
 #pragma once
 
 #include <sched.h>
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-
 #include "simd/vec.h"
+#include "team.h"
 
 namespace k3::K3_ISA {
 
@@ -15,18 +12,13 @@ namespace k3::K3_ISA {
 // or all, since libgomp ends the threads that a smaller team leaves out.
 constexpr int threads_for(Index elements, int threads) { return elements < 32768 ? 1 : threads; }
 
-// Calls body(task, thread) for each task. Threads take them in order as they come free, so a slow
-// or shared core holds up no other.
+// Calls body(task, thread) for each task, as `run_tasks` does.
 template <class Body>
-void parallel_for(Index tasks, [[maybe_unused]] int threads, Body body) {
-#ifdef _OPENMP
-  if (threads > 1 && tasks > 1) {
-#pragma omp parallel for schedule(monotonic : dynamic) num_threads(threads)
-    for (Index task = 0; task < tasks; ++task) body(task, omp_get_thread_num());
-    return;
-  }
-#endif
-  for (Index task = 0; task < tasks; ++task) body(task, 0);
+void parallel_for(Index tasks, int threads, Body body) {
+  const Task call = [](void* context, Index task, int thread) {
+    (*static_cast<Body*>(context))(task, thread);
+  };
+  run_tasks(tasks, threads, call, &body);
 }
 
 // Lets tasks of a `parallel_for` do one part of their work in order. A later turn must belong to a

@@ -1,4 +1,4 @@
-// Computes the RMS norm and the gated activation, and widens fp8. All work one row at a time.
+// Computes sums, the RMS norm and the gated activation, and widens fp8. All work a row at a time.
 #include "ops/ops.h"
 #include "ops/parallel.h"
 #include "simd/fp8.h"
@@ -21,6 +21,24 @@ void widen(const WidenArgs& args, int threads) {
         __builtin_memcpy(&bits, values + i, sizeof bits);
         out[i] = bits >> 16;
       }
+    }
+  });
+}
+
+void add(const AddArgs& args, int threads) {
+  const Tensor &out = args.out, &a = args.a, &b = args.b;
+  const Index width = out.shape[1];
+  parallel_rows(out.shape[0], width, threads, [&](Index row, int) {
+    constexpr Index kPiece = 256;
+    for (Index start = 0; start < width; start += kPiece) {
+      const Index size = min(kPiece, width - start);
+      float sums[kPiece], terms[kPiece];
+      a.data ? read_row(sums, a.at(row, start), a.dtype, size) : fill_zero(sums, size);
+      if (b.data) {
+        read_row(terms, b.at(row, start), b.dtype, size);
+        for (Index i = 0; i < size; ++i) sums[i] += terms[i];
+      }
+      write_row(out.at(row, start), out.dtype, sums, size);
     }
   });
 }

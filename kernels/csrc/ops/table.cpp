@@ -5,9 +5,23 @@
 
 namespace k3::K3_ISA {
 
+// clang-format off
 extern const Kernels kKernels = {
-    K3_NAME_OF(K3_ISA), linear, quantize, widen, rms_norm,   activate,  attn_res, route,
-    experts,            kda,    mla,      read_limit, fma_limit,
+    K3_NAME_OF(K3_ISA),
+    linear,
+    quantize,
+    widen,
+    add,
+    rms_norm,
+    activate,
+    attn_res,
+    route,
+    experts,
+    kda,
+    mla,
+    read_limit,
+    fma_limit,
 };
+// clang-format on
 
 }  // namespace k3::K3_ISA
