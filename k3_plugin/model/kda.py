@@ -1,11 +1,10 @@
 """A Kimi Delta Attention layer."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
 from k3_kernels.kda import KdaInputs, KdaWeights
+from k3_kernels.recording import in_python
 from k3_plugin.model.source import Source
 from k3_plugin.model.step import Step
 
@@ -41,8 +40,14 @@ class Kda:
         inputs = KdaInputs(q, k, v, self.widen_decay(decay), beta, gate)
         if step is None:
             heads = torch.zeros_like(v)
+        elif step.replay(self.layer):
+            heads = self._verify_drafts(step, *inputs)
         else:
-            replay = step.replay(self.layer)
-            attend = partial(replay.verify, self.attend) if replay else self.attend
-            heads = attend(inputs, self.weights, step.kda_cache(self.layer), step.sequences)
+            heads = self.attend(inputs, self.weights, step.kda_cache(self.layer), step.sequences)
         return self.all_reduce(self.output(heads))
+
+    @in_python
+    def _verify_drafts(self, step: Step, *inputs: Tensor) -> Tensor:
+        replay, cache = step.replay(self.layer), step.kda_cache(self.layer)
+        assert replay
+        return replay.verify(self.attend, KdaInputs(*inputs), self.weights, cache, step.sequences)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from k3_kernels.indexer.attend import attend_selected
 from k3_kernels.mla import MlaCache
+from k3_kernels.recording import in_python
 from k3_plugin.model.indexer import Indexer
 from k3_plugin.model.source import Source
 from k3_plugin.model.step import Step
@@ -42,18 +43,29 @@ class Mla:
         rank = self.config.latent_rank
         latent = torch.cat([self.latent_norm(latent[:, :rank]), latent[:, rank:]], dim=1)
         if step is None:
-            return self._finish(x.new_zeros(len(x), self.heads * self.config.value_size))
-
-        cache, sequences = step.mla_cache(self.layer), step.sequences
-        if self.indexer:
-            selection = self.indexer(x, query_latent, latent, cache, sequences)
-            cache = MlaCache(cache.pages[..., : self.config.latent_width], cache.page_table)
-            # A decode step may be a captured graph, whose `max_length` says nothing of a replay.
-            if sequences.max_query_len <= 1 or sequences.max_length > self.indexer.config.top_k:
-                return self._finish(
-                    attend_selected(self.attend, query, self.kv_b, gate, cache.pages, selection)
-                )
-        return self._finish(self.attend(query, latent, self.kv_b, gate, cache, sequences))
-
-    def _finish(self, heads: Tensor) -> Tensor:
+            heads = x.new_zeros(len(x), self.heads * self.config.value_size)
+        elif self.indexer:
+            heads = self._attend_sparsely(step, x, query_latent, query, latent, gate)
+        else:
+            cache = step.mla_cache(self.layer)
+            heads = self.attend(query, latent, self.kv_b, gate, cache, step.sequences)
         return self.all_reduce(self.output(heads))
+
+    @in_python
+    def _attend_sparsely(
+        self,
+        step: Step,
+        x: Tensor,
+        query_latent: Tensor,
+        query: Tensor,
+        latent: Tensor,
+        gate: Tensor | None,
+    ) -> Tensor:
+        assert self.indexer
+        cache, sequences = step.mla_cache(self.layer), step.sequences
+        selection = self.indexer(x, query_latent, latent, cache, sequences)
+        cache = MlaCache(cache.pages[..., : self.config.latent_width], cache.page_table)
+        # A decode step may be a captured graph, whose `max_length` says nothing of a replay.
+        if sequences.max_query_len <= 1 or sequences.max_length > self.indexer.config.top_k:
+            return attend_selected(self.attend, query, self.kv_b, gate, cache.pages, selection)
+        return self.attend(query, latent, self.kv_b, gate, cache, sequences)

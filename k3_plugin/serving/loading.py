@@ -1,11 +1,14 @@
 """Builds one rank's model from a checkpoint."""
 
+from collections.abc import Callable
+from functools import partial
 from logging import Logger
 from pathlib import Path
 
 import torch
 
 from k3_kernels.kernel_set import KernelSet
+from k3_kernels.recording import in_python
 from k3_plugin.checkpoint.index import forget_index
 from k3_plugin.checkpoint.layout import tensor_slices
 from k3_plugin.checkpoint.reader import Checkpoint
@@ -16,6 +19,7 @@ from k3_plugin.model.source import Source
 from k3_plugin.model.stack import K3Model
 from k3_plugin.serving.numerics import Numerics, check_dtype
 from k3_plugin.serving.plan import Plan
+from k3_plugin.serving.recorded_steps import RecordingModel
 from k3_plugin.serving.vision import ImageEncoder, Vision, load_image_encoder
 
 
@@ -36,8 +40,9 @@ def load_rank(
         device,
         plan.host.dtype,
         placement,
-        collectives,
+        _recordable(collectives) if placement.tensor.ranks > 1 else None,
         plan.numerics,
+        partial(RecordingModel, logger=logger) if kernels.name == "cpu" else K3Model,
     )
     encode_image = None
     if images and model.is_first:
@@ -47,6 +52,10 @@ def load_rank(
     if fallback or placement.tensor.rank == 0:  # each stage may be on another machine
         plan.announce(logger)
     return model, encode_image
+
+
+def _recordable(host: Collectives) -> Collectives:
+    return Collectives(in_python(host.all_reduce), in_python(host.gather_columns))
 
 
 def reload_refused() -> K3Error:
@@ -62,6 +71,7 @@ def load_model(
     placement: Placement | None = None,
     collectives: Collectives | None = None,
     numerics: Numerics | None = None,
+    build: Callable[[Source], K3Model] = K3Model,
 ) -> K3Model:
     placement = placement or Placement(range(config.num_layers))
     numerics = numerics or Numerics()
@@ -70,7 +80,7 @@ def load_model(
     check_degrees(config, placement.tensor.ranks, placement.expert_groups)
     checkpoint, parts = Checkpoint(folder, config), tensor_slices(config, placement)
     numerics.check_memory(parts)
-    return K3Model(
+    return build(
         Source(
             config=config,
             placement=placement,

@@ -4,9 +4,11 @@ import ctypes
 import os
 import struct
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import cache
 from itertools import count, takewhile
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +21,7 @@ ISA_VARIABLE = "K3_CPU_ISA"
 ISA_NAMES = ("avx512bf16", "avx512", "avx2", "portable")
 FLOATS = (torch.bfloat16, torch.float32)
 
-# These follow `Dtype` and `Tensor` in tensor.h, and `Status` in api.cpp.
+# These follow `Dtype` and `Tensor` in tensor.h, and `Call` and `Status` in api.cpp.
 DTYPE_CODES = {
     torch.float32: 0,
     torch.bfloat16: 1,
@@ -30,9 +32,22 @@ DTYPE_CODES = {
     torch.float8_e4m3fn: 6,
 }
 _TENSOR = struct.Struct("Pq4q4q")
+_OP_ARGUMENTS = (ctypes.c_void_p, ctypes.c_int, ctypes.c_char_p, ctypes.c_int64)
+_CALL = struct.Struct("PPq")
 _ERRORS = {1: ValueError, 2: MemoryError, 3: KernelsUnavailableError}
 
 _LIBRARY_NAME = "libk3_cpu.so"
+
+
+class Launch(NamedTuple):
+    op: str
+    packed: bytes  # its arguments
+
+
+# While a recording is made, this is told of each launch and its arguments.
+launch_observer: ContextVar[Callable[[Launch, Sequence[Any]], None] | None] = ContextVar(
+    "launch_observer", default=None
+)
 
 
 def describe(device: torch.device) -> str:
@@ -110,13 +125,45 @@ def launch(op: str, *arguments: Tensor | int | float | None) -> None:
     """Runs a C++ op. The arguments follow its struct in kernels.h, with a float for a `double`."""
     packed = b"".join(map(_pack, arguments))
     if status := _entry(op)(_chosen(), torch.get_num_threads(), packed, len(packed)):
-        raise _ERRORS[status](f"{op}: {_library().k3_last_error().decode()}")
+        raise _error(op, status)
+    if observer := launch_observer.get():
+        observer(Launch(op, packed), arguments)
+
+
+class Launches:
+    """Earlier launches, to be run again by one call into C++."""
+
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        self._launches = launches  # C++ reads their bytes where they lie
+        self._calls = b"".join(
+            _CALL.pack(_address(_entry(op)), _address(packed), len(packed))
+            for op, packed in launches
+        )
+
+    def play(self) -> None:
+        calls, count, done = self._calls, len(self._launches), ctypes.c_int64()
+        if status := _library().k3_play(_chosen(), torch.get_num_threads(), calls, count, done):
+            raise _error(self._launches[done.value].op, status)
+
+
+def take_task_counts() -> list[int]:
+    """Counts the tasks of each round of work that this thread's ops ran since it last asked."""
+    counts = (ctypes.c_int64 * 16)()
+    return counts[: _library().k3_take_task_counts(counts, ctypes.c_int64(len(counts)))]
+
+
+def _error(op: str, status: int) -> Exception:
+    return _ERRORS[status](f"{op}: {_library().k3_last_error().decode()}")
+
+
+def _address(target: Any) -> int | None:
+    return ctypes.cast(target, ctypes.c_void_p).value
 
 
 @cache
 def _entry(op: str) -> Callable[[int, int, bytes, int], int]:
     entry = getattr(_library(), f"k3_{op}")
-    entry.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_char_p, ctypes.c_int64]
+    entry.argtypes = _OP_ARGUMENTS
     return entry
 
 
@@ -184,6 +231,8 @@ def _library() -> ctypes.CDLL:
         ) from error
 
     library.k3_instruction_set.restype = ctypes.c_void_p
+    done = ctypes.POINTER(ctypes.c_int64)
+    library.k3_play.argtypes = [*_OP_ARGUMENTS, done]
     library.k3_name.argtypes = [ctypes.c_void_p]
     library.k3_name.restype = library.k3_last_error.restype = ctypes.c_char_p
     library.k3_has_openmp.restype = library.k3_has_bf16_products.restype = ctypes.c_bool

@@ -25,5 +25,6 @@ SPEED_CASES = {
     "prefill-256": Case(1, 256),
     "prefill-2048": Case(1, 2048),
 }
-CASES = (*SPEED_CASES, "long-context", "fp8-context", "speculation", "divergence", "start")
+_OTHER_CASES = ("long-context", "fp8-context", "speculation", "overhead", "divergence", "start")
+CASES = (*SPEED_CASES, *_OTHER_CASES)
 MODES = ("exact", "deterministic", "int8")

@@ -49,6 +49,9 @@ def lines(report: Mapping[str, Any]) -> Iterator[str]:
             yield f"{name}: {case} read {rate / 1e9:.2f} GB/s from disk"
         if drafts := result.get("speculation"):
             yield from (f"{name}: {line.format_map(drafts)}" for line in _SPECULATION)
+        if overhead := result.get("overhead_seconds"):
+            times = "{:.1f} ms ({:.1f}-{:.1f})".format(*(s * 1000 for s in overhead.values()))
+            yield f"{name}: a decode step of 93 layers at toy widths takes {times}"
         if pages := result.get("fp8_context"):
             for kind, seconds in pages["step_seconds"].items():
                 size, ms = pages["mla_cache_bytes"][kind] / 1e6, seconds * 1000

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -18,12 +18,13 @@ import psutil
 import torch
 
 from k3_plugin.checkpoint.folder import read_json
-from k3_plugin.cli.bench import divergence, long_context, speculation
+from k3_plugin.cli.bench import divergence, long_context, overhead, speculation
 from k3_plugin.cli.bench.cases import SPEED_CASES, STEPS, Case
 from k3_plugin.cli.bench.engine import Engine
 from k3_plugin.cli.bench.limits import Limits, disk_bytes_per_second, drop_from_memory
 from k3_plugin.cli.bench.llama import Llama
 from k3_plugin.cli.bench.rounds import LIMIT, Rounds
+from k3_plugin.cli.probing.tiny_checkpoint import write_tiny_checkpoint
 from k3_plugin.cli.reporting.text import progress
 from k3_plugin.errors import K3Error
 from k3_plugin.hosts.launch import REPORT_CACHE_HITS, Server
@@ -177,6 +178,15 @@ class Suite:
                 self._serving(host, mode, config, drafts=True) as drafting,
             ):
                 result["speculation"] = speculation.measure(plain, drafting, config, self.repeats)
+        if "overhead" in self.cases and mode == "exact":
+            result["overhead_seconds"] = self._time_overhead(host)
+
+    def _time_overhead(self, host: Path) -> Report:
+        with TemporaryDirectory() as scratch:
+            toy = write_tiny_checkpoint(Path(scratch, "toy"), overhead.DEEP_CONFIG, torch.bfloat16)
+            config = K3Config.from_dict(overhead.DEEP_CONFIG)
+            with replace(self, model=toy)._serving(host, "exact", config) as engine:
+                return overhead.step_seconds(engine, self.repeats)
 
     @contextmanager
     def _serving(

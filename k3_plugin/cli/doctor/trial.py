@@ -13,8 +13,8 @@ from uuid import uuid4
 import httpx
 import torch
 
-from k3_plugin.cli.doctor.tiny_checkpoint import write_tiny_checkpoint
 from k3_plugin.cli.probing.server import Server
+from k3_plugin.cli.probing.tiny_checkpoint import tiny_config, write_tiny_checkpoint
 from k3_plugin.cli.verify.completions import Completion, complete
 from k3_plugin.errors import K3Error
 from k3_plugin.hosts import launch
@@ -50,7 +50,7 @@ def _find_moves(host: str, scratch: Path) -> list[str]:
 
 
 def _serve(host: str, scratch: Path) -> Iterator[str]:
-    folder = write_tiny_checkpoint(scratch / "model")
+    folder = write_tiny_checkpoint(scratch / "model", tiny_config())
     flags = ["--dtype", "float32", launch.REPORT_CACHE_HITS[host], *_FLAGS[host].split()]
     variables = _VARIABLES | {"K3_CACHE_DIR": str(scratch / "cache")}
     with launch.Server(launch.find_host(host), folder, variables, flags) as process:

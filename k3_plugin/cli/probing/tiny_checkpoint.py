@@ -1,7 +1,8 @@
-"""Writes a K3 of a few hundred kilobytes, with random weights, for trying a host."""
+"""Writes a K3 of toy widths, with random weights, for trying or timing a host."""
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -9,7 +10,7 @@ from safetensors.torch import save_file
 from k3_plugin.checkpoint.layout import tensor_slices
 from k3_plugin.model.config import K3Config
 
-_TEXT = {
+_TEXT: dict[str, Any] = {
     "model_type": "kimi_linear",
     "vocab_size": 256,
     "bos_token_id": 0,
@@ -38,23 +39,29 @@ _TEXT = {
         "short_conv_kernel_size": 4,
     },
 }
-_CONFIG = {
-    "architectures": ["KimiK3ForConditionalGeneration"],
-    "model_type": "kimi_k3",
-    "text_config": _TEXT,
-}
 
 
-def write_tiny_checkpoint(folder: Path) -> Path:
+def tiny_config(**changes: Any) -> dict[str, Any]:
+    kda = _TEXT["linear_attn_config"] | changes.get("linear_attn_config", {})
+    return {
+        "architectures": ["KimiK3ForConditionalGeneration"],
+        "model_type": "kimi_k3",
+        "text_config": _TEXT | changes | {"linear_attn_config": kda},
+    }
+
+
+def write_tiny_checkpoint(
+    folder: Path, config: dict[str, Any], dtype: torch.dtype = torch.float32
+) -> Path:
     generator, tensors = torch.Generator().manual_seed(0), {}
-    for name, wanted in tensor_slices(K3Config.from_dict(_CONFIG)).items():
+    for name, wanted in tensor_slices(K3Config.from_dict(config)).items():
         weight = torch.randn(wanted.shape, generator=generator) / wanted.shape[-1] ** 0.5
         if name.endswith("norm.weight"):
             weight += 1
         elif name.endswith("A_log"):
             weight -= 5  # a slow decay, so that a wrong state still shows many tokens later
-        tensors[f"model.{name}"] = weight
+        tensors[f"model.{name}"] = weight.to(dtype)
     folder.mkdir()
     save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(_CONFIG))
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
