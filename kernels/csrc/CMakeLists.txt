@@ -45,6 +45,9 @@ endif()
 
 add_library(k3_cpu MODULE api.cpp scratch.cpp team.cpp validate.cpp)
 set_target_properties(k3_cpu PROPERTIES SUFFIX .so)
+target_sources(k3_cpu PRIVATE paging/crew.cpp paging/pager.cpp paging/pages.cpp)
+find_package(Threads REQUIRED)
+target_link_libraries(k3_cpu PRIVATE Threads::Threads)
 install(TARGETS k3_cpu LIBRARY DESTINATION k3_kernels)
 
 # Compiles ops/ into the namespace k3::<name>, with the flags that follow the name.
@@ -56,7 +59,8 @@ function(add_instruction_set name)
     ops/attn_res.cpp ops/experts.cpp ops/kda.cpp ops/limits.cpp ops/linear.cpp ops/mla.cpp
     ops/mla_attend.cpp ops/mla_strips.cpp
     ops/product.cpp ops/product_blocked.cpp ops/product_buffered.cpp
-    ops/product_streamed.cpp ops/quantize.cpp ops/routing.cpp ops/rowwise.cpp ops/table.cpp)
+    ops/product_streamed.cpp ops/quantize.cpp ops/read_ahead.cpp ops/routing.cpp ops/rowwise.cpp
+    ops/table.cpp)
   target_compile_definitions(${name} PRIVATE K3_ISA=${name} K3_ISA_HEADER="simd/${name}.h")
   target_compile_options(${name} PRIVATE ${ARGN})
   if(name MATCHES "^avx")

@@ -3,6 +3,7 @@
 // the Python packages of the same names.
 #pragma once
 
+#include "paging/pager.h"
 #include "tensor.h"
 
 namespace k3 {
@@ -57,13 +58,26 @@ struct RouteArgs {
 };
 
 struct ExpertsArgs {
-  Tensor totals;  // fp32, and added to, so that calls on runs of experts equal one call on all
+  Tensor totals;  // fp32, and added to
   Tensor x, ids, weights;
   Tensor addresses;  // int64 [experts, gate | up | down, values | stride | scales | stride]
-  Tensor arriving;   // uint8 [experts]: those that are still being read from disk, if any
+  paging::Pager* pager;  // if the experts are mapped from files
   Dtype dtype;       // of the values; uint8 is MXFP4
   Index inner, invariant;
   Caps caps;
+};
+
+struct ReadAheadArgs {
+  Tensor ids;
+  paging::Pager* pager;
+};
+
+// Routes x as `route` would route its product with `router`, if the pager wants a guess.
+struct GuessArgs {
+  Tensor x, router;
+  RouteArgs routing;  // whose ids, weights and logits are working space
+  paging::Pager* pager;
+  Index first;  // the id of the pager's first expert
 };
 
 // One sequence's new tokens. Padding has none.
@@ -123,6 +137,8 @@ struct Kernels {
   void (*attn_res)(const AttnResArgs&, int threads);
   void (*route)(const RouteArgs&, int threads);
   void (*experts)(const ExpertsArgs&, int threads);
+  void (*read_ahead)(const ReadAheadArgs&, int threads);
+  void (*guess)(const GuessArgs&, int threads);
   void (*kda)(const KdaArgs&, int threads);
   void (*mla)(const MlaArgs&, int threads);
   void (*read_limit)(const ReadLimitArgs&, int threads);

@@ -178,6 +178,12 @@ def _pack(argument: Tensor | int | float | None) -> bytes:
     return _TENSOR.pack(argument.data_ptr(), code, *argument.shape, *unused, *strides, *unused)
 
 
+def exported(name: str, result: type | None, *parameters: type) -> Callable[..., Any]:
+    """Returns a function of the library that is not an op, and so is never part of a step."""
+    prototype = ctypes.CFUNCTYPE(result, *parameters)
+    return prototype((f"k3_{name}", _library()))
+
+
 def _setting() -> str:
     return os.environ.get(ISA_VARIABLE, "").strip().lower() or "auto"
 

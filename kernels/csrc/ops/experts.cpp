@@ -65,7 +65,6 @@ class Waves {
         width_(args.x.shape[1]),
         capacity_(min(kWaveChoices, args.ids.shape[0] * args.ids.shape[1])),
         batches_(capacity_),
-        order_(capacity_),
         // Padding to whole bands or panels at most triples a batch.
         packed_(3 * capacity_ * round_up(max(width_, args.inner), kGroup)),
         hidden_(capacity_ * args.inner),
@@ -79,6 +78,7 @@ class Waves {
   }
 
   void flush() {
+    if (count_ == 0) return;
     pack(width_, [&](const Batch& batch) {
       const Tensor& x = args_.x;
       return TokenRows{x.data, x.stride[0], x.dtype, choices_.tokens + batch.choices.start};
@@ -119,18 +119,10 @@ class Waves {
     });
   }
 
-  // Here the order changes no bit, so the experts that are already in memory go first.
   void project_up() {
-    Index placed = 0;
-    for (int late = 0; late < 2; ++late) {
-      for (Index b = 0; b < count_; ++b) {
-        const bool arriving = args_.arriving.data && *args_.arriving.at(batches_[b].expert);
-        if (arriving == late) order_[placed++] = b;
-      }
-    }
     const Partition blocks = row_blocks(args_.inner, threads_);
     parallel_for(count_ * blocks.size(), threads_, [&](Index task, int thread) {
-      const Batch& batch = batches_[order_[task / blocks.size()]];
+      const Batch& batch = batches_[task / blocks.size()];
       const Range rows = blocks[task % blocks.size()];
       Worker& worker = workers_[thread];
       multiply(worker.gate, batch.packed, matrix(batch, kGate), rows, worker.scratch);
@@ -171,7 +163,6 @@ class Waves {
   const int threads_;
   const Index width_, capacity_;
   const Scratch<Batch> batches_;
-  const Scratch<Index> order_;
   const Scratch<float> packed_, hidden_;
   const Scratch<Worker> workers_;
   Index count_ = 0;
@@ -184,14 +175,20 @@ void experts(const ExpertsArgs& args, int threads) {
   const Choices choices(args.ids, args.weights, count);
   threads = threads_for(choices.starts[count] * width * args.inner / kLanes, threads);
   Waves waves(args, choices, threads);
+  if (args.pager) paging::begin(args.pager, args.ids);
   for (Index expert = 0; expert < count; ++expert) {
     const Index start = choices.starts[expert];
     const Partition batches = token_blocks(choices.starts[expert + 1] - start);
+    if (args.pager && batches.size() > 0 && !paging::may_join(args.pager, expert)) {
+      waves.flush();  // while the drives work on the next ones
+      paging::wait_for(args.pager, expert);
+    }
     for (Index b = 0; b < batches.size(); ++b) {
       waves.add(expert, {start + batches[b].start, batches[b].size});
     }
   }
   waves.flush();
+  if (args.pager) paging::finish(args.pager);
 }
 
 }  // namespace k3::K3_ISA

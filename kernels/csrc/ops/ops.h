@@ -14,6 +14,8 @@ void activate(const ActivationArgs& args, int threads);
 void attn_res(const AttnResArgs& args, int threads);
 void route(const RouteArgs& args, int threads);
 void experts(const ExpertsArgs& args, int threads);
+void read_ahead(const ReadAheadArgs& args, int threads);
+void guess(const GuessArgs& args, int threads);
 void kda(const KdaArgs& args, int threads);
 void mla(const MlaArgs& args, int threads);
 void read_limit(const ReadLimitArgs& args, int threads);

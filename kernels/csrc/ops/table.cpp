@@ -17,6 +17,8 @@ extern const Kernels kKernels = {
     attn_res,
     route,
     experts,
+    read_ahead,
+    guess,
     kda,
     mla,
     read_limit,

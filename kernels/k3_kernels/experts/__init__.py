@@ -11,6 +11,8 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
+from k3_kernels.routing import Routing
+
 
 class Matrix(NamedTuple):
     """A weight [N, K], whose rows may have any stride.
@@ -36,4 +38,10 @@ class Paged(Protocol):
     """Packed experts that may have to come from disk."""
 
     def read_ahead(self, ids: Tensor) -> None:
-        """Starts reading the chosen experts from disk. Pass `run_experts` the same tensor next."""
+        """Starts reading the chosen experts from disk. Pass `run_experts` the same ids next."""
+
+    def guess(self, x: Tensor, router: Tensor, bias: Tensor, routing: Routing, first: int) -> None:
+        """May start reading the experts that `router` would pick for `x`, while a drive is idle.
+
+        `x` stands in for the router's next input. The first of these experts has the id `first`.
+        """

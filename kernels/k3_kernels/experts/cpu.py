@@ -9,9 +9,9 @@ from k3_kernels.activation.cpu import caps
 from k3_kernels.cpu_runtime import DTYPE_CODES, FLOATS, launch, require
 from k3_kernels.experts import Expert, Matrix
 from k3_kernels.experts.mxfp4 import GROUP_SIZE
-from k3_kernels.experts.paging import Pager, Window
+from k3_kernels.experts.paging import Pager, open_pager
 from k3_kernels.library import library_op
-from k3_kernels.pages import mapped_file
+from k3_kernels.routing import Routing
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,11 @@ class PackedExperts:
 
     def read_ahead(self, ids: Tensor) -> None:
         if self.pager:
-            self.pager.begin(ids)
+            self.pager.read_ahead(ids)
+
+    def guess(self, x: Tensor, router: Tensor, bias: Tensor, routing: Routing, first: int) -> None:
+        if self.pager:
+            self.pager.guess(x, router, bias, routing, first)
 
 
 def pack_experts(experts: Sequence[Expert], device: torch.device) -> PackedExperts:
@@ -48,8 +52,7 @@ def pack_experts(experts: Sequence[Expert], device: torch.device) -> PackedExper
     addresses = torch.tensor(entries, dtype=torch.int64, device="cpu").view(-1, 3, 4)
     parts = (part for expert in experts for matrix in expert for part in matrix if part is not None)
     owners = frozenset(part.untyped_storage() for part in parts)
-    file = mapped_file(first.gate.values)
-    pager = Pager(_extents(addresses, first), file) if file else None
+    pager = open_pager(_extents(addresses, first))
     return PackedExperts(addresses, dtype, width, inner, owners, pager)
 
 
@@ -68,10 +71,8 @@ def run_experts(
     require("weights", weights, ids.shape, [torch.float32], dense=0)
     totals = x.new_zeros(x.shape, dtype=torch.float32)
     settings = (DTYPE_CODES[experts.dtype], experts.inner, invariant, *caps(activation))
-    everything = [Window(0, len(experts.addresses), None)]
-    for start, stop, arriving in experts.pager.windows(ids) if experts.pager else everything:
-        within = ids - start if start else ids
-        _experts(totals, x, within, weights, experts.addresses[start:stop], arriving, *settings)
+    pager = experts.pager.handle if experts.pager else 0
+    _experts(totals, x, ids, weights, experts.addresses, pager, *settings)
     return totals.to(x.dtype)
 
 
@@ -108,12 +109,12 @@ def _experts(
     ids: Tensor,
     weights: Tensor,
     addresses: Tensor,
-    arriving: Tensor | None,
+    pager: int,
     dtype: int,
     inner: int,
     invariant: bool,
     gate_cap: float,
     up_cap: float,
 ) -> None:
-    tensors = (totals, x, ids, weights, addresses, arriving)
-    launch("experts", *tensors, dtype, inner, invariant, gate_cap, up_cap)
+    tensors = (totals, x, ids, weights, addresses)
+    launch("experts", *tensors, pager, dtype, inner, invariant, gate_cap, up_cap)

@@ -1,109 +1,77 @@
-"""Brings the experts that a step picked from disk, while the step computes.
+"""Brings the experts that a step picks from disk, while the step computes.
 
-Experts run in windows of consecutive ids, and the next window is read while one runs. A long prompt
-may pick more experts than memory holds, so reading them all at once would evict the first unused.
+The work is done by threads of the C++ library, in csrc/paging. A step only hands them ids.
 """
 
-import mmap
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
-from pathlib import Path
+import ctypes
+import weakref
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from k3_kernels import pages
+from k3_kernels.cpu_runtime import FLOATS, exported, launch, require
+from k3_kernels.routing import Routing
 
-# Each window has up to this much to read. One token's experts of a K3 layer are 281 MB.
-WINDOW_BYTES = 2**29
-# A disk is fastest with several long reads in flight. The readers mostly sleep.
-_READERS = 8
-_PIECE_BYTES = 2**22
-
-
-class Window(NamedTuple):
-    start: int
-    stop: int
-    arriving: Tensor | None  # uint8 [stop - start]: the experts that may still be on their way
+# Reading stays this far ahead of the arithmetic. One token's experts of a K3 layer are 281 MB.
+WINDOW_BYTES = 2**30
+# More tokens pick many windows of experts, and a guess might be evicted before its turn came.
+_MOST_TOKENS_TO_GUESS = 16
 
 
-class _Reading(NamedTuple):
-    later: list[int]  # the chosen experts that this window leaves to the next ones
-    missing: list[int]
-    pieces: list[Future[None]]
+class Counts(NamedTuple):
+    """How many experts a pager has dealt with. Guesses count only if they were not in memory."""
+
+    checked: int
+    read: int
+    guessed: int
+    guessed_right: int
+    read_on_guess: int
 
 
 class Pager:
-    def __init__(self, extents: Tensor, file: Path) -> None:
-        """Takes the start and end address of each expert's tensors, as int64 [E, parts, 2]."""
-        self.experts_read = 0
-        self._count = len(extents)
-        self._spans = cache(lambda expert: _merged(extents[expert].tolist()))
-        self._in_memory = pages.is_cached if pages.reveals_cache(file) else pages.seems_attached
-        self._begun: tuple[Tensor, _Reading] | None = None
-        self._readers: ThreadPoolExecutor | None = None
+    def __init__(self, extents: Tensor) -> None:
+        """Takes int64 [E, parts, 4]: for each expert's tensors, `Extent` of csrc/paging/pages.h."""
+        require("extents", extents, [None, None, 4], [torch.int64], dense=3)
+        address, size = ctypes.c_void_p, ctypes.c_int64
+        open_pager = exported("open_pager", address, address, size, size, size)
+        self.handle: int = open_pager(extents.data_ptr(), *extents.shape[:2], WINDOW_BYTES)
+        weakref.finalize(self, exported("close_pager", None, address), self.handle).atexit = False
 
-    def begin(self, ids: Tensor) -> None:
-        self._begun = ids, self._read(self._chosen(ids))
+    def read_ahead(self, ids: Tensor) -> None:
+        require("ids", ids, [None, None], [torch.int32], dense=0)
+        launch("read_ahead", ids, self.handle)
 
-    def windows(self, ids: Tensor) -> Iterator[Window]:
-        """Yields windows that cover all experts in order. Run each before asking for the next."""
-        begun, self._begun = self._begun, None
-        reading = begun[1] if begun and begun[0] is ids else self._read(self._chosen(ids))
-        start = 0
-        while start < self._count:
-            later, missing, pieces = reading
-            stop, arriving = later[0] if later else self._count, None
-            if missing:
-                arriving = torch.zeros(stop - start, dtype=torch.uint8, device="cpu")
-                arriving[[expert - start for expert in missing]] = 1
-            reading = self._read(later)
-            yield Window(start, stop, arriving)
-            for piece in pieces:
-                piece.result()
-            # An expert has to be picked again to earn its place beside the dense weights.
-            for expert in missing:
-                for span in self._spans(expert):
-                    pages.evict_first(span)
-            start = stop
-        # Readers last for one call, so that no layer keeps idle threads and a fork finds none.
-        if self._readers:
-            self._readers.shutdown(wait=False)
-            self._readers = None
+    def guess(self, x: Tensor, router: Tensor, bias: Tensor, routing: Routing, first: int) -> None:
+        require("x", x, [None, None], FLOATS)
+        require("router", router, [None, x.shape[1]], FLOATS)
+        require("bias", bias, [len(router)], [torch.float32])
+        if len(x) > _MOST_TOKENS_TO_GUESS:
+            return
+        logits = x.new_empty(len(x), len(router), dtype=torch.float32)
+        ids = x.new_empty(len(x), routing.top_k, dtype=torch.int32)
+        weights = logits.new_empty(ids.shape)
+        rule = (routing.groups, routing.top_groups, routing.renormalize, float(routing.scale))
+        launch("guess", x, router, ids, weights, logits, bias, *rule, self.handle, first)
 
-    def _chosen(self, ids: Tensor) -> list[int]:
-        return sorted(e for e in set(ids.flatten().tolist()) if 0 <= e < self._count)
-
-    def _read(self, chosen: list[int]) -> _Reading:
-        missing: list[int] = []
-        size = taken = 0
-        while taken < len(chosen) and size < WINDOW_BYTES:
-            spans = self._spans(chosen[taken])
-            if not all(map(self._in_memory, spans)):
-                missing.append(chosen[taken])
-                size += sum(map(len, spans))
-            taken += 1
-        self.experts_read += len(missing)
-        pieces = [
-            self._submit(range(start, min(start + _PIECE_BYTES, span.stop)))
-            for expert in missing
-            for span in self._spans(expert)
-            for start in span[::_PIECE_BYTES]
-        ]
-        return _Reading(chosen[taken:], missing, pieces)
-
-    def _submit(self, piece: range) -> Future[None]:
-        self._readers = self._readers or ThreadPoolExecutor(_READERS, "k3-read-ahead")
-        return self._readers.submit(pages.read_in, piece)
+    def counts(self) -> Counts:
+        values = (ctypes.c_int64 * len(Counts._fields))()
+        exported("pager_counts", None, ctypes.c_void_p, ctypes.c_void_p)(self.handle, values)
+        return Counts(*values)
 
 
-def _merged(extents: list[list[int]]) -> list[range]:
-    spans: list[range] = []
-    for start, end in sorted(extents):
-        if spans and start - spans[-1].stop < mmap.PAGESIZE:
-            spans[-1] = range(spans[-1].start, max(end, spans[-1].stop))
-        else:
-            spans.append(range(start, end))
-    return spans
+def open_pager(extents: Tensor) -> Pager | None:
+    """Takes the start and end address of each expert's tensors, as int64 [E, parts, 2].
+
+    Returns None if none of them is mapped from a file.
+    """
+    starts = extents[..., 0].contiguous()
+    lowest, highest = int(starts.min()), int(starts.max())
+    described = extents.new_zeros(*starts.shape, 4)
+    for mapping in pages.mapped_files():
+        if mapping.span.start <= highest and lowest < mapping.span.stop:
+            inside = (mapping.span.start <= starts) & (starts < mapping.span.stop)
+            facts = extents.new_tensor([mapping.drive, pages.reveals_cache(mapping.file)])
+            described[inside, :2], described[inside, 2:] = extents[inside], facts
+    return Pager(described) if described.any() else None
