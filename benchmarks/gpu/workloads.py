@@ -11,7 +11,6 @@ from k3_kernels.activation import Activation
 from k3_kernels.attn_res import Sites
 from k3_kernels.experts import Matrix
 from k3_kernels.experts.triton import PackedExperts
-from k3_kernels.experts.triton_mxfp4 import PANEL
 from k3_kernels.kda import KdaCache, KdaInputs, KdaWeights
 from k3_kernels.mla import MlaCache
 from k3_kernels.sequences import Sequences
@@ -138,12 +137,11 @@ class Workloads:
             if dense:
                 return Matrix(self.activations(count, rows, columns) * columns**-0.5)
             # Any bytes are valid codes, so they are drawn straight into the kernel's layout.
-            panels = (count, -(-columns // PANEL.value), rows)
-            codes = torch.randint(256, (*panels, 64), device=self.device, dtype=torch.uint8)
-            scales = torch.randint(118, 122, (*panels, 4), device=self.device, dtype=torch.uint8)
-            return Matrix(codes.view(torch.int32), scales.view(torch.int32))
+            bytes_ = {"device": self.device, "dtype": torch.uint8}
+            codes = torch.randint(256, (count, rows, columns // 2), **bytes_)
+            return Matrix(codes, torch.randint(118, 122, (count, rows, columns // 32), **bytes_))
 
-        return PackedExperts(matrix(2 * inner, width), matrix(width, inner))
+        return PackedExperts(matrix(2 * inner, width), matrix(width, inner), count)
 
     def experts(self, tokens: int, packed: PackedExperts) -> ExpertsStep:
         scores, ids = self.parameters(tokens, self.shapes.experts).topk(self.shapes.top_k)

@@ -56,6 +56,7 @@ class Moe:
         self.experts = self.kernels.pack_experts(
             [Expert(gate=matrix(e, "w1"), up=matrix(e, "w3"), down=matrix(e, "w2")) for e in held],
             source.device,
+            config.experts,
         )
         self.read_ahead = self.experts.read_ahead if isinstance(self.experts, Paged) else None
 

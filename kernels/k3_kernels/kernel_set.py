@@ -30,6 +30,12 @@ class Linear(Protocol):
     ) -> Tensor: ...
 
 
+class PackExperts(Protocol):
+    def __call__(
+        self, experts: Sequence[Expert], device: torch.device, total: int | None = None
+    ) -> Any: ...
+
+
 @dataclass(frozen=True, slots=True)
 class KernelSet:
     """One function for each op, as specified by the op's package docstring and `reference.py`."""
@@ -44,7 +50,7 @@ class KernelSet:
     mla: Callable[[Tensor, Tensor, Tensor, Tensor | None, MlaCache, Sequences], Tensor]
     select: Callable[[Tensor, Tensor, Tensor, MlaCache, Sequences, int], Selection]
     route: Callable[[Tensor, Tensor, Routing], tuple[Tensor, Tensor]]
-    pack_experts: Callable[[Sequence[Expert], torch.device], Any]
+    pack_experts: PackExperts
     run_experts: Callable[[Tensor, Any, Tensor, Tensor, Activation], Tensor]
 
 

@@ -1,4 +1,4 @@
-"""Checks that the Triton kernels can run, and finds the GPU's limits, which size their tiles."""
+"""Checks that the Triton kernels can run, and finds the GPU's features and its tile sizes."""
 
 import logging
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import torch
 from packaging.version import Version
 
 from k3_kernels.kernel_set import KernelsUnavailableError
+from k3_kernels.triton_tiles import FP32_CHANGES, Row, Tiles, tiles_for
 
 _OLDEST_TRITON = (3, 6)
 _OLDEST_CAPABILITY = (8, 0)  # the first with bf16 tensor cores
@@ -16,17 +17,19 @@ _OLDEST_CAPABILITY = (8, 0)  # the first with bf16 tensor cores
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
+    architecture: str  # names its row in the table of tiles
+    row: Row
     processors: int
-    shared_memory: int  # bytes that one program may use
     warp_size: int = 32
     is_amd: bool = False
     overlaps_launches: bool = False  # has programmatic dependent launch
     converts_fp8: bool = False
 
-    @property
-    def is_roomy(self) -> bool:
-        """Whether the largest tiles fit in shared memory, as they do on an H100."""
-        return self.shared_memory >= 200 * 1024
+    def tiles(self, launch: str, dtype: torch.dtype) -> Tiles:
+        """Returns a launch's tile sizes, for activations of `dtype`."""
+        if dtype == torch.float32:
+            return {**self.row[launch], **FP32_CHANGES.get(launch, {})}
+        return self.row[launch]
 
     @property
     def all_registers(self) -> dict[str, int]:
@@ -39,7 +42,7 @@ class Gpu:
 
 
 # The interpreter runs an H100's tiles, but one program at a time: more splits would gain nothing.
-INTERPRETER = Gpu(processors=8, shared_memory=227 * 1024)
+INTERPRETER = Gpu("sm_90", tiles_for("sm_90"), processors=8)
 
 
 def current_gpu() -> Gpu:
@@ -56,9 +59,11 @@ def _query(index: int) -> Gpu:
 
     driver = triton.runtime.driver.active
     target, properties = driver.get_current_target(), driver.utils.get_device_properties(index)
+    architecture = target.arch if target.backend == "hip" else f"sm_{target.arch}"
     return Gpu(
+        architecture=architecture,
+        row=tiles_for(architecture),
         processors=properties["multiprocessor_count"],
-        shared_memory=properties["max_shared_mem"],
         warp_size=target.warp_size,
         is_amd=target.backend == "hip",
         overlaps_launches=target.backend == "cuda" and target.arch >= 90,

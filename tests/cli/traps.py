@@ -67,8 +67,8 @@ def lone_decode_forgets(kda, inputs, weights, cache, sequences):
     return kda(inputs, weights, cache, sequences)
 
 
-def _repacked(change, pack, experts, device):
-    return pack([Expert(*map(change, expert)) for expert in experts], device)
+def _repacked(change, pack, experts, *rest):
+    return pack([Expert(*map(change, expert)) for expert in experts], *rest)
 
 
 nibbles_swapped = partial(_repacked, lambda m: Matrix(m.values << 4 | m.values >> 4, m.scales))

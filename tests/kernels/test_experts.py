@@ -32,6 +32,10 @@ def dense(matrix):
 @pytest.mark.exhaustive_on_triton(tokens=6)
 @pytest.mark.exhaustive_on_triton(tokens=70, dtype=torch.bfloat16)
 def test_experts(kernels, device, dtype, form, width, inner, tokens):
+    check_experts(kernels, device, dtype, form, width, inner, tokens)
+
+
+def check_experts(kernels, device, dtype, form, width, inner, tokens):
     shapes = [(inner, width), (inner, width), (width, inner)]
     experts = [Expert(*(random_matrix(form, *shape) for shape in shapes)) for _ in range(5)]
     x = random(tokens, width, device=device, dtype=dtype)

@@ -20,8 +20,8 @@ pytest.importorskip("triton")
 
 from benchmarks.gpu.workloads import Shapes, Workloads
 from k3_kernels.attn_res import triton as attn_res
+from k3_kernels.experts.triton_loading import load_stack
 from k3_kernels.experts.triton_matmul import multiply_tiles
-from k3_kernels.experts.triton_mxfp4 import to_panels
 from k3_kernels.experts.triton_sort import Tiles
 from k3_kernels.triton_layout import rows
 
@@ -97,7 +97,7 @@ def test_m6_mla(kernels, reference, make, new):
 def test_m6_experts(device, make, form):
     """The product alone, as sorting among so many experts and choices would take hours here."""
     matrix = random_matrix(form, 64, 128)
-    parts = to_panels(*matrix) if form == "mxfp4" else (matrix.values,)
+    parts = [x[0] for x in load_stack([[matrix]], device) if x is not None]
     expert, choice = 2**31 // parts[0].numel(), 2**31 // 64
     stacks = [torch.empty(expert + 1, *x.shape, dtype=x.dtype, device=device) for x in parts]
     for whole, part in zip(stacks, parts, strict=True):

@@ -10,15 +10,18 @@ import torch
 from k3_kernels import triton_runtime
 from k3_kernels.attn_res import Sites
 from k3_kernels.kernel_set import KernelsUnavailableError
+from k3_kernels.triton_tiles import tiles_for
 from tests.kernels import oracles
 from tests.kernels.checks import assert_close, int32
 from tests.kernels.test_attn_res import check_stream
+from tests.kernels.test_experts import check_experts
 from tests.kernels.test_kda import Layer
 from tests.kernels.test_mla import SMALL, check_step
 
 triton = pytest.importorskip("triton")
 
 from k3_kernels.attn_res import triton as attn_res  # noqa: E402
+from k3_kernels.experts import triton_loading  # noqa: E402
 from k3_kernels.experts.triton_sort import sort_choices  # noqa: E402
 from k3_kernels.mla import triton as mla  # noqa: E402
 from k3_kernels.mla import triton_expanded  # noqa: E402
@@ -146,7 +149,7 @@ def test_mla_merges_more_splits_than_one_block(kernels, device, monkeypatch):
 
 
 def test_the_tiles_of_a_small_gpu(kernels, device, monkeypatch):
-    small = replace(triton_runtime.INTERPRETER, shared_memory=64 * 1024)
+    small = replace(triton_runtime.INTERPRETER, row=tiles_for("default"))
     monkeypatch.setattr(triton_runtime, "INTERPRETER", small)
     check_step(kernels, device, torch.bfloat16, SMALL | {"heads": 1}, [1, 70], [300, 40], 7)
 
@@ -171,6 +174,11 @@ def test_choices_are_sorted_across_blocks_of_the_scan(device):
             -len(expected) % 16
         )
     assert torch.isin(experts, int32(range(10), "cpu")).all()
+
+
+def test_experts_keep_their_order_across_batches_of_loading(kernels, device, monkeypatch):
+    monkeypatch.setattr(triton_loading, "BATCH_BYTES", 2 * 192 * 64)  # two experts' gate and up
+    check_experts(kernels, device, torch.bfloat16, "mxfp4", width=192, inner=64, tokens=3)
 
 
 def test_each_refusal_names_a_remedy(kernel_name, monkeypatch):

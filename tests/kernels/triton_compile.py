@@ -123,7 +123,7 @@ def absent_driver(target):
     properties = {"multiprocessor_count": target.processors, "max_shared_mem": target.shared_memory}
     return SimpleNamespace(
         get_current_target=lambda: GPUTarget(target.backend, target.arch, target.warp_size),
-        get_current_device=lambda: 0,
+        get_current_device=lambda: target,  # Triton keeps what it compiled by device
         get_current_stream=lambda device: 0,
         utils=SimpleNamespace(get_device_properties=lambda device: properties),
     )

@@ -57,7 +57,7 @@ class Shadow:
             mla=self._mla,
             select=self._select,
             route=self._route,
-            pack_experts=lambda experts, device: (fast.pack_experts(experts, device), experts),
+            pack_experts=self._pack_experts,
             run_experts=self._run_experts,
         )
 
@@ -144,6 +144,11 @@ class Shadow:
         actual[tied] = expected[tied]
         self.ledger.compare("route", "the choice of experts", actual, expected)
         return both[0]
+
+    def _pack_experts(
+        self, experts: Sequence[Any], device: torch.device, total: int | None = None
+    ) -> Any:
+        return self.fast.pack_experts(experts, device, total), experts
 
     def _run_experts(self, x: Tensor, experts: Any, ids: Tensor, *rest: Any) -> Tensor:
         packed, stored = experts

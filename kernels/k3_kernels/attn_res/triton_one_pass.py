@@ -15,14 +15,15 @@ def mix_in_one_pass(site: Site, banked: int, appends: bool) -> None:
     # While each token has a processor to itself, the time is a chain of memory latencies, which
     # wide tiles shorten. Beyond that, narrow tiles let two programs share a processor.
     alone = tokens <= gpu.processors
+    tiles = gpu.tiles("attn_res_few" if alone else "attn_res_many", site.out.dtype)
     _mix_in_one_pass[(tokens,)](
         site=site,
         banked=banked,
         appends=int(appends),
         WIDTH=width,
-        ENTRIES=4 if alone and banked > 1 else 1,
+        ENTRIES=tiles["entries"] if banked > 1 else 1,
         OVERLAP=gpu.overlaps_launches,
-        num_warps=gpu.warps(next_power_of_2(width), per_thread=16 if alone else 32),
+        num_warps=gpu.warps(next_power_of_2(width), tiles["per_thread"]),
         **({"launch_pdl": True} if gpu.overlaps_launches else {}),
     )
 

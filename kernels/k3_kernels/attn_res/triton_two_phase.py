@@ -9,7 +9,6 @@ reduction along the row:
 2. Each member merges its blend with the running sum, as two terms of an online softmax.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -26,9 +25,9 @@ from k3_kernels.triton_runtime import current_gpu
 def score_entries(scores: Tensor, entries: Tensor, queries: Tensor, eps: float) -> None:
     """Fills scores [T, S, n] from entries [T, n, D] and queries [S, D]."""
     tokens, count, width = entries.shape
-    block = 64 if entries.dtype == torch.bfloat16 else 32
-    tiles = triton.cdiv(tokens, block) * triton.cdiv(len(queries), block)
-    _score_entries[(tiles, count)](
+    tiles = current_gpu().tiles("attn_res_score", entries.dtype)
+    block = tiles["block"]
+    _score_entries[(triton.cdiv(tokens, block) * triton.cdiv(len(queries), block), count)](
         scores=scores,
         token_stride=scores.stride(0),
         site_stride=scores.stride(1),
@@ -39,7 +38,8 @@ def score_entries(scores: Tensor, entries: Tensor, queries: Tensor, eps: float) 
         eps=eps,
         WIDTH=width,
         BLOCK=block,
-        num_stages=3 if current_gpu().is_roomy else 2,
+        num_warps=tiles["warps"],
+        num_stages=tiles["stages"],
     )
 
 
@@ -99,7 +99,8 @@ def mix_from_blend(
     gpu = current_gpu()
     tokens, width = site.out.shape
     block = next_power_of_2(width)
-    warps = gpu.warps(block, per_thread=32)
+    tiles = gpu.tiles("attn_res_blend", site.out.dtype)
+    warps = gpu.warps(block, tiles["per_thread"])
     entries = max(8, next_power_of_2(banked))
     _mix_from_blend[(tokens,)](
         site=site,
@@ -114,7 +115,7 @@ def mix_from_blend(
         IS_FIRST=member == 0,
         WIDTH=width,
         ENTRIES=entries,
-        STRIP=min(block, max(64 * warps * gpu.warp_size // entries, 1)),
+        STRIP=min(block, max(tiles["strip_per_thread"] * warps * gpu.warp_size // entries, 1)),
         num_warps=warps,
     )
 

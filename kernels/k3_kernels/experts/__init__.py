@@ -4,7 +4,7 @@
 
 `pack_experts` runs once, on tensors mapped from the checkpoint, and returns whatever the same
 set's `run_experts` wants. MXFP4 experts stay packed. An id outside the packed experts is skipped:
-under expert parallelism another rank holds it.
+under expert parallelism another rank holds it, and `total` counts the experts of all ranks.
 """
 
 from typing import NamedTuple, Protocol, runtime_checkable

@@ -34,7 +34,9 @@ class PackedExperts:
             self.pager.guess(x, router, bias, routing, first)
 
 
-def pack_experts(experts: Sequence[Expert], device: torch.device) -> PackedExperts:
+def pack_experts(
+    experts: Sequence[Expert], device: torch.device, total: int | None = None
+) -> PackedExperts:
     if not experts:
         raise ValueError("there must be at least one expert")
     first = experts[0]

@@ -9,7 +9,9 @@ from k3_kernels.experts import Expert, Matrix, mxfp4
 from k3_kernels.linear.reference import linear
 
 
-def pack_experts(experts: Sequence[Expert], device: torch.device) -> list[Expert]:
+def pack_experts(
+    experts: Sequence[Expert], device: torch.device, total: int | None = None
+) -> list[Expert]:
     def move(matrix: Matrix) -> Matrix:
         scales = None if matrix.scales is None else matrix.scales.to(device)
         return Matrix(matrix.values.to(device), scales)

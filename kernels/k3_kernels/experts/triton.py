@@ -10,8 +10,8 @@ from torch import Tensor
 
 from k3_kernels.activation import Activation
 from k3_kernels.experts import Expert, Matrix
+from k3_kernels.experts.triton_loading import load_stack
 from k3_kernels.experts.triton_matmul import multiply_tiles
-from k3_kernels.experts.triton_mxfp4 import to_panels
 from k3_kernels.experts.triton_sort import sort_choices
 from k3_kernels.library import library_op
 from k3_kernels.triton_layout import rows
@@ -19,41 +19,26 @@ from k3_kernels.triton_numerics import store
 from k3_kernels.triton_runtime import current_gpu
 
 _SUM_BLOCK = tl.constexpr(1024)
+# Up to this many tokens for an expert, on average, wide tiles would be mostly padding.
+_FEW_TOKENS = 16
 
 
 class PackedExperts(NamedTuple):
-    """A layer's experts on the GPU: [E, rows, columns], or in MXFP4, E stacks of panels."""
+    """A layer's experts on the GPU, as [E, rows, stored columns]. MXFP4 is in panels' order."""
 
     gate_up: Matrix  # an expert's gate rows, then its up rows
     down: Matrix
+    total: int  # the experts that tokens choose among, other ranks' included
 
 
-class _Blocks(NamedTuple):
-    tile: int
-    outputs: int
-    dense_inputs: int
-    warps: int
-    stages: int
-
-
-def pack_experts(experts: Sequence[Expert], device: torch.device) -> PackedExperts:
+def pack_experts(
+    experts: Sequence[Expert], device: torch.device, total: int | None = None
+) -> PackedExperts:
     return PackedExperts(
-        gate_up=_stack([(expert.gate, expert.up) for expert in experts], device),
-        down=_stack([(expert.down,) for expert in experts], device),
+        gate_up=load_stack([(expert.gate, expert.up) for expert in experts], device),
+        down=load_stack([(expert.down,) for expert in experts], device),
+        total=total or len(experts),
     )
-
-
-def _stack(experts: Sequence[Sequence[Matrix]], device: torch.device) -> Matrix:
-    """Joins each expert's matrices by rows. One moves at a time, so a layer is never held twice."""
-    stacks: list[Tensor] = []
-    for index, matrices in enumerate(experts):
-        parts = [torch.cat([matrix.values.to(device) for matrix in matrices])]
-        if scales := [matrix.scales.to(device) for matrix in matrices if matrix.scales is not None]:
-            parts = list(to_panels(parts[0], torch.cat(scales)))
-        stacks = stacks or [part.new_empty(len(experts), *part.shape) for part in parts]
-        for whole, part in zip(stacks, parts, strict=True):
-            whole[index] = part
-    return Matrix(*stacks)
 
 
 def run_experts(
@@ -62,17 +47,8 @@ def run_experts(
     out = x.new_empty(x.shape)
     choices = (ids.to(torch.int32).contiguous(), weights.contiguous())
     caps = (activation.gate_cap, activation.up_cap)
-    _launch(out, x, *experts.gate_up, *experts.down, *choices, *caps)
+    _launch(out, x, *experts.gate_up, *experts.down, experts.total, *choices, *caps)
     return out
-
-
-def _choose_blocks(x: Tensor, values: Tensor, choices_per_expert: float) -> _Blocks:
-    if torch.float32 in (x.dtype, values.dtype):
-        return _Blocks(tile=16, outputs=64, dense_inputs=32, warps=4, stages=2)
-    stages = 4 if current_gpu().is_roomy else 2
-    if choices_per_expert <= 16:
-        return _Blocks(tile=16, outputs=64, dense_inputs=64, warps=4, stages=stages)
-    return _Blocks(tile=64, outputs=128, dense_inputs=64, warps=8, stages=stages)
 
 
 @library_op("triton_experts", mutates=("out",))
@@ -83,23 +59,25 @@ def _launch(
     gate_up_scales: Tensor | None,
     down: Tensor,
     down_scales: Tensor | None,
+    total_experts: int,
     ids: Tensor,
     weights: Tensor,
     gate_cap: float | None,
     up_cap: float | None,
 ) -> None:
     (tokens, width), top_k = x.shape, ids.shape[1]
-    experts, inner = len(gate_up), gate_up.shape[-2] // 2
+    experts, inner = len(gate_up), gate_up.shape[1] // 2
     if tokens == 0:
         return
-    blocks = _choose_blocks(x, gate_up, ids.numel() / experts)
-    tiles = sort_choices(ids, experts, blocks.tile)
+    launch = "experts_few" if ids.numel() <= _FEW_TOKENS * total_experts else "experts_many"
+    sizes = current_gpu().tiles(launch, torch.promote_types(x.dtype, gate_up.dtype))
+    tiles = sort_choices(ids, experts, sizes["tokens"])
 
     def multiply(
         source: Tensor, matrix: Matrix, outputs: int, choice_weights: Tensor | None
     ) -> Tensor:
         product = x.new_empty(ids.numel(), outputs)
-        multiply_tiles[(len(tiles.experts) * triton.cdiv(outputs, blocks.outputs),)](
+        multiply_tiles[(len(tiles.experts) * triton.cdiv(outputs, sizes["outputs"]),)](
             **matrix._asdict(),
             out=product,
             x=rows(source),
@@ -110,11 +88,11 @@ def _launch(
             UP_CAP=up_cap,
             N=outputs,
             K=source.shape[1],
-            TILE=blocks.tile,
-            BLOCK_N=blocks.outputs,
-            BLOCK_K=blocks.dense_inputs,
-            num_warps=blocks.warps,
-            num_stages=blocks.stages,
+            TILE=sizes["tokens"],
+            BLOCK_N=sizes["outputs"],
+            BLOCK_K=sizes["inputs"],
+            num_warps=sizes["warps"],
+            num_stages=sizes["stages"],
         )
         return product
 

@@ -8,7 +8,12 @@ import triton
 import triton.language as tl
 
 from k3_kernels.activation.triton import gated
-from k3_kernels.experts.triton_mxfp4 import GROUP, PANEL, decode_group, load_panel
+from k3_kernels.experts.triton_mxfp4 import (
+    GROUP,
+    PANEL,
+    load_narrow_panel,
+    load_panel,
+)
 from k3_kernels.experts.triton_sort import Tiles
 from k3_kernels.triton_layout import Rows
 from k3_kernels.triton_numerics import dot, narrow, store
@@ -61,17 +66,20 @@ def multiply_tiles(
                 up_weights = tl.load(weights + N * K + columns, columns < K, 0.0)
                 up = dot(narrow(up_weights, dtype), inputs, up)
     else:
-        PANELS: tl.constexpr = (K + PANEL - 1) // PANEL
-        for panel in range(PANELS):
-            places = (expert * PANELS + panel) * ROWS + rows
-            codes, exponents = load_panel(values, scales, places)
+        values += expert * (ROWS * K // 2)
+        scales += expert * (ROWS * K // GROUP)
+        for panel in range(K // PANEL):
+            inputs = _load_inputs(x_rows, choices, panel * PANEL, K, PANEL)
+            places = panel * ROWS + rows
+            total = dot(load_panel(values, scales, places, dtype), inputs, total)
             if choice_weights is None:
-                up_codes, up_exponents = load_panel(values, scales, places + N)
-            for group in tl.static_range(PANEL // GROUP):
-                inputs = _load_inputs(x_rows, choices, panel * PANEL + group * GROUP, K, GROUP)
-                total = dot(decode_group(codes, exponents, group, dtype), inputs, total)
-                if choice_weights is None:
-                    up = dot(decode_group(up_codes, up_exponents, group, dtype), inputs, up)
+                up = dot(load_panel(values, scales, places + N, dtype), inputs, up)
+        for leftover in tl.static_range(K // PANEL * 4, K // GROUP):
+            inputs = _load_inputs(x_rows, choices, leftover * GROUP, K, GROUP)
+            narrow_rows = leftover * ROWS + rows
+            total = dot(load_narrow_panel(values, scales, narrow_rows, dtype), inputs, total)
+            if choice_weights is None:
+                up = dot(load_narrow_panel(values, scales, narrow_rows + N, dtype), inputs, up)
 
     if choice_weights is None:
         total = gated(total, up, GATE_CAP, UP_CAP)

@@ -4,10 +4,13 @@ A *panel* is 128 columns of a matrix: four groups of 32, each with one scale. A 
 32 half-words, and nibble g of half-word c holds column c of group g. So one mask takes two
 neighbouring columns from a word, which is how tensor cores want them in a register. A panel's
 rows are adjacent, so each step of a program reads one run of memory.
+
+Up to three groups are left over after the last panel, as where K3's experts are cut for 16 or 32
+ranks. Each follows as a narrow panel, whose row is 8 half-words: nibble j of half-word c holds
+column 8j + c. So nothing is padded, and an expert takes the bytes that it takes on disk.
 """
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -17,41 +20,74 @@ from k3_kernels.triton_numerics import INTERPRETED, narrow
 
 GROUP = tl.constexpr(mxfp4.GROUP_SIZE)
 PANEL = tl.constexpr(4 * mxfp4.GROUP_SIZE)
-_WORDS = tl.constexpr(16)
 
 
 def to_panels(packed: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns int32 codes [panels, N, 16] and scales [panels, N, 1]. Zeros pad the last panel."""
-    rows, missing = len(packed), -scales.shape[1] % 4
-    packed = F.pad(packed, (0, missing * mxfp4.GROUP_SIZE // 2))
-    codes = torch.stack([packed & 0xF, packed >> 4], dim=-1).view(rows, -1, 4, mxfp4.GROUP_SIZE)
-    halves = (codes[:, :, 0::2] | codes[:, :, 1::2] << 4).permute(1, 0, 3, 2)
-    exponents = F.pad(scales, (0, missing)).view(rows, -1, 4).transpose(0, 1)
-    words = halves.flatten(2).contiguous().view(torch.int32)
-    return words, exponents.contiguous().view(torch.int32)
+    """Reorders the bytes of each expert in values [E, N, K / 2] and scales [E, N, K / 32]."""
+    whole = scales.shape[2] // 4 * 4  # groups in panels
+    groups = packed.unflatten(2, (-1, mxfp4.GROUP_SIZE // 2))
+    codes = [
+        _interleave(groups[:, :, :whole].unflatten(2, (whole // 4, 4))),
+        _interleave(groups[:, :, whole:].unflatten(3, (4, 4))),
+    ]
+    exponents = [scales[..., :whole].unflatten(2, (whole // 4, 4)), scales[..., whole:]]
+    return _join(codes).view(packed.shape), _join(exponents).view(scales.shape)
+
+
+def _interleave(runs: Tensor) -> Tensor:
+    """Turns four runs of n bytes into n words, with run j in nibble j of each half-word."""
+    even, odd = runs[..., 0::2, :], runs[..., 1::2, :]
+    return torch.cat([(even & 0xF) | (odd << 4), (even >> 4) | (odd & 0xF0)], dim=-2).mT
+
+
+def _join(parts: list[Tensor]) -> Tensor:
+    """Lays each expert's panels end to end, from parts [E, N, panels, ...]."""
+    return torch.cat([part.transpose(1, 2).flatten(1) for part in parts], dim=1)
 
 
 @triton.jit
-def load_panel(codes: tl.tensor, scales: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Loads the codes and scales of `rows` [n, 1], whose numbers run on from panel to panel."""
-    return tl.load(codes + rows * _WORDS + tl.arange(0, _WORDS)[None, :]), tl.load(scales + rows)
-
-
-@triton.jit
-def decode_group(
-    words: tl.tensor, scales: tl.tensor, INDEX: tl.constexpr, dtype: tl.constexpr
+def load_panel(
+    codes: tl.tensor, scales: tl.tensor, rows: tl.tensor, dtype: tl.constexpr
 ) -> tl.tensor:
-    """Decodes one group [n, 32] of a panel's rows.
+    """Loads and decodes an expert's panel [n, 128]. `rows` [n, 1] count on from panel to panel.
+
+    The groups are joined, in registers, for one product. On Blackwell, each product in a chain
+    would take tensor memory of its own.
+    """
+    words = tl.load(codes.to(tl.pointer_type(tl.uint32)) + rows * 16 + tl.arange(0, 16)[None, :])
+    exponents = tl.load(scales.to(tl.pointer_type(tl.int32)) + rows)
+    groups = ()  # type: tuple[tl.tensor, ...]
+    for index in tl.static_range(4):
+        pairs = (words >> 8 * (index // 2)) & (0x000F000F << 4 * (index % 2))
+        groups += (_decode(pairs, 4 * (index % 2), (exponents >> 8 * index) & 0xFF, dtype),)
+    joined = tl.join(tl.join(groups[0], groups[2]), tl.join(groups[1], groups[3]))
+    return tl.reshape(tl.permute(joined, 0, 2, 3, 1), [rows.shape[0], PANEL])
+
+
+@triton.jit
+def load_narrow_panel(
+    codes: tl.tensor, scales: tl.tensor, rows: tl.tensor, dtype: tl.constexpr
+) -> tl.tensor:
+    """Loads and decodes a leftover group [n, 32]. `rows` count on from group to group."""
+    words = tl.load(codes.to(tl.pointer_type(tl.uint32)) + rows * 4 + tl.arange(0, 4)[None, :])
+    nibbles = words[:, None, :] >> (4 * tl.arange(0, 4)).to(tl.uint32)[None, :, None]
+    pairs = tl.reshape(nibbles, [rows.shape[0], 16]) & 0x000F000F
+    return _decode(pairs, 0, tl.load(scales + rows).to(tl.int32), dtype)
+
+
+@triton.jit
+def _decode(
+    pairs: tl.tensor, OFFSET: tl.constexpr, exponents: tl.tensor, dtype: tl.constexpr
+) -> tl.tensor:
+    """Decodes words that have one code in each half, at bit `OFFSET`.
 
     The result is exact, except that scale 0 reads as 0 and scale 255 as infinity.
     With its sign at bit 15 and its other bits at 8 to 6, a code is the bf16 of its value times
     2**-126, subnormal included. One multiplication copies it to both places.
     """
-    OFFSET: tl.constexpr = 4 * (INDEX % 2)
-    pairs = (words.to(tl.uint32) >> 8 * (INDEX // 2)) & (0x000F000F << OFFSET)
     pairs = (pairs * (0x1040 >> OFFSET)) & 0x81C081C0
     halves = tl.interleave(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
-    factors = (((scales >> 8 * INDEX) & 0xFF) << 7).to(tl.uint16)
+    factors = (exponents << 7).to(tl.uint16)
     return narrow(_from_bits(halves, dtype) * 2.0**126 * _from_bits(factors, dtype), dtype)
 
 

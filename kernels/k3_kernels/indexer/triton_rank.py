@@ -9,9 +9,6 @@ from k3_kernels.triton_layout import Rows, Stack, dot_size, find_tile, rows, sta
 from k3_kernels.triton_numerics import INTERPRETED, dot
 from k3_kernels.triton_runtime import current_gpu
 
-_BLOCK_KEYS = tl.constexpr(64)
-# In a prefill, the heads of several tokens make up this many columns and share a read of the keys.
-_PREFILL_COLUMNS = 128
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 
 
@@ -26,12 +23,15 @@ def rank_keys(
 ) -> None:
     """Fills `ranks[t, s]` for each s that t sees, if t sees more than `top_k`."""
     tokens, heads, size = query.shape
-    block_j, is_wide = dot_size(heads), not decoding and query.element_size() == 2
-    block_q = max(_PREFILL_COLUMNS // block_j, 1) if is_wide else 1
+    gpu = current_gpu()
+    tiles = gpu.tiles("indexer_decode" if decoding else "indexer_prefill", query.dtype)
+    # In a prefill, the heads of several tokens make up the columns, and share a read of the keys.
+    block_j = dot_size(heads)
+    block_q = max(tiles["columns"] // block_j, 1)
     spare = int(block_q > 1)
-    tiles = tokens // block_q + spare * len(batch.lengths)
-    wanted = triton.cdiv(8 * current_gpu().processors, tiles)
-    _rank_keys[(tiles, min(wanted, triton.cdiv(ranks.shape[1], 4 * _BLOCK_KEYS.value)))](
+    query_tiles = tokens // block_q + spare * len(batch.lengths)
+    wanted = triton.cdiv(8 * gpu.processors, query_tiles)
+    _rank_keys[(query_tiles, min(wanted, triton.cdiv(ranks.shape[1], 4 * tiles["keys"])))](
         **batch.arguments(),
         ranks=rows(ranks),
         query=stack(query),
@@ -44,8 +44,9 @@ def rank_keys(
         SPARE=spare,
         BLOCK_Q=block_q,
         BLOCK_J=block_j,
-        num_warps=8 if is_wide else 4,
-        num_stages=2,
+        KEYS=tiles["keys"],
+        num_warps=tiles["warps"],
+        num_stages=tiles["stages"],
     )
 
 
@@ -78,6 +79,7 @@ def _rank_keys(
     SPARE: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_J: tl.constexpr,
+    KEYS: tl.constexpr,
 ) -> None:
     row, tile = find_tile(query_start, sequences, tl.program_id(0), BLOCK_Q, SPARE)
     first, end = tl.load(query_start + row) + tile * BLOCK_Q, tl.load(query_start + row + 1)
@@ -94,14 +96,14 @@ def _rank_keys(
     tokens = (first + tl.arange(0, BLOCK_Q)[None, :]).to(tl.int64)
 
     table_row = page_table + row.to(tl.int64) * table_stride
-    for start in range(tl.program_id(1) * _BLOCK_KEYS, seen, tl.num_programs(1) * _BLOCK_KEYS):
-        positions = start + tl.arange(0, _BLOCK_KEYS)[:, None]
+    for start in range(tl.program_id(1) * KEYS, seen, tl.num_programs(1) * KEYS):
+        positions = start + tl.arange(0, KEYS)[:, None]
         real = positions < seen
         cached = locate(keys, table_row, positions, real, PAGE)
         k = load_cached(cached + dims[None, :], real & (dims[None, :] < D), q.dtype)
         products = _products(k, q)
         terms = tl.where(products < 0, 0.0, products) * w  # `maximum` would drop a NaN
-        scores = tl.sum(tl.reshape(terms, [_BLOCK_KEYS, BLOCK_Q, BLOCK_J]), 2)
+        scores = tl.sum(tl.reshape(terms, [KEYS, BLOCK_Q, BLOCK_J]), 2)
         size = tl.minimum(scores.to(tl.int32, bitcast=True) & 0x7FFFFFFF, _INFINITY_BITS)
         pointers = ranks.base + tokens * ranks.stride + positions
         tl.store(pointers, tl.where(scores < 0, -size, size), real & (tokens < end))

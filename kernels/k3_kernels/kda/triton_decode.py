@@ -31,6 +31,7 @@ from k3_kernels.triton_runtime import current_gpu
 def decode(out: Tensor, batch: Batch) -> None:
     _, heads, value_size, key_size = batch.cache.state.shape
     cells = next_power_of_2(key_size) * next_power_of_2(value_size)
+    gpu = current_gpu()
     _decode[(len(batch.lengths), heads)](
         **batch.arguments(),
         out=out,
@@ -38,7 +39,7 @@ def decode(out: Tensor, batch: Batch) -> None:
         states=rows(batch.cache.state),
         eps=batch.weights.eps,
         LOWER_BOUND=batch.weights.lower_bound,
-        num_warps=current_gpu().warps(cells, per_thread=64),
+        num_warps=gpu.warps(cells, gpu.tiles("kda_decode", out.dtype)["per_thread"]),
     )
 
 

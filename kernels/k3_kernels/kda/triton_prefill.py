@@ -18,7 +18,6 @@ def prefill(out: Tensor, batch: Batch) -> None:
     # Under repeated keys the updates nearly cancel, and bf16 operands would lose the difference.
     # fp16 has three more bits at the same speed. Only values and the state can pass 1.
     operand, chunk = (torch.float16, 32) if out.dtype == torch.bfloat16 else (torch.float32, 16)
-    stages = 1 if gpu.is_amd or operand == torch.float32 else 3 if gpu.is_roomy else 2
     count = tokens // chunk + SPARE_CHUNKS.value * sequences
 
     def per_token(width: int) -> Tensor:
@@ -33,10 +32,13 @@ def prefill(out: Tensor, batch: Batch) -> None:
         attention=per_token(chunk),
         retained=out.new_empty(count, heads, block_k, dtype=torch.float32),
     )
-    bound = batch.weights.lower_bound
     shared = batch.arguments() | {"chunks": chunks, "tokens": tokens, "CHUNK": chunk}
     prepare_chunks[(count * heads,)](
-        **shared, sequences=sequences, LOWER_BOUND=bound, num_warps=4, num_stages=1
+        **shared,
+        sequences=sequences,
+        LOWER_BOUND=batch.weights.lower_bound,
+        num_warps=gpu.tiles("kda_prepare", out.dtype)["warps"],
+        num_stages=1,
     )
     scan_chunks[(sequences, heads)](
         **shared,
@@ -44,7 +46,7 @@ def prefill(out: Tensor, batch: Batch) -> None:
         tentative=batch.cache.tentative,
         states=rows(batch.cache.state),
         eps=batch.weights.eps,
-        STAGES=stages,
+        STAGES=gpu.tiles("kda_scan", out.dtype)["stages"],
         # A warp's tensor-core instructions take half as many rows as it has threads.
         num_warps=min(triton.cdiv(2 * block_v, gpu.warp_size), 8),
         **gpu.all_registers,

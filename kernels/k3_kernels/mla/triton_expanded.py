@@ -6,7 +6,6 @@ context crosses windows carries its partial softmax from one to the next.
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,22 +23,6 @@ from k3_kernels.triton_runtime import current_gpu
 WINDOW_BYTES = 512 * 2**20
 
 
-class _Tiles(NamedTuple):
-    context: int  # positions that one program expands; each context starts on a multiple
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-
-
-def _choose_tiles(dtype: torch.dtype) -> _Tiles:
-    if dtype == torch.float32:
-        return _Tiles(context=32, queries=32, keys=16, warps=4, stages=1)
-    if current_gpu().is_roomy:
-        return _Tiles(context=128, queries=128, keys=64, warps=8, stages=3)
-    return _Tiles(context=128, queries=64, keys=32, warps=4, stages=2)
-
-
 def attend_expanded(
     out: Tensor,
     query: Tensor,
@@ -52,15 +35,17 @@ def attend_expanded(
     tokens, heads, query_size = query.shape
     _, expanded_size, rank = kv_b.shape
     rope, value_size = pages.shape[-1] - rank, out.shape[-1]
-    sequences, tiles = len(batch.lengths), _choose_tiles(query.dtype)
+    sequences, gpu = len(batch.lengths), current_gpu()
+    expand, flash = gpu.tiles("mla_expand", query.dtype), gpu.tiles("mla_flash", query.dtype)
+    block = expand["context"]  # positions that one program expands; a context starts on a multiple
 
     real_lengths = batch.lengths * (batch.query_start.diff() > 0)
     context_start = F.pad(real_lengths.cumsum(0), (1, 0))
     # The host knows only a bound on the contexts. Windows past their true end return at once.
-    all_tiles = sequences * max_length // tiles.context + sequences
-    tile_bytes = tiles.context * (heads * expanded_size + rope) * query.element_size()
+    all_tiles = sequences * max_length // block + sequences
+    tile_bytes = block * (heads * expanded_size + rope) * query.element_size()
     window_tiles = min(all_tiles, max(WINDOW_BYTES // tile_bytes, 1))
-    window = window_tiles * tiles.context
+    window = window_tiles * block
     expanded = query.new_empty(heads, window, expanded_size)
     rope_keys = query.new_empty(window, rope)
     carried_tokens = tokens if window_tiles < all_tiles else 1
@@ -70,7 +55,7 @@ def attend_expanded(
     shared = {**buffers, "window": window, "H": heads, "R": rope}
 
     for first_tile in range(0, all_tiles, window_tiles):
-        _expand_window[(window_tiles * heads * triton.cdiv(expanded_size, tiles.context),)](
+        _expand_window[(window_tiles * heads * triton.cdiv(expanded_size, block),)](
             **shared,
             first_tile=first_tile,
             **batch.arguments(),
@@ -79,12 +64,12 @@ def attend_expanded(
             PAGE=pages.shape[1],
             E=expanded_size,
             L=rank,
-            BLOCK=tiles.context,
-            BLOCK_L=tiles.keys,
-            num_warps=8,
-            num_stages=tiles.stages,
+            BLOCK=block,
+            BLOCK_L=expand["ranks"],
+            num_warps=expand["warps"],
+            num_stages=expand["stages"],
         )
-        attend_window[(tokens // tiles.queries + sequences, heads)](
+        attend_window[(tokens // flash["queries"] + sequences, heads)](
             **shared,
             first_tile=first_tile,
             out=out,
@@ -97,11 +82,11 @@ def attend_expanded(
             SCALE=query_size**-0.5 * math.log2(math.e),
             N=query_size - rope,
             V=value_size,
-            CONTEXT_TILE=tiles.context,
-            QUERIES=tiles.queries,
-            KEYS=tiles.keys,
-            num_warps=tiles.warps,
-            num_stages=tiles.stages,
+            CONTEXT_TILE=block,
+            QUERIES=flash["queries"],
+            KEYS=flash["keys"],
+            num_warps=flash["warps"],
+            num_stages=flash["stages"],
         )
 
 

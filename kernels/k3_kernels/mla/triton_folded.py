@@ -34,13 +34,12 @@ def attend_folded(
     tokens, heads, query_size = query.shape
     rank, (_, page_size, width) = kv_b.shape[-1], pages.shape
     nope = query_size - (width - rank)
-    is_bf16 = query.dtype == torch.bfloat16
-    block_h = 32 if heads > 16 and is_bf16 and gpu.is_roomy else 16
-    block_t = (64 if gpu.is_roomy else 32) if is_bf16 else 16
+    tiles = gpu.tiles("mla_split_many_heads" if heads > 16 else "mla_split_few_heads", query.dtype)
+    block_h, block_t = tiles["heads"], tiles["keys"]
     head_blocks = triton.cdiv(heads, block_h)
     longest = batch.page_table.shape[1] * page_size
     # The large tiles fill a processor's shared memory. Two programs with small ones share it.
-    resident = gpu.processors * (1 if gpu.is_roomy else 2)
+    resident = gpu.processors * tiles["resident"]
     programs = tokens * head_blocks
     splits = max(resident // programs, _SPLITS_WHEN_FULL if programs <= 4 * resident else 1)
     splits = min(splits, triton.cdiv(longest, _SHORTEST_SPLIT.value))
@@ -60,11 +59,11 @@ def attend_folded(
         PAGE=page_size,
         R=width - rank,
         BLOCK_H=block_h,
-        STRIP=min(dot_size(rank), 64),
+        STRIP=min(dot_size(rank), tiles["strip"]),
         BLOCK_T=block_t,
-        num_warps=4,
+        num_warps=tiles["warps"],
         # One stage looks up the pages, so it takes three to keep a tile in flight.
-        num_stages=2 if gpu.is_amd else 3,
+        num_stages=tiles["stages"],
     )
     attended = folded  # whose queries are no longer needed
     _merge_splits[(tokens, heads, triton.cdiv(rank, _MERGE_COLUMNS.value))](
