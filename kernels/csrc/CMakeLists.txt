@@ -43,7 +43,7 @@ else()
   add_compile_options(-Wno-unknown-pragmas)
 endif()
 
-add_library(k3_cpu MODULE api.cpp scratch.cpp team.cpp validate.cpp)
+add_library(k3_cpu MODULE api.cpp meeting.cpp scratch.cpp team.cpp validate.cpp)
 set_target_properties(k3_cpu PROPERTIES SUFFIX .so)
 target_sources(k3_cpu PRIVATE paging/crew.cpp paging/pager.cpp paging/pages.cpp)
 find_package(Threads REQUIRED)
@@ -56,7 +56,8 @@ function(add_instruction_set name)
     return()
   endif()
   add_library(${name} OBJECT
-    ops/attn_res.cpp ops/experts.cpp ops/kda.cpp ops/limits.cpp ops/linear.cpp ops/mla.cpp
+    ops/attn_res.cpp ops/collectives.cpp
+    ops/experts.cpp ops/kda.cpp ops/limits.cpp ops/linear.cpp ops/mla.cpp
     ops/mla_attend.cpp ops/mla_strips.cpp
     ops/product.cpp ops/product_blocked.cpp ops/product_buffered.cpp
     ops/product_streamed.cpp ops/quantize.cpp ops/read_ahead.cpp ops/routing.cpp ops/rowwise.cpp

@@ -20,7 +20,7 @@ namespace portable { extern const Kernels kKernels; }
 namespace {
 
 // Keep in step with `_ERRORS` in cpu_runtime.py.
-enum Status { kOk, kBadArgument, kOutOfMemory, kStaleLibrary };
+enum Status { kOk, kBadArgument, kOutOfMemory, kStaleLibrary, kFailed };
 
 thread_local std::string last_error;
 
@@ -43,6 +43,8 @@ Status run(void (*kernel)(const Args&, int), int threads, const void* packed, In
     return fail(kBadArgument, error.what());
   } catch (const std::bad_alloc&) {
     return fail(kOutOfMemory, "no memory is left for scratch space");
+  } catch (const std::runtime_error& error) {
+    return fail(kFailed, error.what());
   }
   return kOk;
 }
@@ -139,6 +141,8 @@ K3_EXPORT_OP(read_ahead)
 K3_EXPORT_OP(guess)
 K3_EXPORT_OP(kda)
 K3_EXPORT_OP(mla)
+K3_EXPORT_OP(all_reduce)
+K3_EXPORT_OP(gather_columns)
 K3_EXPORT_OP(read_limit)
 K3_EXPORT_OP(fma_limit)
 

@@ -111,6 +111,20 @@ struct MlaArgs {
   Sequences sequences;
 };
 
+// One rank's end of the memory that it shares with the others. See meeting.h.
+struct Group {
+  Tensor memory;  // uint8, with a row for each rank
+  Index file, rank;
+  double spin_seconds, patience_seconds;
+
+  K3_INLINE Index ranks() const { return memory.shape[0]; }
+};
+
+struct ExchangeArgs {
+  Tensor out, x;
+  Group group;
+};
+
 // out[i] is the sum of row i of x. Both are fp32.
 struct ReadLimitArgs {
   Tensor out, x;
@@ -141,6 +155,8 @@ struct Kernels {
   void (*guess)(const GuessArgs&, int threads);
   void (*kda)(const KdaArgs&, int threads);
   void (*mla)(const MlaArgs&, int threads);
+  void (*all_reduce)(const ExchangeArgs&, int threads);
+  void (*gather_columns)(const ExchangeArgs&, int threads);
   void (*read_limit)(const ReadLimitArgs&, int threads);
   void (*fma_limit)(const FmaLimitArgs&, int threads);
 };

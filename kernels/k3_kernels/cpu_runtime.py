@@ -34,7 +34,7 @@ DTYPE_CODES = {
 _TENSOR = struct.Struct("Pq4q4q")
 _OP_ARGUMENTS = (ctypes.c_void_p, ctypes.c_int, ctypes.c_char_p, ctypes.c_int64)
 _CALL = struct.Struct("PPq")
-_ERRORS = {1: ValueError, 2: MemoryError, 3: KernelsUnavailableError}
+_ERRORS = {1: ValueError, 2: MemoryError, 3: KernelsUnavailableError, 4: RuntimeError}
 
 _LIBRARY_NAME = "libk3_cpu.so"
 

@@ -18,6 +18,8 @@ void read_ahead(const ReadAheadArgs& args, int threads);
 void guess(const GuessArgs& args, int threads);
 void kda(const KdaArgs& args, int threads);
 void mla(const MlaArgs& args, int threads);
+void all_reduce(const ExchangeArgs& args, int threads);
+void gather_columns(const ExchangeArgs& args, int threads);
 void read_limit(const ReadLimitArgs& args, int threads);
 void fma_limit(const FmaLimitArgs& args, int threads);
 

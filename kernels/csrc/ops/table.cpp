@@ -21,7 +21,7 @@ extern const Kernels kKernels = {
     guess,
     kda,
     mla,
-    read_limit,
+    all_reduce, gather_columns, read_limit,
     fma_limit,
 };
 // clang-format on
