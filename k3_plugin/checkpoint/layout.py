@@ -52,6 +52,10 @@ def _split(rank: GroupRank, dim: int, *shape: int) -> TensorSlice:
     return TensorSlice(shape, dim, rank.of(shape[dim]))
 
 
+def _common(placement: Placement, rows: int, columns: int) -> TensorSlice:
+    return _split(placement.common(rows), ROWS, rows, columns)
+
+
 def _under(prefix: str, slices: NamedSlices) -> NamedSlices:
     return ((f"{prefix}.{name}", taken) for name, taken in slices)
 
@@ -75,8 +79,9 @@ def _site(config: K3Config, site: str, norm: str) -> NamedSlices:
 def _layer(config: K3Config, placement: Placement, layer: int) -> NamedSlices:
     yield from _site(config, "self_attention_res", "input_layernorm")
     yield from _site(config, "mlp_res", "post_attention_layernorm")
-    attention = _kda if layer in config.kda_layers else _mla
-    yield from _under("self_attn", attention(config, placement.tensor))
+    is_kda = layer in config.kda_layers
+    attention = _kda(config, placement.tensor) if is_kda else _mla(config, placement)
+    yield from _under("self_attn", attention)
     if moe := config.moe_at(layer):
         yield from _under("block_sparse_moe", _moe(config.hidden_size, moe, placement))
     else:
@@ -101,16 +106,16 @@ def _kda(config: K3Config, rank: GroupRank) -> NamedSlices:
     yield "o_proj.weight", _split(rank, COLUMNS, hidden, width)
 
 
-def _mla(config: K3Config, rank: GroupRank) -> NamedSlices:
-    mla, hidden = config.mla, config.hidden_size
+def _mla(config: K3Config, placement: Placement) -> NamedSlices:
+    mla, hidden, rank = config.mla, config.hidden_size, placement.tensor
     queries, values = mla.heads * (mla.nope_size + mla.rope_size), mla.heads * mla.value_size
     if mla.query_rank:
-        yield "q_a_proj.weight", _whole(mla.query_rank, hidden)
+        yield "q_a_proj.weight", _common(placement, mla.query_rank, hidden)
         yield "q_a_layernorm.weight", _whole(mla.query_rank)
         yield "q_b_proj.weight", _split(rank, ROWS, queries, mla.query_rank)
     else:
         yield "q_proj.weight", _split(rank, ROWS, queries, hidden)
-    yield "kv_a_proj_with_mqa.weight", _whole(mla.latent_width, hidden)
+    yield "kv_a_proj_with_mqa.weight", _common(placement, mla.latent_width, hidden)
     yield "kv_a_layernorm.weight", _whole(mla.latent_rank)
     yield (
         "kv_b_proj.weight",
@@ -140,8 +145,8 @@ def _moe(hidden: int, moe: MoeConfig, placement: Placement) -> NamedSlices:
         inner = moe.shared_experts * moe.inner_size
         yield from _under("shared_experts", _mlp(hidden, inner, placement.tensor))
     if moe.latent_size:
-        yield "routed_expert_down_proj.weight", _whole(moe.latent_size, hidden)
-        yield "routed_expert_up_proj.weight", _whole(hidden, moe.latent_size)
+        yield "routed_expert_down_proj.weight", _common(placement, moe.latent_size, hidden)
+        yield "routed_expert_up_proj.weight", _common(placement, hidden, moe.latent_size)
         if moe.latent_norm:
             yield "routed_expert_norm.weight", _whole(moe.latent_size)
 

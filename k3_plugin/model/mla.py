@@ -25,7 +25,9 @@ class Mla:
             "kv_a_proj_with_mqa",
             *(["g_proj"] if config.gated else []),
         )
+        self.join_latent = source.joiner(config.latent_width)
         if config.query_rank:
+            self.join_query = source.joiner(config.query_rank)
             self.query_norm = source.norm("q_a_layernorm", LATENT_NORM_EPS)
             self.widen_query = source.linear("q_b_proj")
         self.latent_norm = source.norm("kv_a_layernorm", LATENT_NORM_EPS)
@@ -36,8 +38,9 @@ class Mla:
 
     def __call__(self, x: Tensor, step: Step | None) -> Tensor:
         query, latent, *gates = self.project(x)
+        latent = self.join_latent(latent)
         if self.config.query_rank:
-            query_latent = self.query_norm(query)
+            query_latent = self.query_norm(self.join_query(query))
             query = self.widen_query(query_latent)
         query, gate = query.unflatten(1, (self.heads, -1)), gates[0] if gates else None
         rank = self.config.latent_rank

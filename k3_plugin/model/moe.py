@@ -38,8 +38,9 @@ class Moe:
         self.router_bias = source.fp32("gate.e_score_correction_bias")
         self.shared = Mlp(source.under("shared_experts")) if config.shared_experts else None
         if config.latent_size:
-            self.to_latent = source.linear("routed_expert_down_proj")
-            self.from_latent = source.linear("routed_expert_up_proj")
+            hidden_size = source.config.hidden_size
+            self.to_latent = source.common_linear("routed_expert_down_proj", config.latent_size)
+            self.from_latent = source.common_linear("routed_expert_up_proj", hidden_size)
         if config.latent_norm:
             self.latent_norm = source.norm("routed_expert_norm", source.config.eps)
 

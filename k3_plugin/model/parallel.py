@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from k3_kernels.collectives.cpu import SharedGroup
 from k3_kernels.experts.mxfp4 import GROUP_SIZE
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
@@ -34,6 +35,12 @@ class Placement:
     layers: range
     tensor: GroupRank = GroupRank()
     expert_groups: int = 1
+    splits_common: bool = False  # pays only where ranks exchange tensors cheaply
+
+    def common(self, rows: int) -> GroupRank:
+        """Says how to split a projection whose whole output every rank needs, if at all."""
+        last = GroupRank(self.tensor.ranks - 1, self.tensor.ranks)
+        return self.tensor if self.splits_common and last.of(rows) else GroupRank()
 
     @property
     def experts(self) -> GroupRank:
@@ -47,10 +54,11 @@ class Placement:
 
 @dataclass(frozen=True)
 class Collectives:
-    """Holds the host's all-reduce and all-gather for one stage. The defaults suit a single rank."""
+    """Holds the all-reduce and the all-gather for one stage. The defaults suit a single rank."""
 
     all_reduce: Callable[[Tensor], Tensor] = lambda x: x
     gather_columns: Callable[[Tensor], Tensor] = lambda x: x
+    shared: SharedGroup | None = None  # set if those two are its methods, and not the host's
 
 
 def check_degrees(config: K3Config, tensor: int, expert_groups: int = 1, stages: int = 1) -> None:

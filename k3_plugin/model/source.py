@@ -80,6 +80,17 @@ class Source:
         sizes.append(len(padding))
         return lambda x: linear(x, joined).split(sizes, dim=1)[:-1]
 
+    def joiner(self, columns: int) -> Callable[[Tensor], Tensor]:
+        """Completes the output of a projection that `Placement.common` may have split."""
+        if self.placement.common(columns).ranks == 1:
+            return lambda x: x
+        assert self.collectives.shared
+        return partial(self.collectives.shared.gather_columns, columns=columns)
+
+    def common_linear(self, name: str, columns: int) -> Callable[[Tensor], Tensor]:
+        product, join = self.linear(name), self.joiner(columns)
+        return lambda x: join(product(x))
+
     def norm(self, name: str, eps: float) -> Callable[[Tensor], Tensor]:
         rms_norm, weight = self.kernels.rms_norm, self.fp32(f"{name}.weight")
         return lambda x: rms_norm(x, weight, eps)

@@ -1,6 +1,7 @@
 """Builds one rank's model from a checkpoint."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from logging import Logger
 from pathlib import Path
@@ -8,7 +9,6 @@ from pathlib import Path
 import torch
 
 from k3_kernels.kernel_set import KernelSet
-from k3_kernels.recording import in_python
 from k3_plugin.checkpoint.index import forget_index
 from k3_plugin.checkpoint.layout import tensor_slices
 from k3_plugin.checkpoint.reader import Checkpoint
@@ -40,7 +40,7 @@ def load_rank(
         device,
         plan.host.dtype,
         placement,
-        _recordable(collectives) if placement.tensor.ranks > 1 else None,
+        collectives,
         plan.numerics,
         partial(RecordingModel, logger=logger) if kernels.name == "cpu" else K3Model,
     )
@@ -52,10 +52,6 @@ def load_rank(
     if fallback or placement.tensor.rank == 0:  # each stage may be on another machine
         plan.announce(logger)
     return model, encode_image
-
-
-def _recordable(host: Collectives) -> Collectives:
-    return Collectives(in_python(host.all_reduce), in_python(host.gather_columns))
 
 
 def reload_refused() -> K3Error:
@@ -74,7 +70,8 @@ def load_model(
     build: Callable[[Source], K3Model] = K3Model,
 ) -> K3Model:
     placement = placement or Placement(range(config.num_layers))
-    numerics = numerics or Numerics()
+    numerics, collectives = numerics or Numerics(), collectives or Collectives()
+    placement = replace(placement, splits_common=collectives.shared is not None)
     check_dtype(dtype)
     numerics.check_device(device.type)
     check_degrees(config, placement.tensor.ranks, placement.expert_groups)
@@ -84,7 +81,7 @@ def load_model(
         Source(
             config=config,
             placement=placement,
-            collectives=numerics.collectives(collectives or Collectives(), placement.tensor.ranks),
+            collectives=numerics.collectives(collectives, placement.tensor.ranks),
             kernels=numerics.kernels(kernels),
             device=device,
             dtype=dtype,

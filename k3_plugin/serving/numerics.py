@@ -86,7 +86,7 @@ class Numerics:
 
     def collectives(self, host: Collectives, ranks: int) -> Collectives:
         """Adds in rank order in the deterministic mode. The host's order depends on the batch."""
-        if not self.deterministic or ranks < 3:
+        if not self.deterministic or ranks < 3 or host.shared:
             return host
 
         def add_in_rank_order(x: Tensor) -> Tensor:

@@ -8,6 +8,7 @@
 #include <climits>
 #include <stdexcept>
 #include <string>
+#include <thread>
 
 #ifdef __linux__
 #include <linux/futex.h>
@@ -32,6 +33,7 @@ struct Page {
   alignas(128) Word sleepers;
 };
 
+constexpr double kSecondsBeforeYielding = 10e-6;
 // A sleeper wakes this often, to see whether the others are still there.
 constexpr long kCheckNanoseconds = 100'000'000;
 
@@ -116,11 +118,14 @@ void Meeting::meet() {
   ++round_;
 }
 
-// Spinning answers soonest, but a rank that waits long may be holding the core that another needs.
+// Spinning answers soonest, but the rank that is awaited may need this very core.
 void Meeting::wait() const {
   Page& barrier = page(group_, 0);
   const Clock::time_point start = Clock::now();
-  while (barrier.round == round_ && seconds_since(start) < group_.spin_seconds) relax();
+  for (double waited = 0; barrier.round == round_ && waited < group_.spin_seconds;) {
+    waited < kSecondsBeforeYielding ? relax() : std::this_thread::yield();
+    waited = seconds_since(start);
+  }
   while (barrier.round == round_) {
     ++barrier.sleepers;
     sleep_while(barrier.round, round_);

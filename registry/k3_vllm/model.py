@@ -32,6 +32,7 @@ from k3_plugin.model.stack import K3Model
 from k3_plugin.model.step import Residual
 from k3_plugin.model.taps import Taps
 from k3_plugin.serving.loading import load_rank, reload_refused
+from k3_plugin.serving.ranks import connect
 from k3_vllm import compat, logger
 from k3_vllm.cache_layers import (
     Shapes,
@@ -77,11 +78,13 @@ class KimiLinearForCausalLM(
         if hasattr(self, "core"):
             raise reload_refused()
         tensor = get_tp_group()
+        hosts_own = Collectives(tensor.all_reduce, tensor.all_gather)
+        self.collectives = connect(self.plan, hosts_own, tensor.cpu_group, logger)
         self.core, self.encode_image = load_rank(
             self.plan,
             self.placement,
             self.device,
-            Collectives(tensor.all_reduce, tensor.all_gather),
+            self.collectives,
             logger,
             images=self.model_config.supports_multimodal_inputs,
         )

@@ -210,6 +210,7 @@ def _check_answers(engine, layout, fixture):
 
     assert (", deterministic" in engine.log) == layout.deterministic
     assert numerics.describe() in engine.log
+    assert ("ranks exchange tensors through shared memory" in engine.log) == bool(layout.split)
     engine.forget()
     check(cases, [engine.generate([case.prompt], STEPS)[0] for case in cases])
 

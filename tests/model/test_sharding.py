@@ -1,20 +1,30 @@
 """The model alone, split over real processes and into pipeline stages."""
 
+import logging
+import os
+import re
+from dataclasses import replace
+from logging.handlers import BufferingHandler
+
 import pytest
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 from safetensors.torch import load_file
 
+from k3_kernels.collectives import cpu as shared_memory
 from k3_kernels.kernel_set import load_kernels
 from k3_plugin import K3Error
 from k3_plugin.checkpoint.folder import read_json
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import Collectives, GroupRank, Placement, check_degrees
 from k3_plugin.serving.loading import load_model
+from k3_plugin.serving.numerics import Numerics
+from k3_plugin.serving.plan import HostFacts, StoredModel, make_plan
+from k3_plugin.serving.ranks import connect
 from k3_plugin.serving.standalone import Caches, extend, open_model
 from tests import checkpoints
 from tests.checkpoints import ODD, TINY
+from tests.ranks import join_gloo, run_ranks
 
 GOLDEN = load_file(TINY / "golden.safetensors")
 PROMPT = GOLDEN["input_ids"]
@@ -48,32 +58,24 @@ def test_an_id_that_no_rank_holds_is_never_embedded_as_zeros(rank, id_):
         model.embed(torch.tensor([1, id_]))
 
 
-def run_rank(rank, ranks, rendezvous, cases):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=ranks)
-
-    def all_reduce(x):
-        dist.all_reduce(x)
-        return x
-
-    def gather_columns(x):
-        parts = [torch.empty_like(x) for _ in range(ranks)]
-        dist.all_gather(parts, x)
-        return torch.cat(parts, dim=1)
-
-    for folder, layers, expert_groups, expected in cases:
-        placement = Placement(range(layers), GroupRank(rank, ranks), expert_groups)
-        model = load(folder, placement, Collectives(all_reduce, gather_columns))
-        logits = extend(Caches(model), {0: PROMPT.tolist()})[0]
-        torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
-    dist.destroy_process_group()
+def match_logits(rank, ranks, _, scratch, cases):
+    gloo = join_gloo(rank, ranks, scratch)
+    for collectives in (gloo, connected(gloo, ranks)):
+        for folder, layers, expert_groups, expected in cases:
+            placement = Placement(range(layers), GroupRank(rank, ranks), expert_groups)
+            logits = extend(Caches(load(folder, placement, collectives)), {0: PROMPT.tolist()})[0]
+            torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
 
 
-def run_ranks(ranks, folder, cases):
-    """Forks the ranks from one process, so that torch is imported once and not by each."""
-    mp.set_forkserver_preload([__name__])
-    arguments = ranks, folder / "rendezvous", cases
-    mp.start_processes(run_rank, arguments, nprocs=ranks, start_method="forkserver")
+def connected(gloo, ranks, expected="through shared memory", **facts):
+    host = HostFacts("Host", "cpu", torch.float32, tensor_ranks=ranks, **facts)
+    logger, said = logging.Logger("ranks"), BufferingHandler(10)
+    logger.addHandler(said)
+    collectives = connect(make_plan(host, StoredModel("", {})), gloo, dist.group.WORLD, logger)
+    assert bool(collectives.shared) == ("gloo" not in expected)
+    if dist.get_rank() == 0:
+        assert re.search(expected, said.buffer[0].getMessage())
+    return collectives
 
 
 def test_m7_four_ranks_with_nan_in_the_padding_of_a_log(tmp_path):
@@ -82,14 +84,65 @@ def test_m7_four_ranks_with_nan_in_the_padding_of_a_log(tmp_path):
         tensors[name][4:] = torch.nan
     folder = checkpoints.write(tmp_path / "model", tensors=tensors)
     cases = [(folder, 9, expert_groups, GOLDEN["logits"]) for expert_groups in (2, 4)]
-    run_ranks(4, tmp_path, cases)
+    assert run_ranks(4, match_logits, tmp_path, cases) == [0] * 4
 
 
 def test_three_ranks_and_a_vocabulary_that_does_not_divide(tmp_path):
     folder = checkpoints.write(tmp_path / "model", checkpoints.read_config(**ODD))
     whole = extend(Caches(open_model(folder, torch.float32, "reference")), {0: PROMPT.tolist()})[0]
     cases = [(folder, 5, expert_groups, whole) for expert_groups in (1, 3)]
-    run_ranks(3, tmp_path, cases)
+    assert run_ranks(3, match_logits, tmp_path, cases) == [0] * 3
+
+
+def keep_bits(rank, ranks, _, scratch, folder):
+    gloo = join_gloo(rank, ranks, scratch)
+    shared, config = connected(gloo, ranks), K3Config.from_dict(read_json(folder / "config.json"))
+    placement = Placement(range(config.num_layers), GroupRank(rank, ranks))
+
+    def run(collectives, dtype):
+        kernels, numerics = load_kernels("cpu", CPU), Numerics(deterministic=True)
+        model = load_model(folder, config, kernels, CPU, dtype, placement, collectives, numerics)
+        assert model.placement.splits_common == (collectives is shared)
+        caches = Caches(model)
+        return torch.cat([extend(caches, {0: ids})[0] for ids in (PROMPT.tolist(), [3], [4, 5])])
+
+    for dtype in (torch.float32, torch.bfloat16):
+        assert run(shared, dtype).equal(run(gloo, dtype))
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_m10_shared_memory_gives_the_deterministic_bits_of_gloo(tmp_path, ranks):
+    """So the cache's keys need not say which of them ran, though only one splits every weight."""
+    odd = checkpoints.write(tmp_path / "model", checkpoints.read_config(**ODD))
+    assert run_ranks(ranks, keep_bits, tmp_path, odd if ranks == 3 else TINY) == [0] * ranks
+
+
+def fall_back(rank, ranks, _, scratch):
+    gloo = join_gloo(rank, ranks, scratch)
+    connected(gloo, ranks, "over gloo, as they are on several machines", machines=2)
+    if rank == 1:  # as when Ray, which takes no count of machines, has put it on another
+        shared_memory._system = lambda: "another"
+    collectives = connected(gloo, ranks, r"over gloo, which is slow.*different machines.*rank 1")
+    assert collectives.all_reduce(torch.ones(1, 2)).eq(ranks).all()
+    os.environ["K3_KERNELS"] = "reference"
+    connected(gloo, ranks, "over gloo, as they run the reference kernels")
+
+
+def test_ranks_that_share_no_memory_all_keep_to_gloo_and_say_why(tmp_path):
+    assert run_ranks(3, fall_back, tmp_path) == [0] * 3
+
+
+@pytest.mark.parametrize("ranks", [2, 6, 96])
+def test_the_common_projections_are_cut_with_no_gap_and_no_idle_rank(ranks):
+    whole = Placement(range(1), GroupRank(0, ranks), splits_common=True)
+    for rows in (576, 1536, 3584, 7168):  # K3's
+        places = (replace(whole, tensor=GroupRank(rank, ranks)) for rank in range(ranks))
+        spans = [place.common(rows).of(rows) for place in places]
+        if (ranks, rows) == (96, 3584):  # 95 parts of 38 rows leave the last rank nothing
+            assert spans == [range(rows)] * ranks
+        else:
+            assert all(spans)
+            assert [row for span in spans for row in span] == list(range(rows))
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ def test_two_nodes_on_loopback_with_a_cache_folder_each(tmp_path, layout):
         assert_golden(golden(WIDE), [head.api.complete(case.prompt, 12) for case in golden(WIDE)])
         # The first rank of each stage says so.
         assert "k3-plugin's model serves" in (other if "pp" in layout else head).log
+        assert ("over gloo, as they are on several machines" in head.log) == ("tp" in layout)
 
         wait_for(lambda: cached() == 192, "a hit")
         for record in (tmp_path / "node 1").rglob("*.k3c"):

@@ -20,6 +20,7 @@ from k3_plugin.model.stack import K3Model
 from k3_plugin.model.step import Residual
 from k3_plugin.model.taps import Taps
 from k3_plugin.serving.loading import load_rank, reload_refused
+from k3_plugin.serving.ranks import connect
 from k3_sglang import logger
 from k3_sglang.backends import SglangStep
 from k3_sglang.compat.logits import HeadLogitsProcessor
@@ -56,11 +57,12 @@ class KimiLinearForCausalLM(nn.Module):
         if hasattr(self, "core"):
             raise reload_refused()
         args, tensor = resolving_view(get_server_args()), get_parallel().tp_group
+        hosts_own = Collectives(tensor.all_reduce, tensor.all_gather)
         self.core, self.encode_image = load_rank(
             self.plan,
             self.placement,
             self.device,
-            Collectives(tensor.all_reduce, tensor.all_gather),
+            connect(self.plan, hosts_own, tensor.cpu_group, logger),
             logger,
             images=self.takes_images and not (args.language_model_only or args.disable_multimodal),
         )

@@ -39,6 +39,15 @@ class K3CpuWorker(CPUWorker):
         super().init_device()
         compat.commit_memory_on_use(self.model_runner)
 
+    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+        """Tells the other ranks of an error. vLLM would only log it, and leave them waiting."""
+        try:
+            return super().execute_model(*args, **kwargs)
+        except Exception:
+            if shared := self.model_runner.get_model().collectives.shared:
+                shared.leave()
+            raise
+
     def determine_available_memory(self) -> int:
         if self.cache_config.kv_cache_memory_bytes is not None:
             return super().determine_available_memory()
