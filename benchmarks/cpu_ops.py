@@ -22,6 +22,7 @@ from k3_kernels.activation import Activation
 from k3_kernels.attn_res import Sites
 from k3_kernels.cpu_options import deterministic, int8_product
 from k3_kernels.experts import Expert, Matrix
+from k3_kernels.formats.mxfp4 import MXFP4
 from k3_kernels.kda import KdaCache, KdaInputs, KdaWeights
 from k3_kernels.kernel_set import KernelSet, load_kernels
 from k3_kernels.mla import MlaCache
@@ -87,7 +88,7 @@ def experts_cases() -> Iterator[Case]:
 
     def matrix(rows: int, columns: int) -> Matrix:
         scales = torch.randint(119, 122, (rows, columns // 32), dtype=torch.uint8)
-        return Matrix(filled(rows, columns // 2, dtype=torch.uint8), scales)
+        return Matrix(filled(rows, columns // 2, dtype=torch.uint8), scales, MXFP4)
 
     shapes = [(inner, width), (inner, width), (width, inner)]
     experts = [Expert(*(matrix(*shape) for shape in shapes)) for _ in range(count)]

@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.make_slice import Tensors, encode_header, stored_dtype
 from k3_plugin.checkpoint.folder import INDEX, read_json
 from k3_plugin.checkpoint.index import read_index
-from k3_plugin.checkpoint.layout import tensor_slices
+from k3_plugin.checkpoint.layout import stored_tensors, tensor_slices
 from k3_plugin.checkpoint.naming import match_names
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.vision_config import VisionConfig
@@ -25,7 +25,8 @@ PADDED_A_LOG = (128,)
 def released_tensors(source: Path) -> Tensors:
     raw = read_json(source / "config.json")
     config = K3Config.from_dict(raw)
-    parts, tower = tensor_slices(config), VisionConfig.from_dict(raw).tensor_shapes()
+    parts = stored_tensors(tensor_slices(config))
+    tower = VisionConfig.from_dict(raw).tensor_shapes()
     tensors: Tensors = {name: ("BF16", shape) for name, shape in tower.items()}
     for name, stored_name in match_names(config, parts, read_index(source)).items():
         shape = PADDED_A_LOG if name.endswith("A_log") else parts[name].shape

@@ -14,7 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from k3_plugin.checkpoint.layout import STORED_IN_FP32, TensorSlice, tensor_slices
+from k3_kernels.formats import Part
+from k3_plugin.checkpoint.layout import STORED_IN_FP32, stored_tensors, tensor_slices
+from k3_plugin.checkpoint.shard import DTYPE_NAMES, DTYPES
 from k3_plugin.model.config import K3Config
 
 TEMPLATE = Path(__file__).resolve().parents[1] / "tests/fixtures/tiny-k3-wide/config.json"
@@ -29,7 +31,7 @@ REAL_WIDTHS = {
     "q_lora_rank": 1536,
     "max_position_embeddings": 1 << 20,
 }
-ITEM_BYTES = {"F32": 4, "BF16": 2, "U8": 1}
+ITEM_BYTES = {name: dtype.itemsize for name, dtype in DTYPES.items()}
 
 Tensors = dict[str, tuple[str, tuple[int, ...]]]  # the dtype and shape of each
 
@@ -42,13 +44,13 @@ def slice_config(experts: int) -> dict[str, Any]:
     return config
 
 
-def stored_dtype(name: str, part: TensorSlice) -> str:
-    return "U8" if part.packed else "F32" if name.endswith(STORED_IN_FP32) else "BF16"
+def stored_dtype(name: str, part: Part) -> str:
+    return "F32" if name.endswith(STORED_IN_FP32) else DTYPE_NAMES[part.dtypes[0]]
 
 
-def random_bytes(rng: np.random.Generator, name: str, part: TensorSlice) -> bytes:
+def random_bytes(rng: np.random.Generator, name: str, part: Part) -> bytes:
     count = math.prod(part.shape)
-    if part.packed:
+    if stored_dtype(name, part) == "U8":
         low, high = (119, 122) if name.endswith("scale") else (0, 256)
         return rng.integers(low, high, count, dtype=np.uint8).tobytes()
     values = rng.standard_normal(count, dtype=np.float32)
@@ -86,7 +88,7 @@ def write_slice(folder: Path, experts: int) -> int:
     config = slice_config(experts)
     parts = {
         f"language_model.{'' if name == 'lm_head.weight' else 'model.'}{name}": part
-        for name, part in tensor_slices(K3Config.from_dict(config)).items()
+        for name, part in stored_tensors(tensor_slices(K3Config.from_dict(config))).items()
     }
     header, names, size = encode_header(
         {name: (stored_dtype(name, part), part.shape) for name, part in parts.items()}

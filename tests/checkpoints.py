@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load_file, save_file
 
-from k3_plugin.checkpoint.layout import tensor_slices
+from k3_plugin.checkpoint.layout import stored_tensors, tensor_slices
 from k3_plugin.model.config import K3Config
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -87,7 +87,7 @@ def random_tensors(config):
     generator = torch.Generator().manual_seed(0)
 
     def make(name, part):
-        if part.packed:
+        if torch.uint8 in part.dtypes:
             low, high = (121, 124) if name.endswith("scale") else (0, 256)
             return torch.randint(low, high, part.shape, dtype=torch.uint8, generator=generator)
         values = torch.randn(part.shape, generator=generator)
@@ -101,7 +101,7 @@ def random_tensors(config):
 
     return {
         ("language_model." if name == "lm_head.weight" else PREFIX) + name: make(name, part)
-        for name, part in tensor_slices(K3Config.from_dict(config)).items()
+        for name, part in stored_tensors(tensor_slices(K3Config.from_dict(config))).items()
     }
 
 

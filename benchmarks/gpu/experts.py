@@ -9,9 +9,7 @@ from k3_kernels.experts.triton import run_experts
 
 def mxfp4(make: Workloads, tokens: int, in_graph: bool) -> Case:
     shapes, step = make.shapes, make.experts(tokens, make.packed_experts())
-    layer_bytes = sum(
-        part.nbytes for matrix in step.experts[:2] for part in matrix if part is not None
-    )
+    layer_bytes = sum(part.nbytes for matrix in step.experts[:2] for part in matrix.tensors())
     return Case(
         f"MXFP4 experts, {tokens} tokens",
         lambda: Trial(partial(run_experts, *step)),

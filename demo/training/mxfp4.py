@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from k3_kernels.experts.mxfp4 import GROUP_SIZE, decode
+from k3_kernels.formats.mxfp4 import GROUP_SIZE, decode
 
 # Halfway between neighbours of (0, 0.5, 1, 1.5, 2, 3, 4, 6).
 _BOUNDARIES = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0])

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from k3_plugin.checkpoint.foreign import refuse_gguf
 from k3_plugin.errors import K3Error
 
 INDEX = "model.safetensors.index.json"
@@ -19,6 +20,7 @@ def locate(
     weights: bool = True,
 ) -> Path:
     """Returns a model's folder. A name on the Hugging Face Hub is downloaded first."""
+    refuse_gguf(model)
     if Path(model).is_dir():
         return Path(model)
 

@@ -1,17 +1,22 @@
 """Lists the tensors that a config calls for, with their shapes and the slice that a rank loads.
 
-Names are those of the checkpoint, less the prefix that `naming.py` removes.
+Names are those of the checkpoint, less the prefix that `naming.py` removes. A packed weight is
+listed once, with the name and shape that it would have unpacked.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import NamedTuple
 
-from k3_kernels.experts.mxfp4 import GROUP_SIZE
+import torch
+
+from k3_kernels.formats import Format, Part
 from k3_plugin.model.config import K3Config, MoeConfig
 from k3_plugin.model.parallel import GroupRank, Placement
 
 ROWS, COLUMNS = 0, 1
+FLOATS = (torch.bfloat16, torch.float32, torch.float16)
 # The endings of the names that the released files do not store in bf16.
 STORED_IN_FP32 = ("A_log", "dt_bias", "conv1d.weight", "o_norm.weight", "correction_bias")
 
@@ -22,12 +27,21 @@ class TensorSlice(NamedTuple):
     shape: tuple[int, ...]
     dim: int
     span: range
-    packed: bool = False
+    format: Format | None = None
 
     @property
     def held(self) -> int:
-        """The number of stored values in the slice."""
+        """The number of values in the slice."""
         return math.prod(self.shape) // self.shape[self.dim] * len(self.span)
+
+    @property
+    def stored_bytes(self) -> int:
+        """The size of the slice. One that is not packed counts as bf16."""
+        if self.format is None:
+            return 2 * self.held
+        rows, columns = self.shape
+        size = len(self.span)
+        return self.format.nbytes(*((size, columns) if self.dim == ROWS else (rows, size)))
 
 
 NamedSlices = Iterator[tuple[str, TensorSlice]]
@@ -36,12 +50,37 @@ NamedSlices = Iterator[tuple[str, TensorSlice]]
 def tensor_slices(config: K3Config, placement: Placement | None = None) -> dict[str, TensorSlice]:
     """Lists, by tensor name, the slices that one rank loads: by default, the whole model."""
     placement = placement or Placement(range(config.num_layers))
-    slices = dict(_ends(config, placement))
+    slices = dict(_with_formats(config, _ends(config, placement)))
     for layer in placement.layers:
-        slices.update(
-            (f"layers.{layer}.{name}", taken) for name, taken in _layer(config, placement, layer)
-        )
+        named = _under(f"layers.{layer}", _layer(config, placement, layer))
+        slices.update(_with_formats(config, named))
+        if moe := config.moe_at(layer):
+            slices.update(_experts(config, moe, placement, layer))
     return slices
+
+
+def stored_tensors(slices: Mapping[str, TensorSlice]) -> dict[str, Part]:
+    """Lists the whole tensors in which the files keep these weights."""
+
+    @cache
+    def parts(shape: tuple[int, ...], format: Format | None) -> dict[str, Part]:
+        if format is None:
+            return {"": Part(shape, FLOATS)}
+        return {f"_{suffix}": part for suffix, part in format.parts(*shape).items()}
+
+    return {
+        name + ending: part
+        for name, taken in slices.items()
+        for ending, part in parts(taken.shape, taken.format).items()
+    }
+
+
+def _with_formats(config: K3Config, slices: NamedSlices) -> NamedSlices:
+    for name, taken in slices:
+        if len(taken.shape) == 2:
+            module = name.removesuffix(".weight")
+            taken = taken._replace(format=config.quantization.expected_format(module))
+        yield name, taken
 
 
 def _whole(*shape: int) -> TensorSlice:
@@ -150,21 +189,15 @@ def _moe(hidden: int, moe: MoeConfig, placement: Placement) -> NamedSlices:
         if moe.latent_norm:
             yield "routed_expert_norm.weight", _whole(moe.latent_size)
 
-    one_expert = list(_expert(moe, moe.latent_size or hidden, placement.inside_expert))
-    for expert in placement.experts.of(moe.experts):
-        yield from _under(f"experts.{expert}", iter(one_expert))
 
-
-def _expert(moe: MoeConfig, width: int, rank: GroupRank) -> NamedSlices:
-    inner = moe.inner_size
-    for name, dim, rows, columns in (
-        ("w1", ROWS, inner, width),
-        ("w3", ROWS, inner, width),
-        ("w2", COLUMNS, width, inner),
-    ):
-        if moe.mxfp4:
-            for suffix, columns_a_byte in (("packed", 2), ("scale", GROUP_SIZE)):
-                taken = _split(rank, dim, rows, columns // columns_a_byte)
-                yield f"{name}.weight_{suffix}", taken._replace(packed=True)
-        else:
-            yield f"{name}.weight", _split(rank, dim, rows, columns)
+def _experts(config: K3Config, moe: MoeConfig, placement: Placement, layer: int) -> NamedSlices:
+    width, inner = moe.latent_size or config.hidden_size, moe.inner_size
+    rank, (gate, up, down) = placement.inside_expert, config.expert_formats(layer)
+    one_expert = {
+        "w1": _split(rank, ROWS, inner, width)._replace(format=gate),
+        "w3": _split(rank, ROWS, inner, width)._replace(format=up),
+        "w2": _split(rank, COLUMNS, width, inner)._replace(format=down),
+    }
+    for expert in placement.experts.share_of(moe.experts):
+        for name, taken in one_expert.items():
+            yield f"layers.{layer}.block_sparse_moe.experts.{expert}.{name}.weight", taken

@@ -10,6 +10,12 @@ VISION_PREFIXES = ("vision_tower.", "mm_projector.")
 _LAYER = re.compile(r"layers\.(\d+)\.")
 # `save_pretrained` in transformers files a dense MLP under the name of the mixture.
 _DENSE_AS_MOE = re.compile(r"\.block_sparse_moe\.(?=(gate|up|down)_proj\.)")
+_ACTIVATION_SCALE = re.compile(r"\.(in|out)put_(global_scale|scale|zero_point)$")
+
+
+def short_name(stored_name: str) -> str:
+    name = stored_name.removeprefix("language_model.").removeprefix("model.")
+    return _DENSE_AS_MOE.sub(".mlp.", name) if "_proj." in name else name
 
 
 def match_names(config: K3Config, wanted: Collection[str], stored: Iterable[str]) -> dict[str, str]:
@@ -20,9 +26,7 @@ def match_names(config: K3Config, wanted: Collection[str], stored: Iterable[str]
     for full_name in stored:
         if full_name.startswith("language_model."):
             prefix = "language_model.model."
-        name = full_name.removeprefix("language_model.").removeprefix("model.")
-        if name not in wanted:
-            name = _DENSE_AS_MOE.sub(".mlp.", name)
+        name = short_name(full_name)
         if name in wanted and name not in found:
             found[name] = full_name
         elif not _is_set_aside(config, name):
@@ -46,6 +50,8 @@ def match_names(config: K3Config, wanted: Collection[str], stored: Iterable[str]
 
 def _is_set_aside(config: K3Config, name: str) -> bool:
     if name.startswith(VISION_PREFIXES) or (config.tied_head and name == "lm_head.weight"):
+        return True
+    if config.quantization.asks_for_quantized_activations and _ACTIVATION_SCALE.search(name):
         return True
     layer = _LAYER.match(name)
     return config.has_draft_layers and layer is not None and int(layer[1]) >= config.num_layers

@@ -1,33 +1,53 @@
 """A checkpoint that has been checked against its config."""
 
+import re
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from k3_kernels.formats import COLUMN_UNIT, Format, Matrix
+from k3_plugin.checkpoint.foreign import refuse_foreign_tensors
 from k3_plugin.checkpoint.index import open_shards
-from k3_plugin.checkpoint.layout import TensorSlice, tensor_slices
-from k3_plugin.checkpoint.naming import match_names
-from k3_plugin.checkpoint.shard import Shard
+from k3_plugin.checkpoint.layout import FLOATS, ROWS, TensorSlice, stored_tensors, tensor_slices
+from k3_plugin.checkpoint.naming import match_names, short_name
+from k3_plugin.checkpoint.shard import DTYPE_NAMES, DTYPES, Shard
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
+from k3_plugin.model.parallel import Placement
 
-_FLOATS = ("BF16", "F32", "F16")
+_EXPERT = re.compile(r"(.*\.experts)\.\d+\.w([123])\.weight")
 
 
 class Checkpoint:
-    """Reads tensors by name. Opening it checks the headers against the config."""
+    """Reads weights by name. Opening it checks the headers against the config."""
 
     def __init__(self, folder: Path, config: K3Config) -> None:
-        self._shards = open_shards(folder)
-        wanted = tensor_slices(config)
-        self._stored_names = match_names(config, wanted, self._shards)
+        self._config, self._shards = config, open_shards(folder)
+        slices = tensor_slices(config)
+        self._surprises = _unexpected_formats(config, slices, self._shards)
+        slices = self._as_stored(slices)
+        _check_experts_agree(slices, self._surprises)
+        self.formats = {part.format for part in slices.values() if part.format}
+        wanted = stored_tensors(slices)
+        try:
+            self._stored_names = match_names(config, wanted, self._shards)
+        except K3Error:
+            refuse_foreign_tensors(self._shards)
+            raise
         for name, part in wanted.items():
             stored_name = self._stored_names[name]
-            check_tensor(self._shards[stored_name], stored_name, part.shape, part.packed)
+            check_tensor(self._shards[stored_name], stored_name, *part)
 
-    def read(self, name: str, part: TensorSlice) -> Tensor:
+    def slices(self, placement: Placement | None = None) -> dict[str, TensorSlice]:
+        """Lists what a rank loads, in the formats that the files hold."""
+        return self._as_stored(tensor_slices(self._config, placement))
+
+    def read(self, name: str, part: TensorSlice) -> Tensor | Matrix:
         """Returns a view of the mapped shard, so a rank touches only the pages that it uses."""
+        if format := self._surprises.get(name, part.format):
+            return self._read_packed(name, part, format)
         stored_name = self._stored_names[name]
         tensor = self._shards[stored_name].tensor(stored_name)
         if len(part.shape) == 1:
@@ -37,13 +57,69 @@ class Checkpoint:
         # No kernel reads fp16, and fp32 holds it exactly.
         return tensor.float() if tensor.dtype == torch.float16 else tensor
 
+    def _read_packed(self, name: str, part: TensorSlice, format: Format) -> Tensor | Matrix:
+        def read(suffix: str) -> Tensor:
+            stored_name = self._stored_names[f"{name}_{suffix}"]
+            return self._shards[stored_name].part(stored_name)
 
-def check_tensor(shard: Shard, name: str, shape: tuple[int, ...], packed: bool = False) -> None:
+        rows, columns = map(range, part.shape)
+        try:
+            if len(columns) % COLUMN_UNIT:  # only a toy has such a width
+                whole = format.view(read, rows, columns).decode()
+                return whole.narrow(part.dim, part.span.start, len(part.span))
+            rows, columns = (part.span, columns) if part.dim == ROWS else (rows, part.span)
+            if columns.start % format.column_unit or len(columns) % COLUMN_UNIT:
+                raise K3Error(
+                    f"The {part.shape[1]} columns of {name}, in {format}, cannot be split over "
+                    f"this many ranks in multiples of {format.column_unit}. Use fewer."
+                )
+            return format.view(read, rows, columns)
+        except ValueError as error:
+            raise K3Error(f"Weight {name} {error}. Download the checkpoint again.") from None
+
+    def _as_stored(self, slices: dict[str, TensorSlice]) -> dict[str, TensorSlice]:
+        for name in self._surprises.keys() & slices.keys():
+            slices[name] = slices[name]._replace(format=self._surprises[name])
+        return slices
+
+
+def _unexpected_formats(
+    config: K3Config, slices: dict[str, TensorSlice], stored: Iterable[str]
+) -> dict[str, Format | None]:
+    """Finds the weights that are packed though the config does not say so, and the reverse."""
+    found: dict[str, Format | None] = {}
+    for full_name in stored:
+        if full_name.endswith((".weight", ".weight_packed")):
+            name, packed, _ = short_name(full_name).partition("_packed")
+            if (part := slices.get(name)) and bool(packed) != bool(part.format):
+                module, can_pack = name.removesuffix(".weight"), packed and len(part.shape) == 2
+                found[name] = config.quantization.format_of_packed(module) if can_pack else None
+    return found
+
+
+def _check_experts_agree(slices: dict[str, TensorSlice], surprises: Iterable[str]) -> None:
+    """One kernel runs a layer's gates and ups, and one its downs."""
+    first: dict[tuple[str, bool], str] = {}
+    every = any(map(_EXPERT.fullmatch, surprises))  # if not, each is like its layer's first
+    for name, part in slices.items():
+        if (every or ".experts.0." in name) and (found := _EXPERT.fullmatch(name)):
+            other = first.setdefault((found[1], found[2] == "2"), name)
+            if part.format != slices[other].format:
+                raise K3Error(
+                    f"{name} is {part.format or 'not packed'}, but {other} is "
+                    f"{slices[other].format or 'not packed'}. A layer's experts must all have one "
+                    "format for w1 and w3, and one for w2. Quantise them alike."
+                )
+
+
+def check_tensor(
+    shard: Shard, name: str, shape: tuple[int, ...], dtypes: Collection[torch.dtype] = FLOATS
+) -> None:
     entry = shard.entries[name]
-    dtypes = ("U8",) if packed else _FLOATS
-    if entry.dtype not in dtypes:
-        problem = f"has dtype {entry.dtype}, but must be {' or '.join(dtypes)}"
-    elif entry.shape != shape and not _is_per_head(name, entry.shape, shape[0]):
+    if DTYPES.get(entry.dtype) not in dtypes:
+        allowed = " or ".join(DTYPE_NAMES[dtype] for dtype in dtypes)
+        problem = f"has dtype {entry.dtype}, but must be {allowed}"
+    elif (entry.shape or (1,)) != shape and not _is_per_head(name, entry.shape, shape[0]):
         problem = f"has shape {list(entry.shape)}, but config.json calls for {list(shape)}"
     else:
         return

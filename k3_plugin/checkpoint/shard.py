@@ -17,7 +17,16 @@ from torch import Tensor
 
 from k3_plugin.errors import K3Error
 
-DTYPES = {"U8": torch.uint8, "BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+DTYPES = {
+    "U8": torch.uint8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _LFS_POINTER = b"version https://git-lfs"
@@ -35,6 +44,7 @@ class Shard:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._wholes: dict[torch.dtype, Tensor] = {}
         header, data_start, size = self._read_header()
         self.entries = {
             name: self._entry(name, fields, data_start)
@@ -46,19 +56,27 @@ class Shard:
     def tensor(self, name: str) -> Tensor:
         """Returns a view of the file. Writing to it would crash the process."""
         entry = self.entries[name]
-        # Experts are half a million such tensors, and one view is much cheaper than a new buffer.
-        if entry.dtype == "U8" and len(entry.shape) == 2:
-            return self._bytes.as_strided(entry.shape, (entry.shape[1], 1), entry.start)
         flat = self._buffer(DTYPES[entry.dtype], math.prod(entry.shape), entry.start)
         return flat.view(entry.shape)
+
+    def part(self, name: str) -> Tensor:
+        """Like `tensor`, for a packed weight's vectors and matrices.
+
+        Experts are half a million of those, and a view is much cheaper than a new buffer.
+        """
+        entry = self.entries[name]
+        dtype, shape = DTYPES[entry.dtype], entry.shape or (1,)
+        start, misaligned = divmod(entry.start, dtype.itemsize)
+        if misaligned:
+            return self.tensor(name).view(shape)
+        if (whole := self._wholes.get(dtype)) is None:
+            count = len(self._mapping) // dtype.itemsize
+            whole = self._wholes[dtype] = self._buffer(dtype, count, 0)
+        return whole.as_strided(shape, (*shape[1:], 1), start)
 
     def _buffer(self, dtype: torch.dtype, count: int, offset: int) -> Tensor:
         with warnings.catch_warnings(action="ignore"):  # torch warns of any read-only buffer
             return torch.frombuffer(self._mapping, dtype=dtype, count=count, offset=offset)
-
-    @cached_property
-    def _bytes(self) -> Tensor:
-        return self._buffer(torch.uint8, len(self._mapping), 0)
 
     @cached_property
     def _mapping(self) -> mmap.mmap:

@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from k3_kernels.activation import Activation
-from k3_kernels.experts.mxfp4 import GROUP_SIZE
+from k3_kernels.formats import COLUMN_UNIT, Format
 from k3_kernels.routing import Routing
 from k3_plugin.model.fields import Fields
 from k3_plugin.model.indexer_config import IndexerConfig, read_indexer
+from k3_plugin.model.quantization import Quantization, read_quantization
 from k3_plugin.model.transformers_dialect import in_released_spelling
 
 
@@ -51,8 +52,8 @@ class MoeConfig:
     shared_experts: int
     latent_size: int | None
     latent_norm: bool
-    mxfp4: bool
     routing: Routing
+    experts_by_layer: tuple[int, ...] = ()  # if they were pruned layer by layer
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ class K3Config:
     kda_layers: frozenset[int]
     kda: KdaConfig
     mla: MlaConfig
-    moe: MoeConfig | None
+    moe: MoeConfig | None  # `moe_at` has a pruned layer's own count of experts
+    quantization: Quantization
 
     @classmethod
     def from_dict(cls, raw: Mapping[str, Any]) -> "K3Config":
@@ -79,12 +81,13 @@ class K3Config:
         text = in_released_spelling(
             outer.section("text_config") if "text_config" in outer else outer
         )
+        quantization = read_quantization(outer, text)
         text.one_of("mla_use_nope", True)
 
         num_layers = text.count("num_hidden_layers")
         linear = text.section("linear_attn_config")
         kda_layers, eps = _kda_layers(linear, num_layers), text.number("rms_norm_eps", 1e-6)
-        return cls(
+        config = cls(
             num_layers=num_layers,
             hidden_size=text.count("hidden_size"),
             vocab_size=text.count("vocab_size"),
@@ -112,15 +115,29 @@ class K3Config:
                 gated=text.flag("mla_use_output_gate"),
                 indexer=read_indexer(outer, text, frozenset(range(num_layers)) - kda_layers, eps),
             ),
-            moe=_moe(text, num_layers, _is_mxfp4(text if "quantization_config" in text else outer)),
+            moe=_moe(text, num_layers),
+            quantization=quantization,
         )
+        _check_packed_widths(text, config)
+        return config
 
     @property
     def num_mla_layers(self) -> int:
         return self.num_layers - len(self.kda_layers)
 
     def moe_at(self, layer: int) -> MoeConfig | None:
-        return self.moe if self.moe and layer in self.moe.layers else None
+        if not (moe := self.moe) or layer not in moe.layers:
+            return None
+        return replace(moe, experts=moe.experts_by_layer[layer]) if moe.experts_by_layer else moe
+
+    def moe_of(self, name: str) -> MoeConfig | None:
+        """Returns the mixture that a weight is a routed expert's in, given its short name."""
+        return self.moe_at(int(name.split(".")[1])) if ".experts." in name else None
+
+    def expert_formats(self, layer: int) -> list[Format | None]:
+        """Returns the formats to expect of a layer's experts: their gate's, up's and down's."""
+        first = f"layers.{layer}.block_sparse_moe.experts.0"
+        return [self.quantization.expected_format(f"{first}.{w}") for w in ("w1", "w3", "w2")]
 
     def banked_before(self, layer: int) -> int:
         """How many AttnRes bank entries exist when `layer` starts."""
@@ -155,7 +172,7 @@ def _kda_layers(linear: Fields, num_layers: int) -> frozenset[int]:
     return frozenset(n - 1 for n in linear.get("kda_layers"))
 
 
-def _moe(text: Fields, num_layers: int, mxfp4: bool) -> MoeConfig | None:
+def _moe(text: Fields, num_layers: int) -> MoeConfig | None:
     if "num_experts" not in text:
         return None
     text.one_of("moe_router_activation_func", "sigmoid")
@@ -165,23 +182,60 @@ def _moe(text: Fields, num_layers: int, mxfp4: bool) -> MoeConfig | None:
         text.count("moe_layer_freq", 1),
     )
     latent_size = text.optional_count("routed_expert_hidden_size")
-    if mxfp4:
-        for name in (
-            "moe_intermediate_size",
-            "routed_expert_hidden_size" if latent_size else "hidden_size",
-        ):
-            if text.count(name) % GROUP_SIZE:
-                text.refuse(name, f"must be a multiple of {GROUP_SIZE} for MXFP4 experts")
+    layers = [n for n in range(first, num_layers) if n % period == 0]
+    routing = _routing(text, experts)
     return MoeConfig(
-        layers=frozenset(n for n in range(first, num_layers) if n % period == 0),
+        layers=frozenset(layers),
         experts=experts,
         inner_size=text.count("moe_intermediate_size"),
         shared_experts=text.count("num_shared_experts", 0, minimum=0),
         latent_size=latent_size,
         latent_norm=latent_size is not None and text.flag("latent_moe_use_norm"),
-        mxfp4=mxfp4,
-        routing=_routing(text, experts),
+        routing=routing,
+        experts_by_layer=_experts_by_layer(text, num_layers, layers, routing),
     )
+
+
+def _experts_by_layer(
+    text: Fields, num_layers: int, layers: list[int], routing: Routing
+) -> tuple[int, ...]:
+    """Reads the counts that a pruning tool left, in any of the ways that such tools write them."""
+    name = "n_routed_experts_per_layer"
+    if name not in text:
+        return ()
+    given, counts = text.get(name), dict.fromkeys(layers, text.count("num_experts"))
+    if type(given) is int:
+        counts = dict.fromkeys(layers, given)
+    elif isinstance(given, Mapping) and set(map(str, given)) <= set(map(str, layers)):
+        counts |= {int(layer): count for layer, count in given.items()}
+    elif isinstance(given, list | tuple) and len(given) == len(layers):
+        counts = dict(zip(layers, given, strict=True))
+    elif isinstance(given, list | tuple) and len(given) >= num_layers:  # draft layers may follow
+        counts = {layer: given[layer] for layer in layers}
+    else:
+        text.refuse(
+            name,
+            f"must list a count for each of the {num_layers} layers or of the {len(layers)} that "
+            "have experts, or map the numbers of those, from 0, to counts",
+        )
+    groups, top_k = routing.groups, routing.top_k
+    for layer, count in counts.items():
+        if type(count) is not int or count // groups * routing.top_groups < top_k:
+            text.refuse(name, f"gives layer {layer} {count!r} experts, but a token needs {top_k}")
+        if groups > 1 and (count % groups or count < 2 * groups):
+            text.refuse(name, f"gives layer {layer} {count} experts, not {groups} equal groups")
+    return tuple(counts.get(layer, 0) for layer in range(num_layers))
+
+
+def _check_packed_widths(text: Fields, config: K3Config) -> None:
+    if not (moe := config.moe):
+        return
+    width = "routed_expert_hidden_size" if moe.latent_size else "hidden_size"
+    for layer in moe.layers:
+        columns = (width, width, "moe_intermediate_size")
+        for name, format in zip(columns, config.expert_formats(layer), strict=True):
+            if format and text.count(name) % COLUMN_UNIT:
+                text.refuse(name, f"must be a multiple of {COLUMN_UNIT} for {format} experts")
 
 
 def _routing(text: Fields, experts: int) -> Routing:
@@ -205,27 +259,3 @@ def _routing(text: Fields, experts: int) -> Routing:
         groups=groups,
         top_groups=top_groups,
     )
-
-
-def _is_mxfp4(owner: Fields) -> bool:
-    """Only routed experts are packed. The `ignore` list is incomplete, so it is not read."""
-    if "quantization_config" not in owner:
-        return False
-    quantization = owner.section("quantization_config")
-    quantization.get("quant_method")
-    if quantization.one_of("quant_method", "compressed-tensors", "mxfp4") == "compressed-tensors":
-        quantization.get("format")
-    quantization.one_of("format", "mxfp4-pack-quantized")
-    if "config_groups" in quantization:
-        groups = quantization.section("config_groups")
-        for group in map(groups.section, groups.values):
-            weights = group.section("weights")
-            weights.one_of("type", "float")
-            weights.one_of("num_bits", 4)
-            weights.one_of("group_size", GROUP_SIZE)
-            weights.one_of("symmetric", True)
-            if "input_activations" in group:
-                group.refuse(
-                    "input_activations", "asks for quantised activations, which are not supported"
-                )
-    return True

@@ -45,14 +45,9 @@ class Moe:
             self.latent_norm = source.norm("routed_expert_norm", source.config.eps)
 
         def matrix(expert: int, name: str) -> Matrix:
-            stem = f"experts.{expert}.{name}"
-            if config.mxfp4:
-                return Matrix(
-                    source.stored(f"{stem}.weight_packed"), source.stored(f"{stem}.weight_scale")
-                )
-            return Matrix(source.matrix(stem))
+            return source.expert_matrix(f"experts.{expert}.{name}")
 
-        held = source.placement.experts.of(config.experts)
+        held = source.placement.experts.share_of(config.experts)
         self.first_expert = held.start
         self.experts = self.kernels.pack_experts(
             [Expert(gate=matrix(e, "w1"), up=matrix(e, "w3"), down=matrix(e, "w2")) for e in held],

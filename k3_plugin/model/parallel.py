@@ -1,14 +1,14 @@
 """Describes which part of the model a rank holds, and how it exchanges data with the others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from k3_kernels.collectives.cpu import SharedGroup
-from k3_kernels.experts.mxfp4 import GROUP_SIZE
+from k3_kernels.formats import COLUMN_UNIT, Format
 from k3_plugin.errors import K3Error
-from k3_plugin.model.config import K3Config
+from k3_plugin.model.config import K3Config, MoeConfig
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,10 @@ class GroupRank:
         """Returns this rank's indices out of `size`. If it is uneven, the last ranks get fewer."""
         part = -(-size // self.ranks)
         return range(size)[self.rank * part : (self.rank + 1) * part]
+
+    def share_of(self, count: int) -> range:
+        """Like `of`, but no two ranks differ by more than one. The first has the most."""
+        return range(-(-count * self.rank // self.ranks), -(-count * (self.rank + 1) // self.ranks))
 
 
 @dataclass(frozen=True)
@@ -75,20 +79,58 @@ def check_degrees(config: K3Config, tensor: int, expert_groups: int = 1, stages:
             f"Pipeline-parallel size {stages} is more than the model's {config.num_layers} layers. "
             f"Use 1 to {config.num_layers}."
         )
-    if (moe := config.moe) is None:
-        return
+    for name, width, format in _split_by_columns(config):
+        if format and not width % COLUMN_UNIT and not _splits(width, tensor, format):
+            raise K3Error(
+                f"The {width} columns of {name}, in {format}, cannot be split over {tensor} ranks "
+                f"in multiples of {format.column_unit}. Use a tensor-parallel size in "
+                f"{[n for n in by_heads if _splits(width, n, format)]}."
+            )
+    if config.moe:
+        _check_experts(config, config.moe, tensor, expert_groups, by_heads)
 
-    if moe.experts % expert_groups or tensor % expert_groups:
+
+def _check_experts(
+    config: K3Config, moe: MoeConfig, tensor: int, expert_groups: int, by_heads: list[int]
+) -> None:
+    if moe.experts_by_layer:  # no size would divide them all, so ranks may differ by one
+        fewest = min((moe.experts_by_layer[layer] for layer in moe.layers), default=tensor)
+        if expert_groups > fewest or tensor % expert_groups:
+            raise K3Error(
+                f"Expert-parallel size {expert_groups} must divide the tensor-parallel size, and "
+                f"be at most the {fewest} experts of the most pruned layer."
+            )
+    elif moe.experts % expert_groups or tensor % expert_groups:
         usable = [n for n in by_heads if moe.experts % n == 0]
         raise K3Error(
             f"Expert-parallel size {expert_groups} must divide the model's {moe.experts} experts "
             f"and the tensor-parallel size. Use one of {usable}."
         )
-    unit = GROUP_SIZE if moe.mxfp4 else 1
-    if moe.inner_size // unit % (tensor // expert_groups):
-        usable = [n for n in by_heads if moe.inner_size // unit % n == 0]
-        raise K3Error(
-            f"An expert's width of {moe.inner_size} cannot be split over {tensor // expert_groups} "
-            f"ranks in multiples of {unit}. Use a tensor-parallel size in {usable}, "
-            "or expert parallelism."
-        )
+    for format in {config.expert_formats(layer)[-1] for layer in moe.layers}:
+        if not _splits(moe.inner_size, tensor // expert_groups, format):
+            usable = [n for n in by_heads if _splits(moe.inner_size, n, format)]
+            raise K3Error(
+                f"An expert's width of {moe.inner_size} cannot be split over "
+                f"{tensor // expert_groups} ranks in multiples of "
+                f"{format.column_unit if format else 1}. Use a tensor-parallel size in {usable}, "
+                "or expert parallelism."
+            )
+
+
+def _splits(width: int, ranks: int, format: Format | None) -> bool:
+    return ranks == 1 or width % (ranks * (format.column_unit if format else 1)) == 0
+
+
+def _split_by_columns(config: K3Config) -> Iterator[tuple[str, int, Format | None]]:
+    kda, mla = config.kda, config.mla
+    for layer in range(config.num_layers):
+        is_kda, moe = layer in config.kda_layers, config.moe_at(layer)
+        heads = kda.heads * kda.head_size if is_kda else mla.heads * mla.value_size
+        widths = {"self_attn.o_proj": heads}
+        if not moe:
+            widths["mlp.down_proj"] = config.dense_size
+        elif shared := moe.shared_experts * moe.inner_size:
+            widths["block_sparse_moe.shared_experts.down_proj"] = shared
+        for module, width in widths.items():
+            name = f"layers.{layer}.{module}"
+            yield name, width, config.quantization.expected_format(name)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from k3_kernels.cpu_options import int8_product
+from k3_kernels.formats import Matrix
 from k3_kernels.kernel_set import KernelSet
 from k3_kernels.pages import prefer_huge_pages, release
 from k3_plugin.errors import K3Error
@@ -28,7 +29,7 @@ class Source:
     kernels: KernelSet
     device: torch.device
     dtype: torch.dtype
-    read: Callable[[str], Tensor]
+    read: Callable[[str], Tensor | Matrix]
     prefix: str = ""
     int8: bool = False  # rounds what `linear` and `linears` read; a `matrix` stays exact
     round_to_int8: Callable[[KernelSet, Tensor], Callable[[Tensor], Tensor]] = int8_product
@@ -44,25 +45,36 @@ class Source:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def stored(self, name: str) -> Tensor:
-        return self.read(self.prefix + name)
+        """Reads a tensor. One that is packed is decoded, for an op that takes only floats."""
+        tensor = self.read(self.prefix + name)
+        return tensor.decode() if isinstance(tensor, Matrix) else tensor
 
     def fp32(self, name: str) -> Tensor:
         return self.stored(name).to(self.device, torch.float32).contiguous()
 
     def matrix(self, name: str) -> Tensor:
-        weight = self.stored(f"{name}.weight")
-        return weight if self.maps_weights else weight.to(self.device, self.dtype).contiguous()
+        return self._placed(self.stored(f"{name}.weight"))
 
-    def dense_matrix(self, name: str) -> Tensor:
-        """Reads a matrix that every step uses whole, and asks for huge pages under it."""
-        weight = self.matrix(name)
+    def expert_matrix(self, name: str) -> Matrix:
+        """Reads a matrix for `pack_experts`, which moves it to the device itself."""
+        weight = self.read(f"{self.prefix}{name}.weight")
+        if isinstance(weight, Matrix):
+            return weight
+        return Matrix(weight if self.maps_weights else weight.to(self.dtype))
+
+    def dense_matrix(self, name: str) -> Tensor | Matrix:
+        """Reads a weight that every step multiplies by, and asks for huge pages under it."""
+        weight = self.read(f"{self.prefix}{name}.weight")
         if self.maps_weights:
-            prefer_huge_pages(weight)
-        return weight
+            prefer_huge_pages(weight.values if isinstance(weight, Matrix) else weight)
+            return weight
+        if isinstance(weight, Matrix):
+            return weight.map(lambda part: part.to(self.device).contiguous())
+        return self._placed(weight)
 
     def linear(self, name: str) -> Callable[[Tensor], Tensor]:
         weight = self.dense_matrix(name)
-        if not self.int8:
+        if not self.int8 or isinstance(weight, Matrix):
             return partial(self.kernels.linear, weight=weight)
         product = self.round_to_int8(self.kernels, weight)
         release(weight)
@@ -73,7 +85,10 @@ class Source:
         if self.maps_weights:
             products = [self.linear(name) for name in names]
             return lambda x: [product(x) for product in products]
-        linear, weights = self.kernels.linear, [self.matrix(name) for name in names]
+        linear, stored = self.kernels.linear, [self.dense_matrix(name) for name in names]
+        weights = [weight for weight in stored if isinstance(weight, Tensor)]
+        if len(weights) < len(stored):  # packed ones may differ in format
+            return lambda x: [linear(x, weight) for weight in stored]
         sizes = [len(weight) for weight in weights]
         padding = weights[0].new_zeros(-sum(sizes) % _ROW_ALIGNMENT, weights[0].shape[1])
         joined = torch.cat([*weights, padding])
@@ -94,6 +109,9 @@ class Source:
     def norm(self, name: str, eps: float) -> Callable[[Tensor], Tensor]:
         rms_norm, weight = self.kernels.rms_norm, self.fp32(f"{name}.weight")
         return lambda x: rms_norm(x, weight, eps)
+
+    def _placed(self, weight: Tensor) -> Tensor:
+        return weight if self.maps_weights else weight.to(self.device, self.dtype).contiguous()
 
     @property
     def maps_weights(self) -> bool:

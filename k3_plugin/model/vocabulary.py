@@ -1,9 +1,12 @@
 """The embedding and the head, each split over ranks by token id."""
 
+from functools import cached_property
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from k3_kernels.formats import Matrix
 from k3_plugin.model.source import Source
 
 
@@ -28,16 +31,21 @@ class Embedding:
 
 class Head:
     def __init__(self, source: Source) -> None:
-        self.weight = source.dense_matrix("embed_tokens" if source.config.tied_head else "lm_head")
+        self.stored = source.dense_matrix("embed_tokens" if source.config.tied_head else "lm_head")
         self.linear = source.kernels.linear
         self.vocab_size = source.config.vocab_size
-        self.padding = -(-self.vocab_size // source.placement.tensor.ranks) - len(self.weight)
+        self.padding = -(-self.vocab_size // source.placement.tensor.ranks) - self.stored.shape[0]
         self.gather_columns = source.collectives.gather_columns
+
+    @cached_property
+    def weight(self) -> Tensor:
+        """The head as floats, for a draft model that borrows it."""
+        return self.stored.decode() if isinstance(self.stored, Matrix) else self.stored
 
     def __call__(self, hidden: Tensor) -> Tensor:
         return self.gather_columns(self.own_columns(hidden))[:, : self.vocab_size]
 
     def own_columns(self, hidden: Tensor) -> Tensor:
         """Returns this rank's logits, padded to the width that every rank's have."""
-        logits = self.linear(hidden, self.weight, torch.float32)
+        logits = self.linear(hidden, self.stored, torch.float32)
         return F.pad(logits, (0, self.padding)) if self.padding else logits

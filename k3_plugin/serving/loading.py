@@ -10,7 +10,6 @@ import torch
 
 from k3_kernels.kernel_set import KernelSet
 from k3_plugin.checkpoint.index import forget_index
-from k3_plugin.checkpoint.layout import tensor_slices
 from k3_plugin.checkpoint.reader import Checkpoint
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
@@ -75,7 +74,8 @@ def load_model(
     check_dtype(dtype)
     numerics.check_device(device.type)
     check_degrees(config, placement.tensor.ranks, placement.expert_groups)
-    checkpoint, parts = Checkpoint(folder, config), tensor_slices(config, placement)
+    checkpoint = Checkpoint(folder, config)
+    parts = checkpoint.slices(placement)
     numerics.check_memory(parts)
     return build(
         Source(

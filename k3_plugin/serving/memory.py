@@ -8,9 +8,7 @@ from k3_plugin.model.parallel import Placement
 
 def weight_bytes(config: K3Config, placement: Placement) -> int:
     """Counts one rank's weights. Any that are not packed count as bf16."""
-    return sum(
-        part.held * (1 if part.packed else 2) for part in tensor_slices(config, placement).values()
-    )
+    return sum(part.stored_bytes for part in tensor_slices(config, placement).values())
 
 
 def cache_budget(available: int, weights: int, fraction: float | None = None) -> int:

@@ -63,7 +63,7 @@ class Numerics:
 
     def int8_bytes(self, name: str, taken: TensorSlice) -> int:
         """Counts the bytes of a tensor once it is rounded: none, if it stays as stored."""
-        if not self.int8 or len(taken.shape) != 2 or _STAYS_EXACT.search(name):
+        if not self.int8 or taken.format or len(taken.shape) != 2 or _STAYS_EXACT.search(name):
             return 0
         columns = taken.shape[1] if taken.dim == ROWS else len(taken.span)
         # Each group of columns takes a byte for each value, and a bf16 scale.

@@ -3,14 +3,15 @@
 // the Python packages of the same names.
 #pragma once
 
+#include "matrix.h"
 #include "paging/pager.h"
 #include "tensor.h"
 
 namespace k3 {
 
 struct LinearArgs {
-  Tensor out, x, weight;
-  Tensor scales;  // of an int8 weight
+  Tensor out, x;
+  Matrix weight;
   Index invariant;
 };
 
@@ -60,9 +61,8 @@ struct RouteArgs {
 struct ExpertsArgs {
   Tensor totals;  // fp32, and added to
   Tensor x, ids, weights;
-  Tensor addresses;  // int64 [experts, gate | up | down, values | stride | scales | stride]
+  Tensor addresses;      // int64 [experts, gate | up | down, the fields of a Matrix]
   paging::Pager* pager;  // if the experts are mapped from files
-  Dtype dtype;       // of the values; uint8 is MXFP4
   Index inner, invariant;
   Caps caps;
 };

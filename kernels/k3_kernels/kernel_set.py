@@ -11,6 +11,7 @@ from torch import Tensor
 from k3_kernels.activation import Activation
 from k3_kernels.attn_res import ResidualStream, Sites
 from k3_kernels.experts import Expert
+from k3_kernels.formats import Matrix
 from k3_kernels.indexer import Selection
 from k3_kernels.kda import KdaCache, KdaInputs, KdaWeights
 from k3_kernels.mla import MlaCache
@@ -26,7 +27,7 @@ class KernelsUnavailableError(RuntimeError):
 
 class Linear(Protocol):
     def __call__(
-        self, x: Tensor, weight: Tensor, out_dtype: torch.dtype | None = None
+        self, x: Tensor, weight: Tensor | Matrix, out_dtype: torch.dtype | None = None
     ) -> Tensor: ...
 
 

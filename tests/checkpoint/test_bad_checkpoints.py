@@ -109,8 +109,6 @@ def test_a_bad_tensor(tmp_path, name, tensor, expected):
         ("linear_attn_config.kda_layers", [1, 2, 3, 6, 7], "leave a gap: layer 5"),
         ("linear_attn_config.kda_layers", [0, 1, 2, 4, 5, 6], "holds [0], but layers count from 1"),
         ("linear_attn_config.gate_lower_bound", 5, "must be a number below 0"),
-        ("quantization_config.quant_method", "awq", "is 'awq', but only"),
-        ("quantization_config.format", "pack-quantized", "is 'pack-quantized', but only"),
         ("quantization_config.config_groups.group_0.weights.group_size", 16, "is 16, but only 32"),
         ("hidden_size", "64", "must be a whole number"),
         ("kv_lora_rank", None, "is missing"),

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from k3_kernels.formats import Matrix
 from k3_kernels.kernel_set import load_kernels
 from k3_plugin.checkpoint.layout import tensor_slices
 from k3_plugin.checkpoint.reader import Checkpoint
@@ -101,5 +102,7 @@ def test_the_model_takes_every_planned_tensor_and_each_is_mapped(monkeypatch):
     ]
     attention, feed_forward = model.layers[3]
     in_use = [model.embed.weight, model.head.weight, attention.kv_b, feed_forward.router]
-    for tensor in [*taken.values(), *in_use]:
+    for weight in taken.values():
+        in_use += weight.tensors() if isinstance(weight, Matrix) else [weight]
+    for tensor in in_use:
         assert any(tensor.data_ptr() in mapping for mapping in mappings)

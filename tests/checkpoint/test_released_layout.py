@@ -9,8 +9,9 @@ from itertools import pairwise
 import pytest
 
 from k3_plugin import K3Error
-from k3_plugin.checkpoint.layout import tensor_slices
+from k3_plugin.checkpoint.layout import stored_tensors, tensor_slices
 from k3_plugin.checkpoint.naming import match_names
+from k3_plugin.checkpoint.shard import DTYPES
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import GroupRank, Placement, check_degrees
 from k3_plugin.serving.memory import weight_bytes
@@ -42,7 +43,7 @@ def test_every_name_in_the_index_is_mapped_or_is_vision():
     index = gzip.decompress(reference_file("kimi-k3/model.safetensors.index.json.gz").read_bytes())
     names = json.loads(index)["weight_map"].keys()
     config = released_config()
-    mapped = set(match_names(config, tensor_slices(config), names).values())
+    mapped = set(match_names(config, stored_tensors(tensor_slices(config)), names).values())
     assert len(names) == 497_220
     assert len(mapped) == 497_052
     assert {name.split(".")[0] for name in names - mapped} == {"vision_tower", "mm_projector"}
@@ -51,10 +52,10 @@ def test_every_name_in_the_index_is_mapped_or_is_vision():
 @pytest.mark.parametrize("model", ["kimi-k3", "kimi-k3.1-pro", "kimi-linear-48b"])
 def test_shapes_and_packing_are_the_released_ones(model):
     config, stored = released_config(model), released_tensors(model)
-    wanted = tensor_slices(config)
+    wanted = stored_tensors(tensor_slices(config))
     for name, stored_name in match_names(config, wanted, stored).items():
         part, spec = wanted[name], stored[stored_name]
-        assert part.packed == (spec["dtype"] == "U8")
+        assert DTYPES[spec["dtype"]] in part.dtypes
         if name.endswith("A_log"):
             assert math.prod(spec["shape"]) >= part.shape[0] == config.kda.heads
         else:
@@ -76,7 +77,9 @@ def stages(layers, count):
 def test_pipeline_stages_hold_every_tensor_once(count):
     config = released_config()
     names = [
-        name for layers in stages(93, count) for name in tensor_slices(config, Placement(layers))
+        name
+        for layers in stages(93, count)
+        for name in stored_tensors(tensor_slices(config, Placement(layers)))
     ]
     assert len(names) == len(set(names)) == 497_052
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from k3_kernels.experts import Expert, Matrix
+from k3_kernels.experts import Expert
 from k3_kernels.kda import reference
 from k3_kernels.sequences import Sequences
 
@@ -71,8 +71,8 @@ def _repacked(change, pack, experts, *rest):
     return pack([Expert(*map(change, expert)) for expert in experts], *rest)
 
 
-nibbles_swapped = partial(_repacked, lambda m: Matrix(m.values << 4 | m.values >> 4, m.scales))
-scales_misread = partial(_repacked, lambda m: Matrix(m.values, m.scales.clamp(max=m.scales.min())))
+nibbles_swapped = partial(_repacked, lambda m: m._replace(values=m.values << 4 | m.values >> 4))
+scales_misread = partial(_repacked, lambda m: m._replace(scales=m.scales.clamp(max=m.scales.min())))
 
 
 def bias_in_bf16(route, logits, bias, routing):

@@ -30,7 +30,7 @@ def test_it_loads_with_every_part_of_k3():
     assert config.banked_before(config.num_layers) >= 2
     assert (config.activation.gate_cap, config.activation.up_cap) == (4, 25)
     assert config.moe_at(0) is None
-    assert config.moe.mxfp4
+    assert list(map(str, config.expert_formats(1))) == ["MXFP4"] * 3
     assert config.moe.latent_norm
     assert config.moe.shared_experts
 

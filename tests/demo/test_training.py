@@ -15,7 +15,7 @@ from demo.training.ops import situ
 from demo.training.trainer import Trainer, learn_vocabulary
 from k3_kernels.activation import Activation
 from k3_kernels.activation.reference import activate
-from k3_kernels.experts.mxfp4 import decode
+from k3_kernels.formats.mxfp4 import decode
 from k3_kernels.kda import KdaCache, KdaInputs, KdaWeights
 from k3_kernels.kda.reference import kda
 from k3_kernels.sequences import Sequences

@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 
 from k3_kernels import pages
 from k3_kernels.experts import Expert, Matrix, paging
+from k3_kernels.formats.mxfp4 import MXFP4
 from k3_kernels.kernel_set import load_kernels
 from k3_kernels.routing import Routing
 from k3_plugin.checkpoint.shard import Shard
@@ -85,7 +86,7 @@ class Stored:
         self.shard = shard = Shard(path)
 
         def matrix(e, role):
-            return Matrix(*(shard.tensor(f"{e:02}.{role}.{part}") for part in range(2)))
+            return Matrix(*(shard.tensor(f"{e:02}.{role}.{part}") for part in range(2)), MXFP4)
 
         self.experts = mapped = [
             Expert(*(matrix(e, role) for role in range(3))) for e in range(COUNT)

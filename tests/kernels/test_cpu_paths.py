@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from k3_kernels.activation import Activation
 from k3_kernels.experts import Expert, Matrix
+from k3_kernels.formats.mxfp4 import MXFP4
 from k3_kernels.routing import Routing
 from tests.kernels import oracles, test_experts
 from tests.kernels.checks import assert_close, exact, int32, random
@@ -121,12 +122,12 @@ def test_mxfp4_experts_on_any_shape(kernels, dtype, tokens, width, inner, top_k)
 def test_every_mxfp4_code_and_scale_is_exact(kernels, dtype, tokens):
     ones = torch.zeros(32, 16, dtype=torch.uint8)
     ones[torch.arange(32), torch.arange(32) // 2] = torch.tensor([0x02, 0x20] * 16).byte()
-    identity = Matrix(ones.repeat(1, 128), torch.full((32, 128), 127, dtype=torch.uint8))
+    identity = Matrix(ones.repeat(1, 128), torch.full((32, 128), 127, dtype=torch.uint8), MXFP4)
     # Row r holds every code, starting from r mod 16, under the scale r div 16.
     codes = (torch.arange(4096)[:, None] + torch.arange(32) * 3 // 2) % 16
     packed = (codes[:, ::2] + 16 * codes[:, 1::2]).byte()
     scales = (torch.arange(4096)[:, None] // 16).byte()
-    experts = kernels.pack_experts([Expert(identity, identity, Matrix(packed, scales))], CPU)
+    experts = kernels.pack_experts([Expert(identity, identity, Matrix(packed, scales, MXFP4))], CPU)
 
     def decoded(x):
         ids, weights = int32([[0]] * len(x), CPU), torch.full((len(x), 1), 2.0**-10)

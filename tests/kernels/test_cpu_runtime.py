@@ -184,12 +184,12 @@ def test_m6_rows_past_2_to_the_31(kernels, tokens):
     out = kernels.linear(far_apart(x), far_apart(weight), torch.float32)
     assert torch.equal(out, kernels.linear(x, weight, torch.float32))
 
-    matrix = Matrix(*(part.contiguous() for part in random_matrix("mxfp4", 64, 64)))
+    matrix = random_matrix("mxfp4", 64, 64).map(torch.Tensor.contiguous)
     ids, weights = torch.zeros(tokens, 1).int(), torch.ones(tokens, 1)
     sites = Sites(torch.randn(1, 64), torch.ones(1, 64), (False,), 1e-5, banked_before=1)
 
     def run(place):
-        experts = kernels.pack_experts([Expert(*[Matrix(*map(place, matrix))] * 3)], CPU)
+        experts = kernels.pack_experts([Expert(*[matrix.map(place)] * 3)], CPU)
         stream = kernels.residual_stream(sites, place(x), place(x.flip(0)[:, None]))
         return torch.cat(
             [kernels.run_experts(place(x), experts, ids, weights, SITU), stream.mix(0, x)]
@@ -285,7 +285,8 @@ def test_tensors_that_a_kernel_would_misread_are_refused(kernels):
         "site is -1": lambda: kernels.residual_stream(sites, x, x[:, None]).mix(-1, None),
         "delta has shape": lambda: kernels.residual_stream(sites, x, x[:, None]).mix(0, x[:1]),
         "up has shape .4, 32": lambda: pack(plain, Matrix(x), plain),
-        "down must have scales": lambda: pack(packed, packed, plain),
+        "up must be MXFP4": lambda: pack(packed, plain, packed),
+        "has scales, but no format": lambda: pack(plain, plain, packed._replace(format=None)),
         "up scales has shape": lambda: pack(packed, packed._replace(scales=packed.values), packed),
         "ids is torch.int64": lambda: kernels.run_experts(x, experts, ids.long(), x[:, :1], SITU),
         "bias has shape": lambda: kernels.route(x, x[0, :5], Routing(2)),

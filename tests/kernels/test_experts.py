@@ -3,7 +3,9 @@ import torch
 from safetensors.torch import load_file
 
 from k3_kernels.activation import Activation
-from k3_kernels.experts import Expert, Matrix, mxfp4
+from k3_kernels.experts import Expert, Matrix
+from k3_kernels.formats import mxfp4
+from k3_kernels.formats.mxfp4 import MXFP4
 from k3_kernels.routing import Routing
 from tests.kernels import oracles
 from tests.kernels.checks import assert_close, exact, fenced, int32, random
@@ -16,12 +18,12 @@ def random_matrix(form, rows, columns):
     if form == "mxfp4":
         packed = torch.randint(256, (rows, columns // 2), dtype=torch.uint8)
         scales = torch.randint(119, 125, (rows, columns // 32), dtype=torch.uint8)
-        return Matrix(fenced(packed, "cpu"), fenced(scales, "cpu"))
+        return Matrix(fenced(packed, "cpu"), fenced(scales, "cpu"), MXFP4)
     return Matrix(random(rows, columns, device="cpu", dtype=form, scale=columns**-0.5))
 
 
 def dense(matrix):
-    return exact(matrix.values) if matrix.scales is None else oracles.mxfp4(*matrix)
+    return exact(matrix.values) if matrix.scales is None else oracles.mxfp4(*matrix[:2])
 
 
 @pytest.mark.parametrize(
@@ -69,11 +71,11 @@ def test_released_rows_decode_exactly(kernels, device):
     def ones_at(columns, height, code):
         values = torch.zeros(height, 32, dtype=torch.uint8)
         values[columns, torch.arange(32)] = code
-        return Matrix(values, torch.full((height, 2), 127, dtype=torch.uint8))
+        return Matrix(values, torch.full((height, 2), 127, dtype=torch.uint8), MXFP4)
 
     columns = torch.arange(32) * 113
     select = ones_at(columns, expected.shape[1], code=2)
-    expert = Expert(select, select, Matrix(rows["weight_packed"], rows["weight_scale"]))
+    expert = Expert(select, select, Matrix(rows["weight_packed"], rows["weight_scale"], MXFP4))
     x = 32 * torch.eye(64)[::2]  # sigmoid(32) is 1 in fp32, so the hidden value is 32 · 32
     out = kernels.run_experts(
         x.to(device),

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from k3_kernels.experts import Expert, Matrix
+from k3_kernels.formats.mxfp4 import MXFP4
 
 pytest.importorskip("triton")
 
@@ -18,13 +19,14 @@ pytestmark = [
 
 def stored_expert(width, inner):
     def matrix(rows, columns):
-        return Matrix(*(torch.zeros(rows, columns // n, dtype=torch.uint8) for n in (2, 32)))
+        parts = (torch.zeros(rows, columns // n, dtype=torch.uint8) for n in (2, 32))
+        return Matrix(*parts, MXFP4)
 
     return Expert(matrix(inner, width), matrix(inner, width), matrix(width, inner))
 
 
 def stored_bytes(experts):
-    return sum(part.nbytes for expert in experts for matrix in expert for part in matrix)
+    return sum(part.nbytes for expert in experts for m in expert for part in m.tensors())
 
 
 @pytest.mark.parametrize("ranks", [8, 16, 32])

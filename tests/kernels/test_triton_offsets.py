@@ -124,5 +124,5 @@ def test_m6_experts(device, make, form):
         BLOCK_N=64,
         BLOCK_K=64,
     )
-    dense = oracles.mxfp4(*matrix) if form == "mxfp4" else exact(matrix.values)
+    dense = oracles.mxfp4(*matrix[:2]) if form == "mxfp4" else exact(matrix.values)
     assert_close(out[choice], dense @ exact(x[choice]) / 2, BF16)

@@ -157,7 +157,8 @@ def test_huge_pages_are_asked_for_dense_weights_and_not_for_experts():
     )
 
     def is_advised(name):
-        weight = source.stored(name)
+        weight = source.read(name)
+        weight = weight if torch.is_tensor(weight) else weight.values
         middle = weight.data_ptr() + weight.nbytes // 2
         (flags,) = (f for start, end, f in mappings if int(start, 16) <= middle < int(end, 16))
         return "hg" in flags.split()
@@ -165,4 +166,4 @@ def test_huge_pages_are_asked_for_dense_weights_and_not_for_experts():
     assert is_advised("lm_head.weight")
     assert is_advised("layers.0.mlp.up_proj.weight")
     assert not is_advised("embed_tokens.weight")
-    assert not is_advised("layers.1.block_sparse_moe.experts.3.w1.weight_packed")
+    assert not is_advised("layers.1.block_sparse_moe.experts.3.w1.weight")

@@ -114,7 +114,7 @@ def test_the_caller_of_engine_gets_the_cause(tmp_path):
         "of-000002.safetensors is cut off": {"model_path": str(shard.parent)},
         f"lacks tensor {norm}": written("less", tensors=tensors),
         "leave a gap: layer 2": written("gap", gap),
-        "quant_method is 'awq'": written("awq", awq),
+        "in AutoAWQ's own layout": written("awq", awq),
         "dsa_config is missing": written("dense", checkpoints.read_config() | k31.NAMES),
         "index_kpool is an option": written("pool", k31.config(index_kpool=4), k31.tensors()),
         "int8 is for k3-plugin's model, but SGLang's own": flags(

@@ -99,7 +99,7 @@ def test_the_caller_of_llm_gets_the_cause(tmp_path):
             "less", tensors={k: v for k, v in tensors.items() if k != norm}
         ),
         "leave a gap: layer 2": written("gap", gap),
-        "quant_method is 'awq'": written("awq", awq),
+        "in AutoAWQ's own layout": written("awq", awq),
         "dsa_config is missing": written("dense", checkpoints.read_config() | k31.NAMES),
         "index_kpool is an option": written("pool", k31.config(index_kpool=4), k31.tensors()),
         "cannot run in float16": flags(dtype="float16"),

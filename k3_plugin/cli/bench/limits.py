@@ -1,6 +1,5 @@
 """What this machine can do at best, and so the most that any engine could reach."""
 
-import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from k3_kernels.cpu_runtime import launch
-from k3_plugin.checkpoint.layout import TensorSlice, tensor_slices
+from k3_plugin.checkpoint.layout import tensor_slices
 from k3_plugin.cli.bench.cases import Case
 from k3_plugin.model.config import K3Config
 
@@ -45,15 +44,14 @@ class Limits(NamedTuple):
 
     def tokens_per_second(self, config: K3Config, case: Case) -> float:
         """Bounds a case's speed, if each released weight is read once a pass. Ignores attention."""
-        tokens, moe = case.tokens_a_pass, config.moe
-        share = moe.routing.top_k / moe.experts if moe else 0
+        tokens = case.tokens_a_pass
         size = flops = 0.0
         for name, part in tensor_slices(config).items():
-            values, stored = math.prod(part.shape), _stored_bytes(part)
-            if ".experts." in name:
+            values, stored = part.held, part.stored_bytes
+            if moe := config.moe_of(name):
+                share = moe.routing.top_k / moe.experts
                 size += stored * (1 - (1 - share) ** tokens)
-                weights = 0 if name.endswith("scale") else 2 * values if part.packed else values
-                flops += 2 * weights * share * tokens
+                flops += 2 * values * share * tokens
             elif name != "embed_tokens.weight":
                 size += stored
                 flops += 2 * values * (case.sequences if name == "lm_head.weight" else tokens)
@@ -68,18 +66,13 @@ class Limits(NamedTuple):
 
 def expert_share_of_bytes(config: K3Config) -> float:
     """Returns the share of the bytes that one token reads which its routed experts take."""
-    assert config.moe
     dense = experts = 0.0
     for name, part in tensor_slices(config).items():
-        if ".experts." in name:
-            experts += _stored_bytes(part) * config.moe.routing.top_k / config.moe.experts
+        if moe := config.moe_of(name):
+            experts += part.stored_bytes * moe.routing.top_k / moe.experts
         elif name != "embed_tokens.weight":
-            dense += _stored_bytes(part)
+            dense += part.stored_bytes
     return experts / (dense + experts)
-
-
-def _stored_bytes(part: TensorSlice) -> int:
-    return math.prod(part.shape) * (1 if part.packed else 2)
 
 
 def disk_bytes_per_second(path: Path) -> float:

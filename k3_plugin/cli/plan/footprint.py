@@ -61,12 +61,12 @@ class Footprint:
     def weight_bytes(self, layers: range, tp: int = 1, ep: bool = False) -> int:
         """Counts the weights of a stage's first rank, which holds the most."""
         config, groups = self.config, tp if ep else 1
-        experts = config.moe.experts // groups if config.moe else 0
-        slices = tensor_slices(config, _FirstExpertOnly(layers, GroupRank(0, tp), groups))
-        return (self._vision_bytes if layers.start == 0 else 0) + sum(
-            self._tensor_bytes(name, taken) * (experts if ".experts." in name else 1)
-            for name, taken in slices.items()
-        )
+        total = self._vision_bytes if layers.start == 0 else 0
+        placement = _FirstExpertOnly(layers, GroupRank(0, tp), groups)
+        for name, taken in tensor_slices(config, placement).items():
+            moe = config.moe_of(name)
+            total += self._tensor_bytes(name, taken) * (-(-moe.experts // groups) if moe else 1)
+        return total
 
     def state_bytes(self, tp: int = 1) -> int:
         """Counts one sequence's KDA state and convolution history, in one layer on one rank."""
@@ -110,8 +110,8 @@ class Footprint:
         return kda, len(layers) - kda
 
     def _tensor_bytes(self, name: str, taken: TensorSlice) -> int:
-        if taken.packed:
-            return taken.held
+        if taken.format:
+            return taken.stored_bytes
         if rounded := self.numerics.int8_bytes(name, taken):
             return rounded
         return taken.held * (4 if name.endswith(STORED_IN_FP32) else self._item_bytes)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from k3_plugin.checkpoint.folder import read_json
-from k3_plugin.checkpoint.layout import tensor_slices
 from k3_plugin.checkpoint.reader import Checkpoint
 from k3_plugin.cli.reporting.text import progress
 from k3_plugin.model.attn_res import read_sites
@@ -27,7 +26,8 @@ Batch = Mapping[int, Sequence[int]]  # the tokens that one step adds to each slo
 def open_source(folder: Path, choices: Choices) -> Source:
     """Opens a checkpoint for an fp32 run, with the kernels and numerics that a server would use."""
     config = K3Config.from_dict(read_json(folder / "config.json"))
-    checkpoint, slices = Checkpoint(folder, config), tensor_slices(config)
+    checkpoint = Checkpoint(folder, config)
+    slices = checkpoint.slices()
     return Source(
         config=config,
         placement=Placement(range(config.num_layers)),

@@ -20,9 +20,10 @@ template <class Format, int TileRows>
 void decode_block(float* block, const Matrix& weight, Range rows, Range words, Index width) {
   const Index first = words.start / Format::kWords, end = words.end() / Format::kWords;
   const Index whole = min(end, whole_groups<Format>(width));
+  typename Format::Reader reader;
   for (Index r = 0; r < round_up(rows.size, TileRows); ++r) {
     // The last tile is filled up with copies of the last row, whose sums go unused.
-    const Row row = weight.row(rows.start + min(r, rows.size - 1));
+    const Row row = reader.open(weight, rows.start + min(r, rows.size - 1), first, end - first);
     float* target = block + r / TileRows * TileRows * words.size + r % TileRows * kLanes;
     for (Index group = first; group < whole; ++group, target += TileRows * Format::kWords) {
       decode_group<Format, TileRows>(target, row, group);

@@ -65,11 +65,11 @@ class Waves {
         width_(args.x.shape[1]),
         capacity_(min(kWaveChoices, args.ids.shape[0] * args.ids.shape[1])),
         batches_(capacity_),
-        // Padding to whole bands or panels at most triples a batch.
-        packed_(3 * capacity_ * round_up(max(width_, args.inner), kGroup)),
+        // Padding to whole bands or panels at most quadruples a batch.
+        packed_(4 * capacity_ * round_up(max(width_, args.inner), kGroup)),
         hidden_(capacity_ * args.inner),
         workers_(threads) {
-    static_assert(kPanel <= 3 * (2 * kMaxBand + 1));
+    static_assert(kPanel <= 4 * (2 * kMaxBand + 1) && kBufferedBand <= 4);
   }
 
   void add(Index expert, Range choices) {
@@ -79,12 +79,12 @@ class Waves {
 
   void flush() {
     if (count_ == 0) return;
-    pack(width_, [&](const Batch& batch) {
+    pack(width_, kGate, [&](const Batch& batch) {
       const Tensor& x = args_.x;
       return TokenRows{x.data, x.stride[0], x.dtype, choices_.tokens + batch.choices.start};
     });
     project_up();
-    pack(args_.inner, [&](const Batch& batch) {
+    pack(args_.inner, kDown, [&](const Batch& batch) {
       return TokenRows{hidden_of(batch), args_.inner * Index(sizeof(float)), Dtype::kFloat32};
     });
     project_down();
@@ -92,10 +92,8 @@ class Waves {
   }
 
  private:
-  Matrix matrix(const Batch& batch, Role role) const {
-    const Index* entry = args_.addresses.at<Index>(batch.expert, role);
-    return {reinterpret_cast<const Byte*>(entry[0]), entry[1],
-            reinterpret_cast<const Byte*>(entry[2]), entry[3]};
+  const Matrix& matrix(const Batch& batch, Role role) const {
+    return *args_.addresses.at<Matrix>(batch.expert, role);
   }
 
   float* hidden_of(const Batch& batch) const {
@@ -103,13 +101,13 @@ class Waves {
   }
 
   template <class Source>
-  void pack(Index columns, Source source) {
+  void pack(Index columns, Role role, Source source) {
     float* free = packed_;
     Index panels = 0;
     for (Index b = 0; b < count_; ++b) {
       PackedTokens& packed = batches_[b].packed;
       packed = PackedTokens::plan(free, batches_[b].choices.size, columns, args_.x.dtype,
-                                  args_.dtype, args_.invariant);
+                                  matrix(batches_[b], role).encoding, args_.invariant);
       free += packed.size();
       panels = max(panels, packed.panels());
     }

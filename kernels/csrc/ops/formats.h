@@ -1,38 +1,14 @@
 // Decodes each format in which weights are stored. Products read a group of columns at a time, so a
-// new format needs only a struct here.
+// new format needs only a struct here, and a line in `with_format`.
 //
 // A group decodes to 32-bit words. A word is one fp32 value or, in a *paired* format, two in bf16.
 // `column(place)` says which column the value at each place came from.
 #pragma once
 
-#include "simd/vec.h"
+#include "ops/decoded.h"
+#include "ops/int4.h"
 
 namespace k3::K3_ISA {
-
-constexpr int kGroup = 32;
-
-template <bool Paired>
-struct Decoded {
-  static constexpr bool kPaired = Paired;
-  static constexpr int kWords = Paired ? kGroup / 2 : kGroup, kParts = kWords / kLanes;
-};
-
-struct Row {
-  const Byte* values;
-  const Byte* scales;
-};
-
-// A weight [rows, columns], where the checkpoint has it. Strides are in bytes.
-struct Matrix {
-  const Byte* values;
-  Index stride;
-  const Byte* scales = nullptr;
-  Index scale_stride = 0;
-
-  K3_INLINE Row row(Index index) const {
-    return {values + index * stride, scales + index * scale_stride};
-  }
-};
 
 struct Fp32Format : Decoded<false> {
   static constexpr Index kGroupBytes = kGroup * sizeof(float), kScaleBytes = 0;
@@ -68,10 +44,23 @@ struct Mxfp4Format : Decoded<false> {
   static constexpr bool kSharesDecoding = true;
 
   static K3_INLINE Vec decode(Row row, Index group, int part) {
-    return decode_mxfp4(row.values + group * kGroupBytes, row.scales[group], part);
+    return look_up<Mxfp4Palettes>(row.values + group * kGroupBytes, row.scales[group], part);
   }
 
-  static constexpr int column(int place) { return mxfp4_column(place / kLanes, place % kLanes); }
+  static constexpr int column(int place) { return look_up_column(place / kLanes, place % kLanes); }
+};
+
+// `multiply` divides the sums by the weight's divisor.
+struct Nvfp4Format : Decoded<false> {
+  static constexpr Index kGroupBytes = kGroup / 2, kScaleBytes = 2;
+  static constexpr bool kSharesDecoding = true;
+
+  static K3_INLINE Vec decode(Row row, Index group, int part) {
+    return look_up_halves<Nvfp4Palettes>(row.values + group * kGroupBytes,
+                                         row.scales + group * kScaleBytes, part);
+  }
+
+  static constexpr int column(int place) { return halves_column(place / kLanes, place % kLanes); }
 };
 
 // A bf16 scale times an int8 is exact in fp32.
@@ -124,15 +113,34 @@ struct Int8Pairs : Decoded<true> {
 };
 #endif
 
+constexpr bool has_pairs(Encoding encoding) {
+  return kHasPairs && (encoding == Encoding::kBfloat16 || encoding == Encoding::kInt8 ||
+                       encoding == Encoding::kMxfp4);
+}
+
+// Calls body with the encoding's format, whose type is what matters.
 template <class Body>
-K3_INLINE void with_format(Dtype dtype, [[maybe_unused]] bool paired, Body body) {
+K3_INLINE void with_format(Encoding encoding, [[maybe_unused]] bool paired, Body body) {
 #ifdef K3_HAS_PAIRS
-  if (paired && dtype == Dtype::kUint8) return body(Mxfp4Pairs{});
-  if (paired) return dtype == Dtype::kInt8 ? body(Int8Pairs{}) : body(Bf16Pairs{});
+  if (paired && encoding == Encoding::kMxfp4) return body(Mxfp4Pairs{});
+  if (paired) return encoding == Encoding::kInt8 ? body(Int8Pairs{}) : body(Bf16Pairs{});
 #endif
-  if (dtype == Dtype::kUint8) return body(Mxfp4Format{});
-  if (dtype == Dtype::kInt8) return body(Int8Format{});
-  dtype == Dtype::kFloat32 ? body(Fp32Format{}) : body(Bf16Format{});
+  switch (encoding) {
+    case Encoding::kFloat32:
+      return body(Fp32Format{});
+    case Encoding::kBfloat16:
+      return body(Bf16Format{});
+    case Encoding::kInt8:
+      return body(Int8Format{});
+    case Encoding::kMxfp4:
+      return body(Mxfp4Format{});
+    case Encoding::kNvfp4:
+      return body(Nvfp4Format{});
+    case Encoding::kInt4:
+      return body(Int4Format{});
+    case Encoding::kReorderedInt4:
+      return body(ReorderedInt4Format{});
+  }
 }
 
 // The groups that can be read in place. Scaled formats store their last group whole.

@@ -15,8 +15,7 @@ struct Worker {
 void linear(const LinearArgs& args, int threads) {
   const Tensor &x = args.x, &out = args.out;
   const Index tokens = x.shape[0], columns = x.shape[1], outputs = out.shape[1];
-  const Matrix weight = {args.weight.data, args.weight.stride[0], args.scales.data,
-                         args.scales.stride[0]};
+  const Matrix& weight = args.weight;
   threads = threads_for(tokens * columns * outputs / kLanes, threads);
 
   const Scratch<float> storage(PackedTokens::capacity(min(tokens, kMaxTokens), columns));
@@ -25,8 +24,8 @@ void linear(const LinearArgs& args, int threads) {
 
   for (Index b = 0; b < batches.size(); ++b) {
     const Range batch = batches[b];
-    const auto packed = PackedTokens::plan(storage, batch.size, columns, x.dtype, args.weight.dtype,
-                                           args.invariant);
+    const auto packed =
+        PackedTokens::plan(storage, batch.size, columns, x.dtype, weight.encoding, args.invariant);
     parallel_for(packed.panels(), threads, [&](Index panel, int) {
       packed.fill(panel, {x.at(batch.start), x.stride[0], x.dtype});
     });

@@ -101,7 +101,8 @@ class Chunk {
       segments = max(segments, segments_of(t));
       all_segments += segments_of(t);
     }
-    if (const Index strips = count_strips(attention_, all_segments * panels_, threads_); strips > 1) {
+    if (const Index strips = count_strips(attention_, all_segments * panels_, threads_);
+        strips > 1) {
       return attend_in_strips(attention_, tokens_, count_, queries_, strips, threads_);
     }
 
@@ -141,7 +142,7 @@ class Chunk {
 
     parallel_for(heads_, threads_, [&](Index head, int thread) {
       const auto packed = PackedTokens::plan(storage + thread * floats, count_, rank_,
-                                             Dtype::kFloat32, args_.kv_b.dtype, true);
+                                             Dtype::kFloat32, encoding_of(args_.kv_b.dtype), true);
       for (Index panel = 0; panel < packed.panels(); ++panel) {
         packed.fill(panel, {query(0, head), stride, Dtype::kFloat32});
       }
@@ -225,8 +226,8 @@ void mla(const MlaArgs& args, int threads) {
     }
   }
   const Tensor& kv_b = args.kv_b;
-  threads = threads_for(kv_b.shape[0] * kv_b.shape[2] * (count * kv_b.shape[1] + keys) / kLanes,
-                        threads);
+  threads =
+      threads_for(kv_b.shape[0] * kv_b.shape[2] * (count * kv_b.shape[1] + keys) / kLanes, threads);
 
   const Partition chunks(count, kPanel, kChunkTokens);
   for (Index c = 0; c < chunks.size(); ++c) {

@@ -64,22 +64,26 @@ Index streamed_band(Index tokens, bool scaled) {
 }  // namespace
 
 PackedTokens PackedTokens::plan(float* data, Index tokens, Index columns, Dtype dtype,
-                                Dtype weight_dtype, bool invariant) {
+                                Encoding encoding, bool invariant) {
   // Invariant products stay in fp32, so that all AVX-512 CPUs give the same bits.
-  const bool paired =
-      kHasPairs && !invariant && dtype == Dtype::kBfloat16 && weight_dtype != Dtype::kFloat32;
+  const bool paired = has_pairs(encoding) && !invariant && dtype == Dtype::kBfloat16;
   const auto with = [&](Method method, Index band) {
-    return PackedTokens{data, tokens, columns, weight_dtype, paired, method, band};
+    return PackedTokens{data, tokens, columns, encoding, paired, method, band};
   };
-  const bool scaled = weight_dtype == Dtype::kUint8 || weight_dtype == Dtype::kInt8;
+  bool scaled = false, streams = false;
+  with_format(encoding, paired, [&](auto format) {
+    scaled = format.kScaleBytes > 0;
+    streams = format.kStreams;
+  });
   if (tokens <= (scaled ? 2 * kMaxBand : kMaxStreamedTokens)) {
+    if (!streams) return with(Method::kBuffered, kBufferedBand);
     return with(Method::kStreamed, streamed_band(tokens, scaled));
   }
   return invariant ? with(Method::kBuffered, kBufferedBand) : with(Method::kBlocked, kPanel);
 }
 
 void PackedTokens::fill(Index panel, const TokenRows& source) const {
-  with_format(weight_dtype, paired, [&](auto format) {
+  with_format(encoding, paired, [&](auto format) {
     with_type(source.dtype, [&](auto type) {
       fill_panel<decltype(format), decltype(type)>(*this, panel, source);
     });

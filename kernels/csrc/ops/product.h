@@ -30,25 +30,26 @@ struct TokenRows {
 
 enum class Method { kStreamed, kBuffered, kBlocked };
 
-// Up to kMaxTokens activations, arranged for one method and for weights of one dtype.
+// Up to kMaxTokens activations, arranged for one method and for weights of one encoding.
 //   streamed, buffered: [band][group][token of the band][word of the group]
 //   blocked:            [block of kBlockDepth words][panel][word][kPanel tokens]
 struct PackedTokens {
   float* data;
   Index tokens, columns;
-  Dtype weight_dtype;
+  Encoding encoding;
   bool paired;
   Method method;
   Index band;  // the tokens that share a tile
 
   // `dtype` is the model's activations'. An invariant product gives a token the same bits however
   // many others there are.
-  static PackedTokens plan(float* data, Index tokens, Index columns, Dtype dtype,
-                           Dtype weight_dtype, bool invariant);
+  static PackedTokens plan(float* data, Index tokens, Index columns, Dtype dtype, Encoding encoding,
+                           bool invariant);
 
   // A size that is enough for any count of tokens up to this one.
   static Index capacity(Index tokens, Index columns) {
-    return round_up(tokens, tokens <= kMaxBand ? 1 : kPanel) * round_up(columns, kGroup);
+    return round_up(tokens, tokens <= kMaxBand ? kBufferedBand : kPanel) *
+           round_up(columns, kGroup);
   }
 
   Index groups() const { return ceil_div(columns, kGroup); }
@@ -88,9 +89,16 @@ void multiply_blocked(Product& out, const PackedTokens& x, const Matrix& weight,
 
 inline void multiply(Product& out, const PackedTokens& x, const Matrix& weight, Range rows,
                      ProductScratch& scratch) {
-  if (x.method == Method::kStreamed) return multiply_streamed(out, x, weight, rows);
-  if (x.method == Method::kBuffered) return multiply_buffered(out, x, weight, rows, scratch);
-  multiply_blocked(out, x, weight, rows, scratch);
+  if (x.method == Method::kStreamed) multiply_streamed(out, x, weight, rows);
+  if (x.method == Method::kBuffered) multiply_buffered(out, x, weight, rows, scratch);
+  if (x.method == Method::kBlocked) multiply_blocked(out, x, weight, rows, scratch);
+  if (!weight.divisor) return;
+  const Vec divisor = splat(load_one(weight.divisor));
+  for (Index t = 0; t < x.tokens; ++t) {
+    float* sums = out.of[t];
+    for_each_vector(rows.size,
+                    [&](Index i, Index n) { store(sums + i, load(sums + i, n) / divisor, n); });
+  }
 }
 
 }  // namespace k3::K3_ISA

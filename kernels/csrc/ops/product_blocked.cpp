@@ -65,7 +65,7 @@ void multiply_as(Product& out, const PackedTokens& x, const Matrix& weight, Rang
 
 void multiply_blocked(Product& out, const PackedTokens& x, const Matrix& weight, Range rows,
                       ProductScratch& scratch) {
-  with_format(x.weight_dtype, x.paired,
+  with_format(x.encoding, x.paired,
               [&](auto format) { multiply_as<decltype(format)>(out, x, weight, rows, scratch); });
 }
 

@@ -77,7 +77,7 @@ void multiply_buffered(Product& out, const PackedTokens& x, const Matrix& weight
   const auto rows_from = [&](Index row) { return Range{row, min(kBufferRows, rows.end() - row)}; };
   for (Range some = rows_from(rows.start); some.size > 0; some = rows_from(some.end())) {
     fill_zero(scratch.sums, x.bands() * kBufferedBand * kBufferRows * kLanes);
-    with_format(x.weight_dtype, /*paired=*/false, [&](auto format) {
+    with_format(x.encoding, /*paired=*/false, [&](auto format) {
       add_rows<decltype(format)>(scratch.sums, scratch.weights, x, weight, some,
                                  rows_from(some.end()));
     });

@@ -179,17 +179,19 @@ void multiply_as(Product& out, const PackedTokens& x, const Matrix& weight, Rang
   const int count = stream_count<Format>(sharing, x.band);
   const Index run = ceil_div(rows.size, count), groups = whole_groups<Format>(x.columns);
   const Index bands = x.bands(), band_floats = x.words() * x.band;
-  const Index limit = longest_turn<Format>(sharing, x);
+  const Index limit = min(longest_turn<Format>(sharing, x), Format::kMaxRun);
   const Index chunk = groups ? ceil_div(groups, ceil_div(groups, limit)) : 0;
 
   for (Index row = 0; row < rows.size; row += run) {
     prefetch_groups<Format>(weight.row(rows.start + row), 0, kPrefetchBytes / Format::kGroupBytes);
   }
+  typename Format::Reader readers[kMaxStreams];
   for (Index step = 0; step < run; ++step) {
     Stream streams[kMaxStreams];
     // A stream that has run out repeats the last row, and its sums go unused.
+    const auto row_of = [&](int s) { return rows.start + min(s * run + step, rows.size - 1); };
     for (int s = 0; s < count; ++s) {
-      streams[s].row = weight.row(rows.start + min(s * run + step, rows.size - 1));
+      streams[s].row = weight.row(row_of(s));
       if (Format::kScaleBytes && s * run + step + 1 < rows.size) {
         prefetch_bytes(streams[s].row.scales + weight.scale_stride, groups * Format::kScaleBytes);
       }
@@ -199,6 +201,11 @@ void multiply_as(Product& out, const PackedTokens& x, const Matrix& weight, Rang
 
     for (Index group = 0; group < groups; group += chunk) {
       const Range part = {group, min(chunk, groups - group)};
+      if constexpr (Format::kScaleBytes > 0) {
+        for (int s = 0; s < count; ++s) {
+          streams[s].row = readers[s].open(weight, row_of(s), part.start, part.size);
+        }
+      }
       look_ahead<Format>(sharing, streams, count, part);
       add(sums, streams, {part, x.band_at(group * kWords, 0), bands, band_floats});
     }
@@ -222,8 +229,10 @@ void multiply_as(Product& out, const PackedTokens& x, const Matrix& weight, Rang
 }  // namespace
 
 void multiply_streamed(Product& out, const PackedTokens& x, const Matrix& weight, Range rows) {
-  with_format(x.weight_dtype, x.paired,
-              [&](auto format) { multiply_as<decltype(format)>(out, x, weight, rows); });
+  with_format(x.encoding, x.paired, [&](auto format) {
+    using Format = decltype(format);
+    if constexpr (Format::kStreams) multiply_as<Format>(out, x, weight, rows);
+  });
 }
 
 }  // namespace k3::K3_ISA

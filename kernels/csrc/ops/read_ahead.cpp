@@ -10,7 +10,8 @@ void guess(const GuessArgs& args, int threads) {
   LinearArgs product = {};
   product.out = args.routing.logits;
   product.x = args.x;
-  product.weight = args.router;
+  product.weight = {args.router.data, args.router.stride[0]};
+  product.weight.encoding = encoding_of(args.router.dtype);
   linear(product, threads);
   route(args.routing, threads);
   paging::guess(args.pager, args.routing.ids, args.first);

@@ -10,7 +10,7 @@
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 
-#include "simd/mxfp4.h"
+#include "simd/nibbles.h"
 
 namespace k3::K3_ISA {
 
@@ -31,14 +31,44 @@ K3_INLINE Vec widen_int8(const void* source) {
   return __builtin_convertvector(Integers(_mm512_cvtepi8_epi32(bytes)), Vec);
 }
 
-// A scale's 16 values fill one register, and the permute reads only an index's low four bits.
-K3_INLINE Vec decode_mxfp4(const Byte* group, Byte scale, int part) {
-  const __m128i packed = _mm_loadu_si128(reinterpret_cast<const __m128i_u*>(group));
-  const __m512i bytes = _mm512_cvtepu8_epi32(packed);
-  const __m512i values = _mm512_loadu_si512(kMxfp4Values.of[scale]);
-  return Vec(_mm512_permutexvar_epi32(part ? _mm512_srli_epi32(bytes, 4) : bytes, values));
+K3_INLINE Vec pick(Vec values, Vec indices) {
+  return _mm512_permutexvar_ps(__m512i(indices), values);
 }
 
-constexpr int mxfp4_column(int part, int lane) { return 2 * lane + part; }
+// A palette fills one register, and the permute reads only an index's low four bits.
+template <class Palettes>
+K3_INLINE Vec load_palette(Index palette) {
+  return Vec(_mm512_load_si512(kPaletteWords<Palettes>.of[palette]));
+}
+
+K3_INLINE Vec nibbles_of(const Byte* codes, int part) {
+  const __m128i packed = _mm_loadu_si128(reinterpret_cast<const __m128i_u*>(codes));
+  const __m512i bytes = _mm512_cvtepu8_epi32(packed);
+  return Vec(part ? _mm512_srli_epi32(bytes, 4) : bytes);
+}
+
+template <class Palettes>
+K3_INLINE Vec look_up(const Byte* codes, Index palette, int part) {
+  return pick(load_palette<Palettes>(palette), nibbles_of(codes, part));
+}
+
+template <class Palettes>
+K3_INLINE Vec look_up_scaled(const Byte* codes, Index palette, float scale, int part) {
+  return pick(load_palette<Palettes>(palette) * scale, nibbles_of(codes, part));
+}
+
+constexpr int look_up_column(int part, int lane) { return 2 * lane + part; }
+
+template <class Palettes>
+K3_INLINE Vec look_up_halves(const Byte* codes, const Byte* palettes, int part) {
+  long long half;
+  __builtin_memcpy(&half, codes + 8 * part, sizeof half);
+  const __m512i shifts =
+      _mm512_setr_epi32(0, 0, 4, 4, 8, 8, 12, 12, 16, 16, 20, 20, 24, 24, 28, 28);
+  const __m512i nibbles = _mm512_srlv_epi32(_mm512_set1_epi64(half), shifts);
+  return pick(load_palette<Palettes>(palettes[part]), Vec(nibbles));
+}
+
+constexpr int halves_column(int part, int lane) { return 16 * part + lane % 2 * 8 + lane / 2; }
 
 }  // namespace k3::K3_ISA

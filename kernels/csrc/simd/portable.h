@@ -5,7 +5,7 @@
 #include <arm_neon.h>
 #endif
 
-#include "simd/mxfp4.h"
+#include "simd/nibbles.h"
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "checkpoints are little-endian");
 
@@ -37,12 +37,30 @@ K3_INLINE Vec widen_int8(const void* source) {
   return __builtin_convertvector(__builtin_convertvector(bytes, Integers), Vec);
 }
 
-K3_INLINE Vec decode_mxfp4(const Byte* group, Byte scale, int part) {
-  const std::uint32_t* values = kMxfp4Values.of[scale];
-  const Byte a = group[2 * part], b = group[2 * part + 1];
+K3_INLINE Vec pick(Vec values, Vec indices) {
+  const Words lanes = Words(values), at = Words(indices) % 4;
+  return Vec(Words{lanes[at[0]], lanes[at[1]], lanes[at[2]], lanes[at[3]]});
+}
+
+template <class Palettes>
+K3_INLINE Vec look_up(const Byte* codes, Index palette, int part) {
+  const std::uint32_t* values = kPaletteWords<Palettes>.of[palette];
+  const Byte a = codes[2 * part], b = codes[2 * part + 1];
   return Vec(Words{values[a & 15], values[a >> 4], values[b & 15], values[b >> 4]});
 }
 
-constexpr int mxfp4_column(int part, int lane) { return 4 * part + lane; }
+template <class Palettes>
+K3_INLINE Vec look_up_scaled(const Byte* codes, Index palette, float scale, int part) {
+  return look_up<Palettes>(codes, palette, part) * scale;
+}
+
+constexpr int look_up_column(int part, int lane) { return 4 * part + lane; }
+
+template <class Palettes>
+K3_INLINE Vec look_up_halves(const Byte* codes, const Byte* palettes, int part) {
+  return look_up<Palettes>(codes, palettes[part / 4], part);
+}
+
+constexpr int halves_column(int part, int lane) { return look_up_column(part, lane); }
 
 }  // namespace k3::portable

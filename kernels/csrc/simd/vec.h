@@ -3,8 +3,15 @@
 //   Vec, kLanes, kRegisters
 //   fma(a, b, c)                      a · b + c
 //   widen_bf16(source), widen_int8    kLanes values, from any address
-//   decode_mxfp4(group, scale, part)  kLanes of a group's 32 values, in whatever order is cheapest
-//   mxfp4_column(part, lane)          that order
+//   pick(values, indices)             lane l is values[the bits of indices[l], mod kLanes]
+//
+// These return kLanes of the values of 32 four-bit codes, in whatever order is cheapest:
+//
+//   look_up<Palettes>(codes, palette, part)               in the order of look_up_column(part,
+//   lane) look_up_scaled<Palettes>(codes, palette, scale, part) the same, times a scale
+//   look_up_halves<Palettes>(codes, palettes, part)       with a palette for each 16 columns, in
+//   the
+//                                                         order of halves_column(part, lane)
 #pragma once
 
 #include K3_ISA_HEADER

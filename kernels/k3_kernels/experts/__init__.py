@@ -3,7 +3,7 @@
     return Σ_j weights[t, j] · down_e(activate(gate_e(x_t), up_e(x_t)))        where e = ids[t, j]
 
 `pack_experts` runs once, on tensors mapped from the checkpoint, and returns whatever the same
-set's `run_experts` wants. MXFP4 experts stay packed. An id outside the packed experts is skipped:
+set's `run_experts` wants. Packed experts stay packed. An id outside the packed experts is skipped:
 under expert parallelism another rank holds it, and `total` counts the experts of all ranks.
 """
 
@@ -11,22 +11,12 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
+from k3_kernels.formats import Matrix
 from k3_kernels.routing import Routing
 
 
-class Matrix(NamedTuple):
-    """A weight [N, K], whose rows may have any stride.
-
-    With no scales, `values` is bf16 or fp32 [N, K]. In MXFP4, `values` is uint8 [N, K / 2] and
-    `scales` is uint8 [N, K / 32].
-    """
-
-    values: Tensor
-    scales: Tensor | None = None
-
-
 class Expert(NamedTuple):
-    """One expert's three matrices. All matrices of a layer's experts have the same format."""
+    """One expert's three matrices. In a layer, all gates and ups have one format, and all downs."""
 
     gate: Matrix
     up: Matrix

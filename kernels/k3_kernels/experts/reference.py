@@ -5,18 +5,14 @@ from torch import Tensor
 
 from k3_kernels.activation import Activation
 from k3_kernels.activation.reference import activate
-from k3_kernels.experts import Expert, Matrix, mxfp4
+from k3_kernels.experts import Expert, Matrix
 from k3_kernels.linear.reference import linear
 
 
 def pack_experts(
     experts: Sequence[Expert], device: torch.device, total: int | None = None
 ) -> list[Expert]:
-    def move(matrix: Matrix) -> Matrix:
-        scales = None if matrix.scales is None else matrix.scales.to(device)
-        return Matrix(matrix.values.to(device), scales)
-
-    return [Expert(*map(move, expert)) for expert in experts]
+    return [Expert(*(matrix.to(device) for matrix in expert)) for expert in experts]
 
 
 def run_experts(
@@ -25,12 +21,8 @@ def run_experts(
     out = torch.zeros_like(x, dtype=torch.float32)
     for index in ids.unique().tolist():
         if 0 <= index < len(experts):
-            gate, up, down = map(_dense, experts[index])
+            gate, up, down = map(Matrix.decode, experts[index])
             tokens, choices = (ids == index).nonzero(as_tuple=True)
             inner = activate(linear(x[tokens], gate), linear(x[tokens], up), activation)
             out[tokens] += weights[tokens, choices, None] * linear(inner, down, torch.float32)
     return out.to(x.dtype)
-
-
-def _dense(matrix: Matrix) -> Tensor:
-    return matrix.values if matrix.scales is None else mxfp4.decode(matrix.values, matrix.scales)

@@ -13,6 +13,7 @@ from k3_kernels.experts import Expert, Matrix
 from k3_kernels.experts.triton_loading import load_stack
 from k3_kernels.experts.triton_matmul import multiply_tiles
 from k3_kernels.experts.triton_sort import sort_choices
+from k3_kernels.formats.mxfp4 import MXFP4
 from k3_kernels.library import library_op
 from k3_kernels.triton_layout import rows
 from k3_kernels.triton_numerics import store
@@ -34,6 +35,8 @@ class PackedExperts(NamedTuple):
 def pack_experts(
     experts: Sequence[Expert], device: torch.device, total: int | None = None
 ) -> PackedExperts:
+    if unread := {matrix.format for matrix in experts[0]} - {None, MXFP4}:
+        raise ValueError(f"the Triton kernels have no decoder for {unread.pop()}")
     return PackedExperts(
         gate_up=load_stack([(expert.gate, expert.up) for expert in experts], device),
         down=load_stack([(expert.down,) for expert in experts], device),
@@ -47,7 +50,7 @@ def run_experts(
     out = x.new_empty(x.shape)
     choices = (ids.to(torch.int32).contiguous(), weights.contiguous())
     caps = (activation.gate_cap, activation.up_cap)
-    _launch(out, x, *experts.gate_up, *experts.down, experts.total, *choices, *caps)
+    _launch(out, x, *experts.gate_up[:2], *experts.down[:2], experts.total, *choices, *caps)
     return out
 
 
@@ -78,7 +81,8 @@ def _launch(
     ) -> Tensor:
         product = x.new_empty(ids.numel(), outputs)
         multiply_tiles[(len(tiles.experts) * triton.cdiv(outputs, sizes["outputs"]),)](
-            **matrix._asdict(),
+            values=matrix.values,
+            scales=matrix.scales,
             out=product,
             x=rows(source),
             tiles=tiles,

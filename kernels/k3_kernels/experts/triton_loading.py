@@ -34,8 +34,7 @@ def _load_batch(experts: Sequence[Sequence[Matrix]], device: torch.device) -> Se
     matrices = [matrix for expert in experts for matrix in expert]
     parts = [
         _upload(tensors, device).unflatten(0, (len(experts), -1))
-        for tensors in zip(*matrices, strict=True)
-        if tensors[0] is not None
+        for tensors in zip(*map(Matrix.tensors, matrices), strict=True)
     ]
     return parts if matrices[0].scales is None else to_panels(*parts)
 

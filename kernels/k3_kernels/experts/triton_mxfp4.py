@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from k3_kernels.experts import mxfp4
+from k3_kernels.formats import mxfp4
 from k3_kernels.triton_numerics import INTERPRETED, narrow
 
 GROUP = tl.constexpr(mxfp4.GROUP_SIZE)

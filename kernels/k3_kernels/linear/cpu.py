@@ -1,8 +1,12 @@
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from k3_kernels.cpu_runtime import FLOATS, launch, prefers_onednn, require
+from k3_kernels.formats import Matrix
+from k3_kernels.formats.cpu import check, describe
 from k3_kernels.library import library_op
 from k3_kernels.linear.int8 import GROUP_SIZE, Int8Weight
 from k3_kernels.pages import prefer_huge_pages
@@ -12,10 +16,19 @@ _ONEDNN_MIN_TOKENS = 21
 
 
 def linear(
-    x: Tensor, weight: Tensor, out_dtype: torch.dtype | None = None, *, invariant: bool = False
+    x: Tensor,
+    weight: Tensor | Matrix,
+    out_dtype: torch.dtype | None = None,
+    *,
+    invariant: bool = False,
 ) -> Tensor:
     """Returns x @ weight.T. With `invariant`, a token's bits do not depend on its batch."""
     require("x", x, [None, None], FLOATS)
+    if isinstance(weight, Matrix):
+        check("weight", weight, None, x.shape[1])
+        out = _empty_product(x, weight.values, out_dtype)
+        _linear_packed(out, x, describe(weight), invariant)
+        return out
     require("weight", weight, [None, x.shape[1]], FLOATS)
     out = _empty_product(x, weight, out_dtype)
     if not invariant and _suits_onednn(x, weight, out.dtype) and prefers_onednn():
@@ -66,4 +79,9 @@ def _suits_onednn(x: Tensor, weight: Tensor, out_dtype: torch.dtype) -> bool:
 
 @library_op("cpu_linear", mutates=("out",))
 def _linear(out: Tensor, x: Tensor, weight: Tensor, scales: Tensor | None, invariant: bool) -> None:
-    launch("linear", out, x, weight, scales, invariant)
+    launch("linear", out, x, *describe(Matrix(weight, scales)), invariant)
+
+
+@library_op("cpu_linear_packed", mutates=("out",))
+def _linear_packed(out: Tensor, x: Tensor, description: Sequence[int], invariant: bool) -> None:
+    launch("linear", out, x, *description, invariant)

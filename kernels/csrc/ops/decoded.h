@@ -1,0 +1,25 @@
+// What the decoders in ops/formats.h have in common.
+#pragma once
+
+#include "matrix.h"
+#include "simd/vec.h"
+
+namespace k3::K3_ISA {
+
+constexpr int kGroup = 32;
+
+template <bool Paired>
+struct Decoded {
+  static constexpr bool kPaired = Paired;
+  static constexpr int kWords = Paired ? kGroup / 2 : kGroup, kParts = kWords / kLanes;
+  // Whether the streamed product is compiled for it. If not, the buffered one stands in.
+  static constexpr bool kStreams = true;
+
+  // Opens a run of up to kMaxRun of a row's groups. The result lasts until the next is opened.
+  static constexpr Index kMaxRun = Index(1) << 40;
+  struct Reader {
+    K3_INLINE Row open(const Matrix& weight, Index row, Index, Index) { return weight.row(row); }
+  };
+};
+
+}  // namespace k3::K3_ISA
