@@ -3,10 +3,14 @@
 K3's routed experts work in a narrower "latent" width, and Kimi Linear's in the model's own.
 """
 
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
-from k3_kernels.experts import Expert, Matrix, Paged
+from k3_kernels.experts import EarlyRouter, Expert, Matrix, Paged
 from k3_plugin.model.config import MoeConfig
 from k3_plugin.model.source import Source
 
@@ -55,6 +59,7 @@ class Moe:
             config.experts,
         )
         self.read_ahead = self.experts.read_ahead if isinstance(self.experts, Paged) else None
+        self.guess_next: Callable[[Tensor], None] | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         config, kernels = self.config, self.kernels
@@ -64,6 +69,8 @@ class Moe:
             ids = ids - self.first_expert
         if self.read_ahead:
             self.read_ahead(ids)  # the disk works while the dense products run
+        if self.guess_next:
+            self.guess_next(x)
         shared = self.shared.partial_sum(x) if self.shared else None
         z = self.to_latent(x) if config.latent_size else x
         routed = kernels.run_experts(z, self.experts, ids, weights, self.activation)
@@ -79,3 +86,17 @@ class Moe:
             routed, shared = both[:, : config.latent_size], both[:, config.latent_size :]
         routed = self.from_latent(self.latent_norm(routed) if config.latent_norm else routed)
         return routed if shared is None else routed + shared
+
+
+def guess_ahead(layers: Sequence[Mlp | Moe], norm_weights: Tensor) -> None:
+    """Has each layer guess the next one's experts, where those may have to come from disk.
+
+    The inputs of two layers in a row are much alike, apart from the weights of their norms.
+    """
+    for (layer, norm), (after, next_norm) in pairwise(zip(layers, norm_weights, strict=True)):
+        if isinstance(layer, Moe) and isinstance(after, Moe) and isinstance(after.experts, Paged):
+            rescale = (next_norm / norm).nan_to_num(0, 0, 0)
+            router = EarlyRouter(
+                rescale, after.router, after.router_bias, after.config.routing, after.first_expert
+            )
+            layer.guess_next = partial(after.experts.guess, router=router)

@@ -5,7 +5,7 @@ from torch import Tensor
 from k3_plugin.model.attn_res import read_sites
 from k3_plugin.model.kda import Kda
 from k3_plugin.model.mla import Mla
-from k3_plugin.model.moe import Mlp, Moe
+from k3_plugin.model.moe import Mlp, Moe, guess_ahead
 from k3_plugin.model.source import Source
 from k3_plugin.model.step import Residual, Step
 from k3_plugin.model.taps import Taps
@@ -28,6 +28,7 @@ class K3Model:
             self.embed = Embedding(source)
         self.sites = read_sites(source)
         self.layers = [_read_layer(source, layer) for layer in self.placement.layers]
+        guess_ahead([layer for _, layer in self.layers], self.sites.norm_weights[1::2])
         if self.is_last:
             self.head = Head(source)
 

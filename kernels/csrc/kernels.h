@@ -72,10 +72,11 @@ struct ReadAheadArgs {
   paging::Pager* pager;
 };
 
-// Routes x as `route` would route its product with `router`, if the pager wants a guess.
+// Routes (x * rescale) @ router^T, if the pager wants a guess.
 struct GuessArgs {
-  Tensor x, router;
-  RouteArgs routing;  // whose ids, weights and logits are working space
+  Tensor x, rescale, router;
+  Tensor rescaled;    // fp32 working space
+  RouteArgs routing;  // whose ids, weights and logits are working space too
   paging::Pager* pager;
   Index first;  // the id of the pager's first expert
 };

@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import save_file
 
 from k3_kernels import pages
-from k3_kernels.experts import Expert, Matrix, paging
+from k3_kernels.experts import EarlyRouter, Expert, Matrix, paging
 from k3_kernels.formats.mxfp4 import MXFP4
 from k3_kernels.kernel_set import load_kernels
 from k3_kernels.routing import Routing
@@ -133,8 +133,9 @@ class Stored:
         router = torch.zeros(first + COUNT, 8)
         router[[first + expert for expert in experts], 0] = torch.linspace(2, 1, len(experts))
         bias, routing = torch.zeros(len(router)), Routing(len(experts))
+        early = EarlyRouter(-torch.ones(8), router, bias, routing, first)
         for _ in range(times):
-            self.mapped.guess(torch.ones(1, 8), router, bias, routing, first)
+            self.mapped.guess(-torch.ones(1, 8), early)
         wait_for_the_pager()
 
 
@@ -280,7 +281,8 @@ def test_the_model_asks_for_its_experts_before_its_dense_products(monkeypatch):
         monkeypatch.setattr(owner, name, lambda *args: (events.append(name), call(*args))[1])
 
     record(moe.experts.pager, "read_ahead")
+    record(moe, "guess_next")
     record(moe.shared, "partial_sum")
     record(moe, "to_latent")
     extend(Caches(model), {0: [1, 2, 3]})
-    assert events == ["read_ahead", "partial_sum", "to_latent"]
+    assert events == ["read_ahead", "guess_next", "partial_sum", "to_latent"]

@@ -23,6 +23,16 @@ class Expert(NamedTuple):
     down: Matrix
 
 
+class EarlyRouter(NamedTuple):
+    """A layer's router, to be run on the input of the layer before it."""
+
+    rescale: Tensor  # fp32 [K]: turns that layer's norm weights into this one's
+    weight: Tensor
+    bias: Tensor
+    routing: Routing
+    first: int  # the id of the first packed expert
+
+
 @runtime_checkable
 class Paged(Protocol):
     """Packed experts that may have to come from disk."""
@@ -30,8 +40,5 @@ class Paged(Protocol):
     def read_ahead(self, ids: Tensor) -> None:
         """Starts reading the chosen experts from disk. Pass `run_experts` the same ids next."""
 
-    def guess(self, x: Tensor, router: Tensor, bias: Tensor, routing: Routing, first: int) -> None:
-        """May start reading the experts that `router` would pick for `x`, while a drive is idle.
-
-        `x` stands in for the router's next input. The first of these experts has the id `first`.
-        """
+    def guess(self, x: Tensor, router: EarlyRouter) -> None:
+        """May read the experts that `router` picks for `x`, while their drive is idle."""

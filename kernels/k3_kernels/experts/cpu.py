@@ -7,11 +7,10 @@ from torch import Tensor, UntypedStorage
 from k3_kernels.activation import Activation
 from k3_kernels.activation.cpu import caps
 from k3_kernels.cpu_runtime import FLOATS, launch, require
-from k3_kernels.experts import Expert
+from k3_kernels.experts import EarlyRouter, Expert
 from k3_kernels.experts.paging import Pager, open_pager
 from k3_kernels.formats.cpu import Description, check, describe
 from k3_kernels.library import library_op
-from k3_kernels.routing import Routing
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,9 +27,9 @@ class PackedExperts:
         if self.pager:
             self.pager.read_ahead(ids)
 
-    def guess(self, x: Tensor, router: Tensor, bias: Tensor, routing: Routing, first: int) -> None:
+    def guess(self, x: Tensor, router: EarlyRouter) -> None:
         if self.pager:
-            self.pager.guess(x, router, bias, routing, first)
+            self.pager.guess(x, router)
 
 
 def pack_experts(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from k3_kernels import pages
 from k3_kernels.cpu_runtime import FLOATS, exported, launch, require
-from k3_kernels.routing import Routing
+from k3_kernels.experts import EarlyRouter
 
 # Reading stays this far ahead of the arithmetic. One token's experts of a K3 layer are 281 MB.
 WINDOW_BYTES = 2**30
@@ -43,17 +43,22 @@ class Pager:
         require("ids", ids, [None, None], [torch.int32], dense=0)
         launch("read_ahead", ids, self.handle)
 
-    def guess(self, x: Tensor, router: Tensor, bias: Tensor, routing: Routing, first: int) -> None:
+    def guess(self, x: Tensor, router: EarlyRouter) -> None:
+        rescale, weight, bias, routing, first = router
         require("x", x, [None, None], FLOATS)
-        require("router", router, [None, x.shape[1]], FLOATS)
-        require("bias", bias, [len(router)], [torch.float32])
-        if len(x) > _MOST_TOKENS_TO_GUESS:
+        tokens, width = x.shape
+        require("rescale", rescale, [width], [torch.float32])
+        require("router", weight, [None, width], FLOATS)
+        require("bias", bias, [len(weight)], [torch.float32])
+        if tokens > _MOST_TOKENS_TO_GUESS:
             return
-        logits = x.new_empty(len(x), len(router), dtype=torch.float32)
-        ids = x.new_empty(len(x), routing.top_k, dtype=torch.int32)
-        weights = logits.new_empty(ids.shape)
+        rescaled, logits, weights = (
+            rescale.new_empty(tokens, size) for size in (width, len(weight), routing.top_k)
+        )
+        ids = x.new_empty(weights.shape, dtype=torch.int32)
+        tensors = (x, rescale, weight, rescaled, ids, weights, logits, bias)
         rule = (routing.groups, routing.top_groups, routing.renormalize, float(routing.scale))
-        launch("guess", x, router, ids, weights, logits, bias, *rule, self.handle, first)
+        launch("guess", *tensors, *rule, self.handle, first)
 
     def counts(self) -> Counts:
         values = (ctypes.c_int64 * len(Counts._fields))()
