@@ -84,8 +84,8 @@ def encode_header(tensors: Tensors) -> tuple[bytes, list[str], int]:
     return len(encoded).to_bytes(8, "little") + encoded, names, size
 
 
-def write_slice(folder: Path, experts: int) -> int:
-    config = slice_config(experts)
+def write_slice(folder: Path, config: dict[str, Any], random: bool = True) -> int:
+    """Returns the bytes of the weights. Unless they are `random`, the file is one hole."""
     parts = {
         f"language_model.{'' if name == 'lm_head.weight' else 'model.'}{name}": part
         for name, part in stored_tensors(tensor_slices(K3Config.from_dict(config))).items()
@@ -97,8 +97,9 @@ def write_slice(folder: Path, experts: int) -> int:
     rng = np.random.default_rng(0)
     with (folder / "model.safetensors").open("wb") as file:
         file.write(header)
-        for name in names:
+        for name in names if random else ():
             file.write(random_bytes(rng, name, parts[name]))
+        file.truncate(len(header) + size)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     return size
 
@@ -108,7 +109,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--experts", type=int, default=32, help="a layer; each adds 53 MB in all")
     args = parser.parse_args()
-    print(f"{write_slice(args.folder, args.experts) / 1e9:.2f} GB in {args.folder}")
+    print(f"{write_slice(args.folder, slice_config(args.experts)) / 1e9:.2f} GB in {args.folder}")
 
 
 if __name__ == "__main__":

@@ -140,3 +140,12 @@ def write_hub_cache(cache_dir, name, source):
 
 def resave_as_notepad(path):
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+
+
+def write_larger_than_memory(folder: Path) -> Path:
+    """Writes terabytes of experts as one hole in a file. It can be opened, but not run."""
+    from benchmarks.make_slice import write_slice
+
+    config = read_config(moe_intermediate_size=2**29, num_shared_experts=0)
+    write_slice(folder, config, random=False)
+    return folder

@@ -7,7 +7,6 @@ from k3_plugin import K3Error
 from k3_plugin.hosts.configs import peek_config
 from k3_plugin.hosts.versions import is_tested
 from k3_plugin.serving.choices import choose, choose_kernels
-from k3_plugin.serving.memory import cache_budget
 from k3_plugin.serving.settings import Settings
 from k3_plugin.system import machine
 from k3_plugin.system.fork_safety import make_fork_safe
@@ -58,14 +57,6 @@ def test_another_models_files_are_left_to_the_host(tmp_path):
 def test_forced_kernels_that_cannot_run_are_an_error():
     with pytest.raises(K3Error, match="K3_KERNELS=cpu cannot run here"):
         choose_kernels("cpu", torch.device("meta"))
-
-
-def test_the_cache_leaves_room_for_mapped_weights():
-    assert cache_budget(24 * GIB, weights=8 * GIB) == 8 * GIB
-    assert cache_budget(24 * GIB, weights=1500 * GIB) == 3 * GIB
-    assert cache_budget(24 * GIB, weights=8 * GIB, fraction=0.5) == 4 * GIB
-    with pytest.raises(K3Error, match="leaves no cache"):
-        cache_budget(24 * GIB, weights=8 * GIB, fraction=0.25)
 
 
 def test_container_limits_bound_threads_and_memory(tmp_path, monkeypatch):

@@ -26,6 +26,13 @@ class CacheSettings:
     timeout: float = 10.0
     s3_endpoints: tuple[str, ...] = ()  # those that the S3 client will find in `AWS_*`
     metrics_address: tuple[str, int] = ("127.0.0.1", 9731)  # for a host that cannot serve them
+    weight_bytes: int = 0  # of mapped weights that must stay in memory, though it counts as free
+
+    def ram_budget(self, available: int) -> int:
+        """Returns the size of the RAM tier, for all of a server's ranks together."""
+        if self.ram_bytes is not None:
+            return self.ram_bytes
+        return max(0, min(available // 16, (available - self.weight_bytes) // 8))
 
     @classmethod
     def from_environment(cls, folder: str | None = None) -> "CacheSettings | None":

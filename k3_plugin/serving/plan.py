@@ -19,8 +19,9 @@ from k3_plugin.checkpoint.index import forget_index
 from k3_plugin.checkpoint.reader import Checkpoint
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
-from k3_plugin.model.parallel import check_degrees
+from k3_plugin.model.parallel import Placement, check_degrees
 from k3_plugin.serving.choices import Choices, choose
+from k3_plugin.serving.memory import count_weights
 from k3_plugin.serving.numerics import check_dtype
 
 
@@ -118,4 +119,8 @@ def make_plan(host: HostFacts, model: StoredModel) -> Plan:
     cache = CacheSettings.from_environment((host.cache_options or {}).get("dir"))
     if named and not cache:
         raise K3Error('The tiered cache needs K3_CACHE_DIR, or "dir" in its extra config.')
+    if cache and choices.ours and host.device_type == "cpu":
+        whole = Placement(range(model.config.num_layers))
+        dense = count_weights(model.config, whole, numerics).dense
+        cache = replace(cache, weight_bytes=dense // host.machines)
     return Plan(**vars(choices), host=host, model=model, cache=cache)

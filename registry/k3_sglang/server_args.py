@@ -9,10 +9,11 @@ from sglang.srt.environ import envs
 
 from k3_plugin.checkpoint.folder import lacks_tokenizer
 from k3_plugin.errors import K3Error
+from k3_plugin.serving.memory import prefill_chunk
 from k3_plugin.serving.plan import Plan, StoredModel
 from k3_plugin.serving.support import K3_ARCHITECTURES, refuse_for_our_model
 from k3_plugin.serving.vision import vision_problem
-from k3_plugin.system.machine import CPU_STEP_SECONDS
+from k3_plugin.system.machine import CPU_STEP_SECONDS, available_bytes
 from k3_sglang import logger
 from k3_sglang.model_config import overrides_for_host
 from k3_sglang.speculation.config import speculation_defaults, unsupported_with_speculation
@@ -27,6 +28,7 @@ PAGE_SIZE = 64
 CPU_RUNNING_REQUESTS = 256
 
 _HOSTS_STEP_SECONDS = 300
+_HOSTS_CHUNK = 4096
 
 
 def adapt_server_args(server_args: Any, plan: Plan) -> None:
@@ -34,7 +36,7 @@ def adapt_server_args(server_args: Any, plan: Plan) -> None:
     _refuse_unsupported(args, dtype, plan.device_type)
     defaults = _defaults(args, plan.model) | speculation_defaults(args)
     if plan.device_type == "cpu":
-        defaults |= _cpu_defaults(args)
+        defaults |= _cpu_defaults(args) | _chunk_for_cpu(args, plan)
     if uses_dspark(args):
         defaults |= dspark_defaults(args, plan)
     plan.model.check_weights()
@@ -80,6 +82,16 @@ def _cpu_defaults(args: Any) -> dict[str, Any]:
     if args.max_running_requests is None and not args.disable_radix_cache:
         defaults["max_running_requests"] = CPU_RUNNING_REQUESTS
     return defaults
+
+
+def _chunk_for_cpu(args: Any, plan: Plan) -> dict[str, Any]:
+    host = plan.host
+    # Each machine would choose a size of its own, and all ranks must schedule alike.
+    if args.chunked_prefill_size is not None or host.machines > 1:
+        return {}
+    config, memory = plan.model.config, available_bytes()
+    chunk = prefill_chunk(config, plan.numerics, host.dtype, memory, host.ranks_here)
+    return {"chunked_prefill_size": chunk} if chunk > _HOSTS_CHUNK else {}
 
 
 def _refuse_unsupported(args: Any, dtype: str, device_type: str) -> None:

@@ -66,6 +66,22 @@ def before_engine_args(build: Any, adjust: Callable[[Any], None]) -> Any:
 
 
 @cache
+@patches("vllm.engine.arg_utils:EngineArgs._set_default_max_num_seqs_and_batched_tokens_args")
+def raise_default_chunk(set_defaults: Any, chunk: Callable[[Any, Any], int]) -> Any:
+    """Lets `chunk` raise --max-num-batched-tokens. No hook can tell if the user gave that."""
+
+    def set_and_raise(args: Any, usage: Any, model_config: Any, parallel_config: Any) -> None:
+        given = args.max_num_batched_tokens
+        set_defaults(args, usage, model_config, parallel_config)
+        if given is None:
+            usable = args.max_num_seqs * model_config.max_model_len
+            ours = min(chunk(model_config, parallel_config), usable)
+            args.max_num_batched_tokens = max(args.max_num_batched_tokens, ours)
+
+    return set_and_raise
+
+
+@cache
 @patches("vllm.v1.engine.async_llm:AsyncLLM._add_request")
 def refuse_unsendable_requests(add: Any) -> Any:
     """Answers 400, not 500, to what msgpack cannot carry, such as half of a surrogate pair."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from vllm import envs
-from vllm.config import CompilationMode, CUDAGraphMode, ModelConfig, VllmConfig
+from vllm.config import CompilationMode, CUDAGraphMode, ModelConfig, ParallelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from k3_plugin.chat.pictures import MAX_PIXELS
@@ -14,11 +14,14 @@ from k3_plugin.chat.vocabulary import holds_vocabulary
 from k3_plugin.checkpoint.folder import INDEX, lacks_tokenizer, locate
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
+from k3_plugin.serving.choices import choose
+from k3_plugin.serving.memory import prefill_chunk
 from k3_plugin.serving.plan import Plan
-from k3_plugin.serving.support import refuse_for_our_model
+from k3_plugin.serving.support import ARCHITECTURES, refuse_for_our_model
 from k3_plugin.serving.vision import Vision, vision_problem
+from k3_plugin.system.machine import available_bytes
 from k3_vllm import compat, logger
-from k3_vllm.plan import FP8_NAMES
+from k3_vllm.plan import FP8_NAMES, stored_model
 from k3_vllm.speculation import (
     prepare_for_draft,
     replay_accepted_drafts,
@@ -132,6 +135,16 @@ def _prefer_fine_hits(vllm_config: VllmConfig) -> None:
             cache.prefix_match_unit = math.gcd(PREFIX_MATCH_UNIT, cache.block_size)
         # Else requests that share less than a block, such as a system prompt, would never hit.
         cache.enable_mamba_shared_prefix_checkpoint = True
+
+
+def chunk_for_cpu(model_config: ModelConfig, parallel: ParallelConfig) -> int:
+    """Returns the prefill chunk that this machine's memory allows, or 0 to keep vLLM's."""
+    # Each machine would choose a size of its own.
+    if model_config.architecture not in ARCHITECTURES or parallel.nnodes > 1:
+        return 0
+    config, ranks = stored_model(model_config).config, parallel.world_size_across_dp
+    numerics = choose("cpu").numerics
+    return prefill_chunk(config, numerics, model_config.dtype, available_bytes(), ranks)
 
 
 def _schedule_for_cpu(vllm_config: VllmConfig) -> None:

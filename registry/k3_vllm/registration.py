@@ -13,7 +13,12 @@ from k3_plugin.hosts.configs import accept_byte_order_marks
 from k3_plugin.serving.choices import choose
 from k3_plugin.serving.support import ARCHITECTURES
 from k3_vllm import compat, logger
-from k3_vllm.engine_config import TOKENIZER_MODE, adapt_engine_config, adapt_model_config
+from k3_vllm.engine_config import (
+    TOKENIZER_MODE,
+    adapt_engine_config,
+    adapt_model_config,
+    chunk_for_cpu,
+)
 from k3_vllm.plan import CONNECTOR, read_plan
 from k3_vllm.serve_args import PARSER, default_to_parsers
 
@@ -23,6 +28,8 @@ def register_models() -> None:
     if ours:
         accept_byte_order_marks()
         _register_chat()
+        if current_platform.device_type == "cpu":
+            compat.raise_default_chunk(chunk_for_cpu)
     KVConnectorFactory.register_connector(CONNECTOR, "k3_vllm.offload.connector", CONNECTOR)
     compat.allow_expandable_segments(CONNECTOR)
     compat.send_variables_to_ray("K3_")

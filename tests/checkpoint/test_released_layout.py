@@ -14,7 +14,8 @@ from k3_plugin.checkpoint.naming import match_names
 from k3_plugin.checkpoint.shard import DTYPES
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import GroupRank, Placement, check_degrees
-from k3_plugin.serving.memory import weight_bytes
+from k3_plugin.serving.memory import count_weights
+from k3_plugin.serving.numerics import Numerics
 from tests.reference_data import reference_file
 
 
@@ -63,8 +64,9 @@ def test_shapes_and_packing_are_the_released_ones(model):
 
 
 def test_the_weight_estimate_is_close_to_the_released_size():
-    size = weight_bytes(released_config(), Placement(range(93)))
-    assert size == pytest.approx(1_560_860_324_864, rel=1e-3)
+    weights = count_weights(released_config(), Placement(range(93)), Numerics())
+    assert weights.total == pytest.approx(1_560_860_324_864, rel=1e-3)
+    assert (weights.experts, weights.embedding) == (92 * 896 * 17_547_264, 163_840 * 7168 * 2)
 
 
 def stages(layers, count):

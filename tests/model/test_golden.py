@@ -87,9 +87,9 @@ def test_a_whole_decode_step_replays_from_a_cuda_graph():
 @pytest.mark.triton
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_the_slice_agrees_with_the_reference_kernels(tmp_path):
-    from benchmarks.make_slice import write_slice
+    from benchmarks.make_slice import slice_config, write_slice
 
-    write_slice(tmp_path, experts=16)  # all are active, so bf16 cannot pick other ones
+    write_slice(tmp_path, slice_config(16))  # all are active, so bf16 cannot pick other ones
     prompt = torch.randint(8000, (300,)).tolist()
 
     def logits(kernel_name, dtype):

@@ -67,6 +67,20 @@ def choices(cases):
     return found
 
 
+def chunks(cases):
+    from sglang.srt.arg_groups.model_override_base import resolving_view
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import ServerArgs
+
+    load_plugins()
+    found = []
+    for case in json.loads(cases):
+        (server_args := ServerArgs(**case)).resolve_once()
+        args = resolving_view(server_args)
+        found.append([args.chunked_prefill_size, args.max_prefill_tokens])
+    return found
+
+
 def last_page_hashes():
     from k3_sglang.compat.page_hashes import page_hashes
 

@@ -16,7 +16,7 @@ PROBE = ("sglang", "-m", "tests.sglang.startup_probe")
 
 
 def probe(*arguments, **env):
-    imported = arguments[0] in ("refusals", "last_page_hashes")
+    imported = arguments[0] in ("refusals", "chunks", "last_page_hashes")
     status, log = run(*PROBE, *arguments, env=env, imported=imported)
     assert status == 0, log
     (line,) = (line for line in log.splitlines() if line.startswith("RESULT "))
@@ -91,6 +91,12 @@ def test_on_another_platform_we_change_only_our_model_and_only_when_asked(tmp_pa
     assert (ours["backend"], ours["page_size"], ours["sleeps"]) == ("k3_plugin", 64, False)
     assert ours["prefill_graphs"] == "disabled"
     assert paged == chunked == ours | {"page_size": 16}
+
+
+def test_prefill_chunks_grow_where_experts_come_from_disk(tmp_path):
+    large = {"model_path": str(checkpoints.write_larger_than_memory(tmp_path))}
+    cases = [large, large | {"chunked_prefill_size": 4096}, {"model_path": str(TINY)}]
+    assert probe("chunks", json.dumps(cases))[0] == [[32768, 32768], [4096, 16384], [4096, 16384]]
 
 
 def test_the_caller_of_engine_gets_the_cause(tmp_path):

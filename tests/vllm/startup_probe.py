@@ -59,6 +59,17 @@ def configurations(recipes):
     return found
 
 
+def chunks(cases):
+    from vllm import EngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
+    configs = (
+        EngineArgs(**case).create_engine_config(UsageContext.OPENAI_API_SERVER)
+        for case in json.loads(cases)
+    )
+    return [config.scheduler_config.max_num_batched_tokens for config in configs]
+
+
 def _cache_facts(config):
     from vllm.ray.ray_env import get_env_vars_to_copy
 

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.vllm
 
 def probe(*arguments, **env):
     command = ["-m", "tests.vllm.startup_probe", *arguments]
-    status, log = run("vllm", *command, env=env, imported=arguments[0] == "refusals")
+    status, log = run("vllm", *command, env=env, imported=arguments[0] in ("refusals", "chunks"))
     assert status == 0, log
     (line,) = (line for line in log.splitlines() if "RESULT " in line)
     return json.loads(line.split("RESULT ", 1)[1]), log
@@ -69,6 +69,12 @@ def test_a_bad_setting_stops_the_server():
     )
     assert status != 0
     assert "K3_PLUGIN='yes' is not valid. Use one of: auto, on, off." in log
+
+
+def test_prefill_chunks_grow_where_experts_come_from_disk(tmp_path):
+    large = {"model": str(checkpoints.write_larger_than_memory(tmp_path))}
+    cases = [large, large | {"max_num_batched_tokens": 2048}, {"model": str(TINY)}]
+    assert probe("chunks", json.dumps(cases))[0] == [32768, 2048, 2048]
 
 
 def test_the_caller_of_llm_gets_the_cause(tmp_path):

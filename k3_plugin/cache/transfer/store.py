@@ -22,7 +22,6 @@ from k3_plugin.cache.transfer.read_ahead import ReadAhead
 from k3_plugin.cache.transfer.work_queue import WorkQueue
 from k3_plugin.system.machine import available_bytes
 
-_DEFAULT_SHARE_OF_RAM = 1 / 16
 # The most that a stop waits for writes. SGLang kills its schedulers after 15 s.
 STOP_SECONDS = 10
 
@@ -41,9 +40,7 @@ class Store:
         self.settings, self.layout, self.metrics = settings, layout, metrics
         self.weights, self.identity = identity.weights, identity.to_json(layout)
         self.sealer = Sealer(settings.secret)
-        if (ram := settings.ram_bytes) is None:
-            ram = int(available_bytes() * _DEFAULT_SHARE_OF_RAM)
-        self.ram = RamTier(ram // local_ranks)
+        self.ram = RamTier(settings.ram_budget(available_bytes()) // local_ranks)
         self.disk = DiskTier(Folder(settings, metrics), settings.disk_bytes)
         self.remote = RemoteTier(settings, metrics) if settings.remote else None
         self.tiers: list[Tier] = [tier for tier in (self.ram, self.disk, self.remote) if tier]

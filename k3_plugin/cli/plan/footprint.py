@@ -10,7 +10,7 @@ from huggingface_hub import hf_hub_download
 
 from k3_plugin.checkpoint.draft import draft_shapes
 from k3_plugin.checkpoint.folder import read_json
-from k3_plugin.checkpoint.layout import STORED_IN_FP32, TensorSlice, tensor_slices
+from k3_plugin.checkpoint.layout import STORED_IN_FP32, TensorSlice
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.draft_config import DraftConfig
@@ -18,13 +18,8 @@ from k3_plugin.model.fields import Fields
 from k3_plugin.model.parallel import GroupRank, Placement, check_degrees
 from k3_plugin.model.step import kda_slot_shapes
 from k3_plugin.model.vision_config import VisionConfig
+from k3_plugin.serving.memory import counted_slices
 from k3_plugin.serving.numerics import Numerics
-
-
-class _FirstExpertOnly(Placement):
-    """Lists one expert a layer. K3 has half a million tensors, but its experts are all alike."""
-
-    experts = GroupRank(0, 2**31)
 
 
 class Footprint:
@@ -60,13 +55,10 @@ class Footprint:
     @cache  # noqa: B019, as the command makes only one Footprint
     def weight_bytes(self, layers: range, tp: int = 1, ep: bool = False) -> int:
         """Counts the weights of a stage's first rank, which holds the most."""
-        config, groups = self.config, tp if ep else 1
-        total = self._vision_bytes if layers.start == 0 else 0
-        placement = _FirstExpertOnly(layers, GroupRank(0, tp), groups)
-        for name, taken in tensor_slices(config, placement).items():
-            moe = config.moe_of(name)
-            total += self._tensor_bytes(name, taken) * (-(-moe.experts // groups) if moe else 1)
-        return total
+        slices = counted_slices(self.config, Placement(layers, GroupRank(0, tp), tp if ep else 1))
+        return (self._vision_bytes if layers.start == 0 else 0) + sum(
+            count * self._tensor_bytes(name, taken) for name, taken, count in slices
+        )
 
     def state_bytes(self, tp: int = 1) -> int:
         """Counts one sequence's KDA state and convolution history, in one layer on one rank."""

@@ -7,7 +7,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from k3_plugin.serving.memory import cache_budget, weight_bytes
+from k3_plugin.serving.memory import LEAST_CONTEXT, cache_budget, count_weights, sequence_bytes
 from k3_plugin.serving.support import ARCHITECTURES, gpu_needed
 from k3_plugin.system.machine import available_bytes, thread_count
 from k3_vllm import compat, logger
@@ -17,6 +17,8 @@ from k3_vllm.plan import read_plan
 
 # A small model gets room for this many full-length requests, rather than all that memory allows.
 _ENOUGH_REQUESTS = 256
+# A request holds three KDA states. Whole blocks, and one that is never handed out, add the rest.
+_LEAST_STATES, _ROUNDING = 4, 1.25
 
 
 class K3CpuWorker(CPUWorker):
@@ -54,10 +56,16 @@ class K3CpuWorker(CPUWorker):
         model = self.model_runner.get_model()
         layers = self.model_runner.get_kv_cache_layer_configs().values()
         one_request = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
+        rank = (model.k3_config, model.placement, model.plan.numerics)
+        state, token = sequence_bytes(*rank, model.plan.host.dtype)
+        least = _LEAST_STATES * state + LEAST_CONTEXT * token
+        if self.model_config.original_max_model_len != -1:  # the user's own length must fit
+            least = max(least, one_request)
         budget = cache_budget(
             available=available_bytes() // self._ranks_here,
-            weights=weight_bytes(model.k3_config, model.placement),
+            weights=count_weights(*rank),
             fraction=self.cache_config.gpu_memory_utilization,
+            least=int(_ROUNDING * least),
         )
         budget = min(budget, _ENOUGH_REQUESTS * one_request)
         logger.info("The cache may grow to %.2f GiB (--kv-cache-memory-bytes)", budget / 2**30)
