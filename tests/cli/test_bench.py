@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 
 from benchmarks.make_slice import slice_config
-from k3_plugin.cli.bench import long_context
+from k3_plugin.cli.bench import long_context, overhead
 from k3_plugin.cli.bench.cases import SPEED_CASES
 from k3_plugin.cli.bench.limits import Limits
 from k3_plugin.cli.bench.report import lines
@@ -63,6 +63,18 @@ def test_long_contexts_are_timed_in_both_hosts(k3, tmp_path, monkeypatch):
         pages = result["fp8_context"]["mla_cache_bytes"]
         assert 2 * pages["fp8"] == pages["bf16"] == result["long_context"]["mla_cache_bytes"]
     assert "sglang: within a round, a step with fp8 takes" in "\n".join(lines(report))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.vllm
+def test_overhead_is_timed(k3, monkeypatch):
+    monkeypatch.setattr(overhead, "_STEPS", 16)
+    host = quick_python("vllm").with_name("vllm")
+    status, report = k3("bench", WIDE, "--hosts", host, "--cases", "overhead", "--threads", 1)
+    assert status == 0, report
+    seconds = report["engines"]["vllm"]["overhead_seconds"]
+    assert 0 < seconds["least"] <= seconds["median"] <= seconds["most"]
+    assert "vllm: a decode step of 93 layers at toy widths takes" in "\n".join(lines(report))
 
 
 def test_a_machine_that_drifts_between_rounds_leaves_the_ratio_alone():

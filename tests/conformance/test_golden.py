@@ -35,6 +35,7 @@ class TestWithDefaults:
             answers += engine.generate([prompt], LENGTH)
         assert_golden(goldens, answers)
         assert_right(folder, prompts, answers)
+        assert "calls in C++ and 0 in Python" in engine.log
 
     def test_batched(self, engine, cases):
         _, goldens, prompts = cases

@@ -36,6 +36,7 @@ class Engine(Child):
     def generate(self, prompts, max_tokens=6, **sampling):
         """One batch, greedy unless `sampling` says otherwise, ignoring the end-of-text token."""
         answers = self.call("generate", prompts=prompts, max_tokens=max_tokens, **sampling)
+        assert "A decode step runs slowly" not in self.log
         return [Answer(*answer) for answer in answers]
 
     def generate_with_images(self, prompt, files, max_tokens=6):
