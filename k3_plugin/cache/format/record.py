@@ -2,13 +2,14 @@
 
 import hmac
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from blake3 import blake3
 
 from k3_plugin.cache.faults import CacheError, Fault
-from k3_plugin.cache.format.arrays import ITEM_BYTES, Layout
+from k3_plugin.cache.format.arrays import ITEM_BYTES, Array, Layout
 from k3_plugin.cache.format.keys import Chain, Key, secret_key
 from k3_plugin.cache.format.regions import Kind, Region
 
@@ -96,14 +97,21 @@ def record_bytes(layout: Layout, region: Region) -> int:
     return HEADER_BYTES + layout.payload_bytes(region)
 
 
+def payload_offsets(layout: Layout, region: Region) -> Iterator[tuple[Array, range]]:
+    """Yield each array of a record, with the offset at which each of its cells starts."""
+    end = HEADER_BYTES
+    for array in layout.arrays_in(region):
+        start, end = end, end + region.cells * array.head_bytes
+        yield array, range(start, end, array.head_bytes)
+
+
 def payload_arrays(record: Record, layout: Layout, region: Region) -> list[np.ndarray]:
     """View each array of a record as integers of shape [layers, heads, ...]."""
     if len(record) != record_bytes(layout, region):
         raise CacheError(Fault.CORRUPT, "its size does not fit the model")
-    views, end = [], HEADER_BYTES
-    for array in layout.arrays_in(region):
-        start, end = end, end + region.cells * array.head_bytes
-        values = record[start:end].view(f"<i{ITEM_BYTES[array.dtype]}")
+    views = []
+    for array, offsets in payload_offsets(layout, region):
+        values = record[offsets.start : offsets.stop].view(f"<i{ITEM_BYTES[array.dtype]}")
         views.append(values.reshape(len(region.layers), len(region.heads), *array.head_shape))
     return views
 

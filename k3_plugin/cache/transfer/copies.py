@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from k3_plugin.cache.format.arrays import Layout, UnknownLayoutError
-from k3_plugin.cache.format.record import HEADER_BYTES, Record, payload_arrays, record_bytes
+from k3_plugin.cache.format.record import Record, payload_arrays, payload_offsets, record_bytes
 from k3_plugin.cache.format.regions import Kind, Region
 from k3_plugin.cache.transfer.gpu import GpuCopies
 from k3_plugin.cache.transfer.share import Share
@@ -99,12 +99,11 @@ class RankMemory:
         arrays = self._layout.arrays_in(region)
         if region.kind != Kind.PAGE or any(array.split_axis is not None for array in arrays):
             return []
-        common, runs, end = region.overlap(wanted), [], HEADER_BYTES
-        for array in arrays:
-            start, end = end, end + region.cells * array.head_bytes
-            offsets = range(start, end, array.head_bytes)[common.inside(region)[0]]
-            runs.append((array.name, self._place(common)[0], offsets))
-        return runs
+        common = region.overlap(wanted)
+        return [
+            (array.name, self._place(common)[0], offsets[common.inside(region)[0]])
+            for array, offsets in payload_offsets(self._layout, region)
+        ]
 
     def _place(self, region: Region) -> tuple[slice, ...]:
         """Return which of this rank's layers and heads make up a region."""
