@@ -1,13 +1,13 @@
 """Fits SGLang's own DSpark worker to our model, and to a CPU, where it runs mostly in torch."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 
-from k3_plugin.hosts.reach import patches
+from k3_plugin.hosts.reach import patches, uses
 
 _VERIFY = "sglang.srt.speculative.dspark_components.dspark_verify"
 
@@ -50,23 +50,19 @@ def configure_draft_with(build: Any, overrides: str) -> Any:
     return build_config
 
 
-def replace_acceptance(accept: Callable[..., Any]) -> None:
+@uses(f"{_VERIFY}:accept_draft_tokens")
+@patches(f"{_VERIFY}:TargetVerifyExecutor.accept_and_finalize")
+def replace_acceptance(finalize: Any, accept: Callable[..., Any]) -> Any:
     """Replaces the step that accepts drafts, which needs Triton for a request that samples.
 
-    `accept` is also given `past`, each request's length before the step.
+    `accept` is also given `past`, each request's length before the step. Only its caller has that.
     """
-    step: dict[str, Any] = {}
-    _note_lengths(step)
-    _accept_with(lambda **named: accept(**named, **step))
 
-
-@patches(f"{_VERIFY}:TargetVerifyExecutor.accept_and_finalize")
-def _note_lengths(finalize: Any, step: dict[str, Any]) -> Any:
-    def note_and_finalize(executor: Any, **named: Any) -> Any:
-        step["past"] = named["prefix_lens"]
+    def finalize_with_ours(executor: Any, **named: Any) -> Any:
+        _accept_with(partial(accept, past=named["prefix_lens"]))
         return finalize(executor, **named)
 
-    return note_and_finalize
+    return finalize_with_ours
 
 
 @patches(f"{_VERIFY}:accept_draft_tokens")
