@@ -34,30 +34,24 @@ REPORTING = {
 WAYS = ("cold", "warm", "chunked", "decode", "batched")
 STRICT = ("--tolerance", 0.001, "--length", 400)
 OPTIONS = {"K3_PROJECTIONS": "int8", "VLLM_BATCH_INVARIANT": "1"}
-SETUPS = [("vllm", OPTIONS), ("sglang", {}), ("vllm", {}), ("sglang", OPTIONS)]
+# `make test` starts vLLM with both options and SGLang with neither. The rest is exhaustive.
+VLLM, SGLANG = ("vllm", OPTIONS), ("sglang", {})
+SETUPS = [
+    pytest.param(
+        (host, options),
+        id=f"{host}-{'int8-deterministic' if options else 'default'}",
+        marks=[getattr(pytest.mark, host), *more_marks],
+    )
+    for host, options, *more_marks in (
+        VLLM,
+        SGLANG,
+        ("vllm", {}, pytest.mark.exhaustive),
+        ("sglang", OPTIONS, pytest.mark.exhaustive),
+    )
+]
 
 
-def mainly_on(host):
-    """Leaves the other host's case of a test to `make test-all`."""
-    return lambda test: setattr(test, "hosts", [host]) or test
-
-
-def pytest_generate_tests(metafunc):
-    """`make test` starts vLLM with both options and SGLang with neither. The rest is exhaustive."""
-    if "setup" not in metafunc.fixturenames:
-        return
-    cases = []
-    for setup, usual in zip(SETUPS, (True, True, False, False), strict=True):
-        host, options = setup
-        marks = [getattr(pytest.mark, host)]
-        if not (usual and host in getattr(metafunc.function, "hosts", [host])):
-            marks.append(pytest.mark.exhaustive)
-        name = f"{host}-{'int8-deterministic' if options else 'default'}"
-        cases.append(pytest.param(setup, id=name, marks=marks))
-    metafunc.parametrize("setup", cases, indirect=True, scope="module")
-
-
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", params=SETUPS)
 def setup(request):
     """A host, and the variables under which the `k3` command runs."""
     return request.param
@@ -144,7 +138,7 @@ def assert_allocated_as_planned(host, server, plan, value_bytes):
         assert state["effective_max_running_requests_per_dp"] == CONCURRENCY
 
 
-@mainly_on("sglang")
+@pytest.mark.exhaustive_with(setup=VLLM)
 def test_verify_passes_and_keeps_the_key_out_of_the_report(k3, host, server, url, tmp_path):
     status, report = k3("verify", MODEL, "--url", url, *STRICT, "--output", tmp_path / "r.json")
     assert (status, not_ok(report)) == (0, {})
@@ -155,7 +149,7 @@ def test_verify_passes_and_keeps_the_key_out_of_the_report(k3, host, server, url
     assert KEY not in json.dumps(report)
 
 
-@mainly_on("sglang")
+@pytest.mark.exhaustive_with(setup=VLLM)
 def test_verify_sees_that_the_server_has_other_weights(k3, url, tmp_path):
     folder = shutil.copytree(MODEL, tmp_path / "model")
     for shard in folder.glob("*.safetensors"):
@@ -165,7 +159,7 @@ def test_verify_sees_that_the_server_has_other_weights(k3, url, tmp_path):
     assert (status, failures(report)) == (1, ["server weights"])
 
 
-@mainly_on("vllm")
+@pytest.mark.exhaustive_with(setup=SGLANG)
 def test_verify_needs_the_servers_projections(setup, url, monkeypatch):
     with contextlib.closing(client.Server(url)) as server:
         checks = serving.ServingChecks(server, 40, 0.001, exact=False)
@@ -201,7 +195,7 @@ def test_verify_names_the_ways_in_which_a_state_is_lost(k3, host, url, monkeypat
     assert (status, failures(report)) == (1, [f"server {way}" for way in ways])
 
 
-@mainly_on("vllm")
+@pytest.mark.exhaustive_with(setup=SGLANG)
 def test_verify_with_a_cache_that_never_hits_and_a_batch_that_moves_one_bit(
     k3, setup, url, monkeypatch
 ):
@@ -220,7 +214,7 @@ def test_verify_with_a_cache_that_never_hits_and_a_batch_that_moves_one_bit(
     assert "no cache hit" in check(report, "server warm")["detail"]
 
 
-@mainly_on("sglang")
+@pytest.mark.exhaustive_with(setup=VLLM)
 def test_recall_of_the_users_own_questions(k3, url, tmp_path):
     readings = [quiz.reading(seed, 300) for seed in (0, 1)]
     asked = [(r.document, question) for r in readings for question in r.questions[:3]]
@@ -250,7 +244,7 @@ def test_recall_of_the_users_own_questions(k3, url, tmp_path):
     assert "14 of the wrong replies were cut off" in text
 
 
-@mainly_on("vllm")
+@pytest.mark.exhaustive_with(setup=SGLANG)
 def test_built_in_documents_on_a_server_of_another_make(k3, url, monkeypatch, request):
     """It gets no `cache_salt`, and the cold runs must miss all the same."""
     card = client.Server._model_card
