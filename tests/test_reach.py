@@ -4,6 +4,7 @@ import ast
 import json
 import sys
 import textwrap
+from importlib import import_module
 
 import pytest
 
@@ -16,6 +17,7 @@ ADAPTERS = sorted((ROOT / "registry").rglob("*.py"))
 @pytest.fixture(autouse=True)
 def _own_declarations(monkeypatch):
     monkeypatch.setattr(reach, "DECLARED", set())
+    monkeypatch.setattr(reach, "STAND_INS", [])
 
 
 def test_a_patch_is_given_the_original_and_replaces_it(monkeypatch):
@@ -38,6 +40,22 @@ def test_a_move_is_named_and_nothing_is_patched(moved):
     with pytest.raises(reach.MovedError, match=f"{moved} has moved"):
         reach.uses(moved)(sys.exit)()
     assert textwrap.dedent is original
+
+
+def test_a_stand_in_replaces_a_module_that_cannot_be_imported(monkeypatch, tmp_path):
+    (tmp_path / "for_a_gpu.py").write_text("import absent\ndef kernel(): ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "for_a_gpu", None)  # so that it is removed afterwards
+    del sys.modules["for_a_gpu"]
+    for moved in ("for_a_gpu:gone", "gone:kernel", "gone.too:kernel"):
+        with pytest.raises(reach.MovedError, match=f"{moved} has moved"):
+            reach.stands_in_for(moved)(lambda: "ours")()
+
+    apply = reach.stands_in_for("for_a_gpu:kernel")(lambda: "ours")
+    assert reach.STAND_INS[-1] is apply
+    apply()
+    apply()
+    assert import_module("for_a_gpu").kernel == "ours"
 
 
 def test_a_subclass_checks_methods_and_instance_attributes():

@@ -6,8 +6,11 @@ an error where a plain assignment would do nothing. `k3 doctor` checks them all 
 
 import inspect
 import re
+import sys
 from collections.abc import Callable
 from functools import cache, wraps
+from importlib.util import find_spec, module_from_spec
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -16,6 +19,8 @@ T = TypeVar("T")
 
 # The reaches of every adapter module that has been imported.
 DECLARED: set[str] = set()
+# What puts each of their stand-ins in place.
+STAND_INS: list[Callable[[], None]] = []
 
 
 class MovedError(RuntimeError):
@@ -53,6 +58,32 @@ def uses(*reaches: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
             return function(*args, **kwargs)
 
         return checked
+
+    return decorate
+
+
+def stands_in_for(reach: str) -> Callable[[Callable[[], Any]], Callable[[], None]]:
+    """Declares a stand-in for a host's module that cannot be imported, such as one for a GPU.
+
+    Calling the decorated function replaces the module with one that has only the member which
+    `reach` names. The function returns that member.
+    """
+    module, _, name = reach.partition(":")
+
+    def decorate(member: Callable[[], Any]) -> Callable[[], None]:
+        @wraps(member)
+        def apply() -> None:
+            try:
+                spec: Any = find_spec(module)
+            except ImportError:
+                spec = None
+            if not spec or not re.search(rf"\b{name}\b", Path(spec.origin).read_text("utf-8")):
+                raise MovedError(f"{reach} has moved")
+            sys.modules[module] = module_from_spec(spec)
+            setattr(sys.modules[module], name, member())
+
+        STAND_INS.append(apply)
+        return apply
 
     return decorate
 

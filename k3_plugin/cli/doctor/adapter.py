@@ -7,6 +7,7 @@ It writes what has moved in the host to the file `REPORT`, one line each.
 
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -26,10 +27,13 @@ def find_moves(adapter: str) -> Iterator[str]:
 
 
 def _checks(adapter: str) -> Iterator[Callable[[], object]]:
-    if adapter == "k3_sglang":  # as a server on a CPU does, before it imports the n-gram worker
-        yield lambda: import_module("k3_sglang.cpu.speculation").replace_tree_kernels()
-    for module in walk_packages(import_module(adapter).__path__, f"{adapter}."):
-        yield partial(import_module, module.name)
+    modules = [each.name for each in walk_packages(import_module(adapter).__path__, f"{adapter}.")]
+    for module in modules:  # one may need a stand-in that a later one declares
+        with suppress(Exception):
+            import_module(module)
+    yield from reach.STAND_INS
+    for module in modules:
+        yield partial(import_module, module)
     for declared in sorted(reach.DECLARED):
         yield partial(reach.check, declared)
 

@@ -9,7 +9,6 @@ import os
 import shutil
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ from sglang.srt.speculative.eagle_worker_common import TreeAccept
 from torch import Tensor
 
 from k3_plugin.errors import K3Error
-from k3_plugin.hosts.reach import patches
+from k3_plugin.hosts.reach import patches, stands_in_for
 
 _TREE_KERNELS = "sglang.kernels.ops.speculative.reconstruct_tree"
 
@@ -35,10 +34,10 @@ def find_compiler() -> None:
         raise K3Error(f"--speculative-algorithm NGRAM needs {' and '.join(missing)} on the path.")
 
 
-def replace_tree_kernels() -> None:
+@stands_in_for(f"{_TREE_KERNELS}:reconstruct_indices_from_tree_mask_func")
+def replace_tree_kernels() -> Any:
     """Lets SGLang's n-gram worker be imported. The module that this replaces needs `sgl_kernel`."""
-    kernels: Any = SimpleNamespace(reconstruct_indices_from_tree_mask_func=_link_chains)
-    sys.modules[_TREE_KERNELS] = kernels
+    return _link_chains
 
 
 def speculate_without_native_kernels() -> None:
