@@ -109,17 +109,19 @@ struct Call {
   Index size;
 };
 
-// Makes the calls in one parallel region, up to the first that fails. Counts those that succeed.
+// Makes the calls in order, up to the first that fails. Counts those that succeed.
 K3_EXPORT int k3_play(const Kernels* kernels, int threads, const Call* calls, Index count,
                       Index* done) {
   int status = kOk;
-  auto lead = [&] {
-    for (*done = 0; *done < count; ++*done) {
-      const Call& call = calls[*done];
-      if ((status = call.op(kernels, threads, call.args, call.size))) return;
-    }
+  *done = 0;
+  auto step = [&] {
+    if (*done == count) return false;
+    const Call& call = calls[*done];
+    status = call.op(kernels, threads, call.args, call.size);
+    *done += status == kOk;
+    return status == kOk;
   };
-  with_team(threads, [](void* context) { (*static_cast<decltype(lead)*>(context))(); }, &lead);
+  run_steps(threads, [](void* body) { return (*static_cast<decltype(step)*>(body))(); }, &step);
   return status;
 }
 

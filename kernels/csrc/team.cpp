@@ -94,7 +94,8 @@ class Team {
 };
 
 struct Caller {
-  Team* team;  // the one that this thread leads, if any
+  Team* team;   // the one that this thread leads, if any
+  bool shared;  // whether it has shared tasks with other threads
   Index counted, counts[16];
 };
 
@@ -108,6 +109,7 @@ void run_tasks(Index count, int threads, Task task, void* context) {
   }
 #ifdef _OPENMP
   if (threads > 1 && count > 1) {
+    caller.shared = true;
     if (caller.team) return caller.team->run(count, task, context);
 #pragma omp parallel for schedule(monotonic : dynamic) num_threads(threads)
     for (Index i = 0; i < count; ++i) task(context, i, omp_get_thread_num());
@@ -117,7 +119,10 @@ void run_tasks(Index count, int threads, Task task, void* context) {
   for (Index i = 0; i < count; ++i) task(context, i, 0);
 }
 
-void with_team([[maybe_unused]] int threads, void (*lead)(void*), void* context) {
+void run_steps([[maybe_unused]] int threads, bool (*step)(void*), void* context) {
+  for (caller.shared = false; !caller.shared;) {
+    if (!step(context)) return;
+  }
 #ifdef _OPENMP
   Team team(threads);
 #pragma omp parallel num_threads(threads)
@@ -126,12 +131,10 @@ void with_team([[maybe_unused]] int threads, void (*lead)(void*), void* context)
   } else {
     team.begin(omp_get_num_threads());
     caller.team = &team;
-    lead(context);
+    while (step(context)) continue;
     caller.team = nullptr;
     team.dismiss();
   }
-#else
-  lead(context);
 #endif
 }
 

@@ -11,9 +11,9 @@ using Task = void (*)(void* context, Index task, int thread);
 // holds up no other.
 void run_tasks(Index count, int threads, Task task, void* context);
 
-// Calls `lead` inside one parallel region, whose other threads wait for the tasks that it runs.
-// `lead` must not throw.
-void with_team(int threads, void (*lead)(void* context), void* context);
+// Calls `step` until it returns false. After the first step that shares tasks, the others run inside
+// one parallel region, whose threads wait for theirs. `step` must not throw.
+void run_steps(int threads, bool (*step)(void* context), void* context);
 
 // Reports how many threads each of the calling thread's `run_tasks` could have used since the last
 // report, for as many as `capacity`. Returns how many it wrote.
