@@ -1,128 +1,148 @@
-"""Implements in torch the compiled ops that vLLM's standalone CPU runner calls.
+"""Implements the compiled ops that vLLM's standalone CPU runner calls.
 
 `requests` maps each row of the batch to its row in the runner's per-request tables. Drafts are fed
 by `speculation.py`, not by these ops.
 """
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 
-def _tokens(requests: Tensor, query_start: Tensor) -> tuple[Tensor, Tensor]:
+def _on_arrays(op: Callable[..., ndarray | None]) -> Callable[..., Tensor | None]:
+    """Hands an op its tensors as NumPy arrays, which are far quicker for a few numbers."""
+
+    @wraps(op)
+    def call(*arguments: Any) -> Tensor | None:
+        result = op(*(x.numpy() if isinstance(x, Tensor) else x for x in arguments))
+        return None if result is None else torch.from_numpy(result)
+
+    return call
+
+
+def _counts(query_start: ndarray, rows: int) -> ndarray:
+    return query_start[1 : rows + 1] - query_start[:rows]
+
+
+def _tokens(requests: ndarray, query_start: ndarray) -> tuple[ndarray, ndarray]:
     """Finds each token's request, and its offset among that request's new tokens."""
-    starts = query_start[: len(requests) + 1].long()
-    rows = torch.repeat_interleave(starts.diff())
-    return requests.long()[rows], torch.arange(len(rows)) - starts[rows]
+    rows = np.arange(len(requests)).repeat(_counts(query_start, len(requests)))
+    return requests[rows], np.arange(len(rows)) - query_start[rows]
 
 
-def _ids_at(token_ids: Tensor, requests: Tensor, positions: Tensor) -> Tensor:
-    return token_ids[requests, positions.clamp(max=token_ids.shape[1] - 1)]
+def _ids_at(token_ids: ndarray, requests: ndarray, positions: ndarray) -> ndarray:
+    return token_ids[requests, np.minimum(positions, token_ids.shape[1] - 1)]
 
 
+@_on_arrays
 def gather_block_table(
-    table: Tensor, out: Tensor, requests: Tensor, num_blocks: Tensor, padded_rows: int
+    table: ndarray, out: ndarray, requests: ndarray, num_blocks: ndarray, padded_rows: int
 ) -> None:
     counts = num_blocks[requests]
     width = max(counts.tolist(), default=0)
-    out[: len(requests), :width] = table[requests, :width] * (torch.arange(width) < counts[:, None])
+    out[: len(requests), :width] = table[requests, :width] * (np.arange(width) < counts[:, None])
 
 
+@_on_arrays
 def compute_slot_mapping(
-    table: Tensor,
-    slots: Tensor,
-    requests: Tensor,
-    query_start: Tensor,
-    positions: Tensor,
+    table: ndarray,
+    slots: ndarray,
+    requests: ndarray,
+    query_start: ndarray,
+    positions: ndarray,
     block_size: int,
     enabled: bool,
     padding: int,
 ) -> None:
-    slots.fill_(padding)
+    slots.fill(padding)
     if enabled:
         owners, _ = _tokens(requests, query_start)
-        at = positions[: len(owners)]
-        slots[: len(owners)] = table[owners, at // block_size].long() * block_size + at % block_size
+        columns, offsets = divmod(positions[: len(owners)], block_size)
+        slots[: len(owners)] = table[owners, columns].astype(np.int64) * block_size + offsets
 
 
+@_on_arrays
 def prepare_prefill_inputs(
-    input_ids: Tensor,
-    next_tokens: Tensor,
-    requests: Tensor,
-    query_start: Tensor,
-    token_ids: Tensor,
-    prefill_len: Tensor,
-    computed: Tensor,
+    input_ids: ndarray,
+    next_tokens: ndarray,
+    requests: ndarray,
+    query_start: ndarray,
+    token_ids: ndarray,
+    prefill_len: ndarray,
+    computed: ndarray,
 ) -> None:
     """Copies in each prompt's next tokens. Only a draft model reads `next_tokens`: it is unset."""
     owners, offsets = _tokens(requests, query_start)
-    fed = input_ids[: len(owners)]
     prompt = _ids_at(token_ids, owners, computed[owners] + offsets)
-    fed.copy_(prompt.where(computed[owners] < prefill_len[owners], fed))
+    np.copyto(input_ids[: len(owners)], prompt, where=computed[owners] < prefill_len[owners])
 
 
+@_on_arrays
 def prepare_pos_seq_lens(
-    requests: Tensor, query_start: Tensor, computed: Tensor, positions: Tensor, lengths: Tensor
+    requests: ndarray, query_start: ndarray, computed: ndarray, positions: ndarray, lengths: ndarray
 ) -> None:
     owners, offsets = _tokens(requests, query_start)
     positions[: len(owners)] = computed[owners] + offsets
-    lengths.zero_()
-    lengths[: len(requests)] = computed[requests] + query_start[: len(requests) + 1].diff()
+    lengths.fill(0)
+    lengths[: len(requests)] = computed[requests] + _counts(query_start, len(requests))
 
 
+@_on_arrays
 def combine_sampled_and_draft_tokens(
-    input_ids: Tensor,
-    requests: Tensor,
-    last_sampled: Tensor,
-    query_start: Tensor,
-    lengths: Tensor,
-    prefill_len: Tensor,
-    drafts: Tensor,
-    logits_start: Tensor,
+    input_ids: ndarray,
+    requests: ndarray,
+    last_sampled: ndarray,
+    query_start: ndarray,
+    lengths: ndarray,
+    prefill_len: ndarray,
+    drafts: ndarray,
+    logits_start: ndarray,
     num_logits: int,
     num_new_sampled: int,
-) -> Tensor:
+) -> ndarray:
     count = len(requests)
-    last_token = query_start[1 : count + 1].long() - 1
+    last_token = query_start[1 : count + 1].astype(np.int64) - 1
     decoding = lengths[:count] > prefill_len[requests]
-    input_ids[last_token[decoding]] = last_sampled[requests[decoding], 0].to(input_ids.dtype)
-    return last_token[logits_start[: count + 1].diff() > 0]
+    input_ids[last_token[decoding]] = last_sampled[requests[decoding], 0]
+    return last_token[_counts(logits_start, count) > 0]
 
 
+@_on_arrays
 def post_update(
-    requests: Tensor,
-    computed: Tensor,
-    last_sampled: Tensor,
+    requests: ndarray,
+    computed: ndarray,
+    last_sampled: ndarray,
     output_counts: None,  # the CPU's penalties count for themselves
-    sampled: Tensor,
-    num_sampled: Tensor,
-    num_rejected: Tensor,
-    query_start: Tensor | None,
-    token_ids: Tensor,
-    total_len: Tensor,
+    sampled: ndarray,
+    num_sampled: ndarray,
+    num_rejected: ndarray,
+    query_start: ndarray | None,
+    token_ids: ndarray,
+    total_len: ndarray,
 ) -> None:
-    count, live = len(requests), requests >= 0
-    fed = 0 if query_start is None else query_start[: count + 1].diff()
-    computed[requests[live]] += (fed - num_rejected[:count])[live].to(computed.dtype)
-
-    grew = live & (num_sampled[:count] > 0)
-    owners, tokens, added = requests[grew], sampled[:count][grew], num_sampled[:count][grew]
-    last_sampled[owners, 0] = tokens[torch.arange(len(owners)), added - 1].to(last_sampled.dtype)
-    offsets = torch.arange(tokens.shape[1])
-    positions = total_len[owners, None] + offsets
-    kept = (offsets < added[:, None]) & (positions < token_ids.shape[1])
-    token_ids[owners[:, None].expand_as(kept)[kept], positions[kept]] = tokens[kept].int()
-    total_len[owners] += added.to(total_len.dtype)
+    for row, request in enumerate(requests.tolist()):
+        if request < 0:
+            continue
+        fed = 0 if query_start is None else query_start[row + 1] - query_start[row]
+        computed[request] += fed - num_rejected[row]
+        if added := num_sampled[row]:
+            last_sampled[request, 0] = sampled[row, added - 1]
+            room = token_ids[request, total_len[request] :][:added]
+            room[:] = sampled[row, : len(room)]
+            total_len[request] += added
 
 
+@_on_arrays
 def get_prompt_logprobs_token_ids(
-    num_tokens: int, query_start: Tensor, requests: Tensor, computed: Tensor, token_ids: Tensor
-) -> Tensor:
+    num_tokens: int, query_start: ndarray, requests: ndarray, computed: ndarray, token_ids: ndarray
+) -> ndarray:
     owners, offsets = _tokens(requests, query_start)
-    following = torch.zeros(num_tokens, dtype=torch.int64)
+    following = np.zeros(num_tokens, np.int64)
     following[: len(owners)] = _ids_at(token_ids, owners, computed[owners] + offsets + 1)
     return following
 
@@ -143,7 +163,8 @@ def gumbel_sample(
         request = requests[row]
         # Torch's generator keeps only 32 bits of a seed, so NumPy's makes the noise.
         generator = np.random.default_rng([int(seeds[request]) % 2**64, int(positions[row])])
-        noise = torch.from_numpy(generator.gumbel(size=logits.shape[1]))
+        # This is `generator.gumbel`, which takes its logarithms one by one.
+        noise = torch.from_numpy(-np.log(-np.log(1 - generator.random(logits.shape[1]))))
         temperature = float(temperatures[request]) if apply_temperature else 1.0
         choices[row] = (logits[row].double() / temperature + noise).argmax()
     return choices
