@@ -29,6 +29,12 @@ struct AddArgs {
   Tensor out, a, b;
 };
 
+// out = ids - first, in int32. That renumbers the experts for a rank that holds only some.
+struct RenumberArgs {
+  Tensor out, ids;
+  Index first;
+};
+
 struct NormArgs {
   Tensor out, x, weight;
   double eps;
@@ -147,6 +153,7 @@ struct Kernels {
   void (*quantize)(const QuantizeArgs&, int threads);
   void (*widen)(const WidenArgs&, int threads);
   void (*add)(const AddArgs&, int threads);
+  void (*renumber)(const RenumberArgs&, int threads);
   void (*rms_norm)(const NormArgs&, int threads);
   void (*activate)(const ActivationArgs&, int threads);
   void (*attn_res)(const AttnResArgs&, int threads);

@@ -4,7 +4,7 @@ As with a CUDA graph, playing a recording repeats the same calls on the same add
 copies new inputs into the tensors that it recorded with. A recording sorts calls into these kinds:
 
     a launch of a C++ op                  is played from C++, with its neighbours
-    +, cat, zeros or a cast of matrices   becomes such a launch
+    +, cat, zeros or a cast of matrices   becomes such a launch, and so does `ids - first`
     a view, or `empty`                    needs no playing
     any other torch call, or `in_python`  is played from Python
     a read of a tensor's values           spoils the recording, as the function may branch on them
@@ -114,6 +114,9 @@ class _Recorder(TorchFunctionMode):
                 launch("add", out[:, start : start + width], a, b)
                 start += width
             return out
+        if name == "sub" and not kwargs and _renumbers(*args):
+            launch("renumber", out := self._pool.like(result), *args)
+            return out
         return self._repeat(func, args, kwargs, result)
 
     def call_in_python(
@@ -204,6 +207,10 @@ def _terms(
     if name == "cat" and kwargs == {"dim": 1} and all(map(_is_matrix, args[0])):
         return [(part.shape[1], part, None) for part in args[0]]
     return None
+
+
+def _renumbers(ids: Tensor, first: Any) -> bool:
+    return ids.dim() == 2 and ids.dtype == torch.int32 and isinstance(first, int)
 
 
 def _is_matrix(x: Any) -> bool:

@@ -111,3 +111,13 @@ def test_a_play_checks_indices_again(cpu):
     cache.page_table.fill_(2)
     with pytest.raises(ValueError, match="mla: the page of sequence 0 is 2"):
         recording.play()
+
+
+def test_a_rank_renumbers_its_experts_without_python():
+    ids = torch.randint(896, (3, 32), dtype=torch.int32)[:, ::2]
+    with (recording := Recording()).record():
+        own = ids - 448
+    ids.random_(896)
+    recording.play()
+    assert own.equal(ids - 448)
+    assert (recording.launches, recording.python_calls) == (1, 0)

@@ -9,6 +9,7 @@ void linear(const LinearArgs& args, int threads);
 void quantize(const QuantizeArgs& args, int threads);
 void widen(const WidenArgs& args, int threads);
 void add(const AddArgs& args, int threads);
+void renumber(const RenumberArgs& args, int threads);
 void rms_norm(const NormArgs& args, int threads);
 void activate(const ActivationArgs& args, int threads);
 void attn_res(const AttnResArgs& args, int threads);

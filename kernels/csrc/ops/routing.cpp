@@ -36,6 +36,14 @@ void drop_weak_groups(float* biased, float* strengths, std::int32_t* order, cons
 
 }  // namespace
 
+void renumber(const RenumberArgs& args, int) {
+  for (Index token = 0; token < args.ids.shape[0]; ++token) {
+    for (Index j = 0; j < args.ids.shape[1]; ++j) {
+      *args.out.at<std::int32_t>(token, j) = args.ids.int32(token, j) - args.first;
+    }
+  }
+}
+
 void route(const RouteArgs& args, int threads) {
   const Index experts = args.logits.shape[1], top_k = args.ids.shape[1];
   const Index floats = round_up(2 * experts + args.groups, kCacheLine);

@@ -12,6 +12,7 @@ extern const Kernels kKernels = {
     quantize,
     widen,
     add,
+    renumber,
     rms_norm,
     activate,
     attn_res,
@@ -21,7 +22,9 @@ extern const Kernels kKernels = {
     guess,
     kda,
     mla,
-    all_reduce, gather_columns, read_limit,
+    all_reduce,
+    gather_columns,
+    read_limit,
     fma_limit,
 };
 // clang-format on
