@@ -94,8 +94,9 @@ class FakeGpu(TorchDispatchMode):
                 return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         if op is torch.ops.prim.device.default:
             return op(*args, **kwargs)
-        if op is aten.record_stream.default:
-            return None
+        if op.overloadpacket is aten.to:  # in inference mode it arrives whole
+            with self:
+                return op.decompose(*args, **kwargs)
 
         inputs = _tensors((args, kwargs))
         devices = [x.device for x in inputs] + [kwargs.get("device") or torch.device("cpu")]

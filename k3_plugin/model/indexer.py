@@ -16,10 +16,15 @@ class Indexer:
 
     def __init__(self, source: Source, config: IndexerConfig) -> None:
         self.config = config
-        self.select = source.kernels.select
+        self.select, self.scratch = source.kernels.select, source.kernels.scratch
         self.widen_query = source.linear("wq_b")
         self.project = source.linears("wk", "weights_proj")
         self.key_norm = source.fp32("k_norm.weight"), source.fp32("k_norm.bias"), source.config.eps
+
+    def scratch_bytes(self, x: Tensor) -> int:
+        """Bounds the memory of a call: the queries, and what the kernels take."""
+        queries = len(x) * self.config.heads * self.config.head_size * x.itemsize
+        return queries + self.scratch.select(len(x), self.config.top_k)
 
     def __call__(
         self, x: Tensor, query_latent: Tensor, latent: Tensor, cache: MlaCache, sequences: Sequences

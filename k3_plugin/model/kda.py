@@ -13,7 +13,7 @@ class Kda:
     def __init__(self, source: Source, layer: int) -> None:
         config = source.config.kda
         self.layer = layer
-        self.attend = source.kernels.kda
+        self.attend, self.scratch = source.kernels.kda, source.kernels.scratch
         first_gate = "g_proj" if config.full_rank_gate else "g_a_proj"
         self.project = source.linears(
             "q_proj", "k_proj", "v_proj", first_gate, "f_a_proj", "b_proj"
@@ -40,6 +40,7 @@ class Kda:
         inputs = KdaInputs(q, k, v, self.widen_decay(decay), beta, gate)
         if step is None:
             heads = torch.zeros_like(v)
+            x.new_empty(self.scratch.kda(inputs), dtype=torch.uint8)
         elif step.replay(self.layer):
             heads = self._verify_drafts(step, *inputs)
         else:

@@ -19,7 +19,7 @@ class Mla:
         self.config = config = source.config.mla
         self.layer = layer
         self.heads = config.heads // source.placement.tensor.ranks
-        self.attend = source.kernels.mla
+        self.attend, self.scratch = source.kernels.mla, source.kernels.scratch
         self.project = source.linears(
             "q_a_proj" if config.query_rank else "q_proj",
             "kv_a_proj_with_mqa",
@@ -47,6 +47,8 @@ class Mla:
         latent = torch.cat([self.latent_norm(latent[:, :rank]), latent[:, rank:]], dim=1)
         if step is None:
             heads = x.new_zeros(len(x), self.heads * self.config.value_size)
+            size = self.indexer.scratch_bytes(x) if self.indexer else 0
+            x.new_empty(size + self.scratch.mla(query, self.kv_b), dtype=torch.uint8)
         elif self.indexer:
             heads = self._attend_sparsely(step, x, query_latent, query, latent, gate)
         else:

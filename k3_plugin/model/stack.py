@@ -38,7 +38,8 @@ class K3Model:
         """Runs the layers on embeddings or the previous stage's residual, which it may overwrite.
 
         The last stage returns the input of `head`, and the others a residual. With no `step`,
-        attention is skipped: hosts measure the model's memory that way, before any cache exists.
+        attention is skipped, and only allocates the most that it could need: hosts measure the
+        model's memory that way, before any cache exists.
         """
         running_sum = inputs.running_sum if isinstance(inputs, Residual) else inputs
         tokens, width = running_sum.shape

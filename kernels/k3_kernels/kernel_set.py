@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -37,6 +37,21 @@ class PackExperts(Protocol):
     ) -> Any: ...
 
 
+def _no_bytes(*arguments: object) -> int:
+    return 0
+
+
+class Scratch(NamedTuple):
+    """Bounds the bytes that each op of attention may take on a GPU, at any length of context.
+
+    A host sizes its cache by the peak memory of a pass in which attention cannot run yet.
+    """
+
+    kda: Callable[[KdaInputs], int] = _no_bytes
+    mla: Callable[[Tensor, Tensor], int] = _no_bytes  # of the query and `kv_b`
+    select: Callable[[int, int], int] = _no_bytes  # of the count of tokens and `top_k`
+
+
 @dataclass(frozen=True, slots=True)
 class KernelSet:
     """One function for each op, as specified by the op's package docstring and `reference.py`."""
@@ -53,6 +68,7 @@ class KernelSet:
     route: Callable[[Tensor, Tensor, Routing], tuple[Tensor, Tensor]]
     pack_experts: PackExperts
     run_experts: Callable[[Tensor, Any, Tensor, Tensor, Activation], Tensor]
+    scratch: Scratch = Scratch()  # noqa: RUF009
 
 
 # Each has `describe(device)`, which raises `KernelsUnavailableError` where the set cannot run.
@@ -65,6 +81,9 @@ def load_kernels(name: KernelName, device: torch.device) -> KernelSet:
     def module(op: str) -> Any:
         return import_module(f"k3_kernels.{op}.{name}")
 
+    scratch = Scratch()
+    if name == "triton":
+        scratch = Scratch(*(module(op).scratch_bytes for op in ("kda", "mla", "indexer")))
     return KernelSet(
         name=name,
         description=f"{name} ({detail})",
@@ -78,4 +97,5 @@ def load_kernels(name: KernelName, device: torch.device) -> KernelSet:
         route=module("routing").route,
         pack_experts=module("experts").pack_experts,
         run_experts=module("experts").run_experts,
+        scratch=scratch,
     )

@@ -107,6 +107,12 @@ def describe(device: torch.device) -> str:
             "cpu kernels, or set TRITON_INTERPRET=1 to check these slowly without a GPU."
         )
 
+    if device.index is not None and device.index != torch.cuda.current_device():
+        raise KernelsUnavailableError(
+            f"Triton launches on the current GPU, and that is not {device}. "
+            f"Call torch.cuda.set_device({device.index}) first."
+        )
+
     name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
     if torch.version.hip is None and capability < _OLDEST_CAPABILITY:
         raise KernelsUnavailableError(

@@ -21,7 +21,7 @@ from torch import Tensor
 from k3_kernels.kda import KdaCache
 from k3_kernels.kda.replay import Replay
 from k3_kernels.mla import MlaCache
-from k3_kernels.sequences import Sequences
+from k3_kernels.sequences import Prefills, Sequences
 
 
 class MlaMetadata(NamedTuple):
@@ -184,4 +184,6 @@ def _sequences(batch: ForwardBatch, max_length: int) -> Sequences:
         return Sequences(starts, lengths + starts.diff(), 0, max(new), max_length)
     # A mixed batch has its decodes last, so none of them counts as leading.
     starts = F.pad(batch.extend_seq_lens.cumsum(0, dtype=torch.int32), (1, 0))
-    return Sequences(starts, lengths, 0, max(batch.extend_seq_lens_cpu), max_length)
+    new = batch.extend_seq_lens_cpu
+    prefills = Prefills.of(new, batch.seq_lens_cpu.tolist())
+    return Sequences(starts, lengths, 0, max(new), max_length, prefills)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointBuilder
@@ -20,7 +19,7 @@ from vllm.v1.attention.backends.recoverssm_metadata import (
 from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
 
 from k3_kernels.kda.replay import Replay
-from k3_kernels.sequences import Sequences
+from k3_kernels.sequences import Prefills, Sequences
 
 # The KDA kernels can take a snapshot after any token.
 SNAPSHOT_ALIGNMENT = 1
@@ -81,13 +80,17 @@ class _Builder(AttentionMetadataBuilder):
     @staticmethod
     def _sequences(common: CommonAttentionMetadata) -> Sequences:
         count = common.num_reqs
-        prefills = np.flatnonzero(np.diff(common.query_start_loc_cpu[: count + 1].numpy()) > 1)
+        prefills = None
+        if common.max_query_len > 1:
+            new = common.query_start_loc_cpu[: count + 1].diff().tolist()
+            prefills = Prefills.of(new, common.seq_lens_cpu_upper_bound[:count].tolist())
         return Sequences(
             query_start=common.query_start_loc[: count + 1],
             lengths=common.seq_lens[:count],
-            num_decodes=int(prefills[0]) if len(prefills) else count,
+            num_decodes=prefills.first_row if prefills else count,
             max_query_len=common.max_query_len,
             max_length=common.max_seq_len,
+            prefills=prefills,
         )
 
 

@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from k3_plugin.cache.api import PageViews
+from k3_plugin.cache.transfer.copies import RankMemory
 from k3_plugin.cache.transfer.gpu import GpuCopies
-from tests.cache.world import WHOLE, nans_like, prompt, true_page, true_snapshot
+from k3_plugin.cache.transfer.share import Share
+from tests.cache.world import WHOLE, k3_sized, nans_like, prompt, true_page, true_snapshot
 
 A = prompt(1, 2, 3)
 
@@ -88,6 +90,36 @@ def test_a_restore_does_not_wait_for_a_save(node, cuda):
         saves.flowing.set()
     assert node.store.flush()
     assert node.resume(prompt(7)) == 1
+
+
+@pytest.mark.triton
+@pytest.mark.skipif(torch.cuda.is_available(), reason="fakes a GPU where there is none")
+def test_a_k3_rank_copies_each_array_once_through_pinned_memory(monkeypatch):
+    pytest.importorskip("triton")
+    from tests.fake_gpu import DEVICE, fake_gpu
+
+    cuda, layout = Cuda(), k3_sized(mla_layers=2, kda_layers=3)
+    for name in ("set_device", "Stream", "current_stream", "stream"):
+        monkeypatch.setattr(torch.cuda, name, getattr(cuda, name))
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
+    cuda.set_device(DEVICE)
+    share = Share(layout, range(5), rank=7, ranks=8)
+    with fake_gpu() as gpu:
+
+        def layers(count, *shape, dtype=torch.bfloat16):
+            return torch.empty(count, 4, *shape, dtype=dtype, device=DEVICE)[:, 2].unbind()
+
+        page, history = {"rows": layers(2, 64, 576)}, layers(3, 3, 3, 12, 128)
+        snapshot = {"state": layers(3, 12, 128, 128, dtype=torch.float32), "history": history}
+        memory = RankMemory(layout, share, page, snapshot)
+        for views, (region,) in zip((page, snapshot), share.held.values(), strict=True):
+            gpu.transfers.clear()
+            memory.copy_in(views, region, memory.copy_out(views, region)(), region)
+            sizes = [sum(view.nbytes for view in each) for each in views.values()]
+            expected = [(False, sum(sizes)), *((True, size) for size in sizes)]
+            assert [(copy.to_gpu, copy.size) for copy in gpu.transfers] == expected
+            assert all(copy.pinned and not copy.waits for copy in gpu.transfers)
+    assert cuda.touched == {DEVICE}
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -180,7 +180,7 @@ def test_m3_a_nan_key_is_picked_by_its_own_sequence_only(kernels, device):
     world.assert_best(picks, 4)
 
 
-@pytest.mark.parametrize("kernel_name", ["cpu", "triton"])
+@pytest.mark.parametrize("kernel_name", ["cpu", pytest.param("triton", marks=pytest.mark.triton)])
 def test_a_step_too_large_for_the_scratch_goes_in_parts(kernels, kernel_name, device, monkeypatch):
     module = import_module(f"k3_kernels.indexer.{kernel_name}")
     monkeypatch.setattr(module, "_MOST_SCORES", 3 * 90)
@@ -197,6 +197,12 @@ def test_a_step_too_large_for_the_scratch_goes_in_parts(kernels, kernel_name, de
     whole = attend_selected(*arguments)
     monkeypatch.setattr(attend_module, "_MOST_TOKENS", 8)
     assert_close(attend_selected(*arguments)[:-1], whole[:-1], torch.bfloat16)
+
+
+def test_long_decodes_on_both_sides_of_a_short_prefill(kernels, device):
+    world = World(device, torch.bfloat16, [70, 1, 9, 90])
+    world.skip_to([69, 0, 6, 89])
+    world.assert_best(world.step(kernels, [1, 0, 3, 1], 8)[1], 8)
 
 
 def test_a_decode_does_not_trust_the_length_that_a_graph_captured(kernels, device):

@@ -10,6 +10,7 @@ import torch
 from k3_kernels import triton_runtime
 from k3_kernels.attn_res import Sites
 from k3_kernels.kernel_set import KernelsUnavailableError
+from k3_kernels.sequences import Prefills
 from k3_kernels.triton_tiles import tiles_for
 from tests.kernels import oracles
 from tests.kernels.checks import assert_close, int32
@@ -136,6 +137,15 @@ def test_mla_carries_its_softmax_across_windows(kernels, device, dtype, monkeypa
     assert launches.count("attend_window") > 3
 
 
+@pytest.mark.parametrize("known", [True, False], ids=["bounded", "by the longest sequence"])
+def test_mla_with_decodes_on_both_sides(kernels, device, monkeypatch, launches, known):
+    if not known:
+        monkeypatch.setattr(Prefills, "of", lambda new, lengths: None)
+    new, past = [0, 1, 9, 0, 1], [0, 40, 3, 0, 35]
+    check_step(kernels, device, torch.float32, SMALL | {"heads": 1}, new, past, 7)
+    assert launches.count("_attend_split") == 1 + known
+
+
 def test_mla_folds_a_few_new_tokens(kernels, device, launches):
     check_step(kernels, device, torch.float32, SMALL, [mla.FOLDED_UP_TO, 2], [3, 0], 5)
     assert "_attend_split" in launches
@@ -194,6 +204,10 @@ def test_each_refusal_names_a_remedy(kernel_name, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     with pytest.raises(KernelsUnavailableError, match="TRITON_INTERPRET=1"):
         triton_runtime.describe(torch.device("cpu"))
+
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    with pytest.raises(KernelsUnavailableError, match=r"set_device\(1\)"):
+        triton_runtime.describe(torch.device("cuda", 1))
 
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")

@@ -17,6 +17,23 @@ def watch_batches(scheduler):
     return sorted(seen)
 
 
+def watch_prefills(scheduler):
+    """Returns each step's new tokens, lengths and `Prefills`, since the last call."""
+    if not hasattr(scheduler, "steps"):
+        backend = scheduler.tp_worker.model_runner.attn_backend.full_attn_backend
+        prepare = backend.init_forward_metadata
+
+        def watched(batch):
+            prepare(batch)
+            step = backend.forward_metadata.sequences
+            new, lengths = step.query_start.diff().tolist(), step.lengths.tolist()
+            scheduler.steps.append((new, lengths, step.prefills))
+
+        scheduler.steps, backend.init_forward_metadata = [], watched
+    steps, scheduler.steps = scheduler.steps, []
+    return steps
+
+
 def snapshot_depths(scheduler):
     """Where a chunk of 70 tokens is snapshotted, by the count of tokens before it."""
     from sglang.srt.managers.schedule_batch import prefill_checkpoint_boundary

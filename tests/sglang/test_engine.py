@@ -59,8 +59,15 @@ class TestScheduler:
         # The decodes come out of each chunk, which would then end inside a page.
         prompts = [tokens(3, 1), tokens(9, 2), tokens(400, 3)]
         probe(engine, "scheduler_probes.watch_batches")
+        probe(engine, "scheduler_probes.watch_prefills")
         replies = engine.call("tokens_only", prompts=prompts, max_tokens=20)
         assert "MIXED" in probe(engine, "scheduler_probes.watch_batches")
+        # The GPU's kernels size a chunk's work by its own length, and fold the decodes after it.
+        steps = probe(engine, "scheduler_probes.watch_prefills")
+        mixed = [step for step in steps if step[0][0] > 1 and step[0][1:] == [1, 1]]
+        assert mixed
+        for new, lengths, prefills in mixed:
+            assert prefills == [0, 1, 0, new[0], lengths[0], lengths[0]]
         for prompt, reply in zip(prompts, replies, strict=True):
             logprobs = reference_logprobs(TINY, prompt + reply[:-1])[len(prompt) - 1 :]
             assert reply == logprobs.argmax(-1).tolist()

@@ -6,8 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k3_plugin.cache.format.record import HEADER_BYTES, Record
-
 
 class GpuCopies:
     """Saves and restores have a stream each, so that a restore never waits behind a write.
@@ -23,17 +21,20 @@ class GpuCopies:
     def restore_after_host(self) -> None:
         self._restores.wait_stream(torch.cuda.current_stream(self._device))
 
-    def copy_out(self, arrays: Sequence[Sequence[Tensor]], size: int) -> Callable[[], Record]:
-        """Gather the arrays on the caller's stream, and return a function that waits for them."""
+    def copy_out(self, arrays: Sequence[Sequence[Tensor]], size: int) -> Callable[[], np.ndarray]:
+        """Gather the arrays on the caller's stream, and return a function that waits for them.
+
+        That returns a record of `size` bytes, which ends with the arrays.
+        """
         gathered = torch.cat([torch.stack([*each]).flatten().view(torch.uint8) for each in arrays])
         pinned = torch.empty(size, dtype=torch.uint8, pin_memory=True)
         self._saves.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._saves):
-            pinned[HEADER_BYTES:].copy_(gathered, non_blocking=True)
+            pinned[size - len(gathered) :].copy_(gathered, non_blocking=True)
         gathered.record_stream(self._saves)
         arrived = self._saves.record_event()
 
-        def finish() -> Record:
+        def finish() -> np.ndarray:
             torch.cuda.set_device(self._device)
             arrived.synchronize()
             return pinned.numpy().copy()  # the RAM tier keeps it, and pinned memory is scarce

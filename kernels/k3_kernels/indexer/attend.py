@@ -26,7 +26,7 @@ def attend_selected(
     for start in range(0, max(len(query), 1), _MOST_TOKENS):
         part = slice(start, start + _MOST_TOKENS)
         slots, counts = selection.slots[part], selection.counts[part]
-        # `mla` stores a sequence's last row, so it is handed what that row holds already.
+        # `mla` may store a sequence's last row, so it is handed what that row holds already.
         last = slots.gather(1, (counts.long() - 1).clamp(min=0)[:, None])[:, 0]
         starts = torch.arange(len(counts) + 1, dtype=torch.int32, device=counts.device)
         parts.append(
@@ -35,7 +35,7 @@ def attend_selected(
                 rows[last, 0],
                 kv_b,
                 None if gate is None else gate[part],
-                MlaCache(rows, slots),
+                MlaCache(rows, slots, has_new_rows=True),
                 Sequences(starts, counts, len(counts), 1, slots.shape[1]),
             )
         )

@@ -9,7 +9,7 @@ from k3_kernels.indexer.triton_rank import rank_keys
 from k3_kernels.library import library_op
 from k3_kernels.mla import MlaCache
 from k3_kernels.mla.triton_pages import Batch, append
-from k3_kernels.sequences import Sequences
+from k3_kernels.sequences import Prefills, Sequences
 
 # 256 MiB. A step with more scores than this takes its tokens in several passes.
 _MOST_SCORES = 1 << 26
@@ -25,8 +25,14 @@ def select(
     picked = rows.new_zeros(len(rows), min(top_k, longest), dtype=torch.int32)
     counts = rows.new_zeros(len(rows), dtype=torch.int32)
     batch = Batch(cache.page_table, sequences.query_start, sequences.lengths)
-    _launch(picked, counts, cache.pages, query, weights, rows, *batch, top_k, longest, decoding)
+    bounds = None if decoding else list(sequences.bound_prefills(len(rows)))
+    _launch(picked, counts, cache.pages, query, weights, rows, *batch, top_k, longest, bounds)
     return Selection(picked, counts)
+
+
+def scratch_bytes(tokens: int, top_k: int) -> int:
+    """Bounds what `select` takes, its result included, at any length."""
+    return 4 * (_MOST_SCORES + tokens * (top_k + 16))
 
 
 @library_op("triton_select", mutates=("picked", "counts", "pages"))
@@ -42,22 +48,34 @@ def _launch(
     lengths: Tensor,
     top_k: int,
     longest: int,
-    decoding: bool,
+    prefill_bounds: list[int] | None,
 ) -> None:
     if len(lengths) == 0 or len(rows) == 0:
         return
     whole = Batch(page_table, query_start, lengths)
     append(pages, rows, whole)
-
     slots, keys = Slots.of(pages), pages[..., -query.shape[2] :]
-    step = min(max(_MOST_SCORES // longest, 1), len(rows))
-    ranks = picked.new_empty(step, -(-longest // 16) * 16)
-    for start in range(0, len(rows), step):
-        part = slice(start, min(start + step, len(rows)))
-        batch = whole if step == len(rows) else _only(whole, part)
-        if longest > top_k:
-            rank_keys(ranks, query[part], weights[part], keys, batch, top_k, decoding)
-        pick(Selection(picked[part], counts[part]), ranks, slots, pages.shape[1], batch, top_k)
+
+    def select_among(first: int, end: int, longest: int, decoding: bool) -> None:
+        if first >= end:
+            return
+        step = min(max(_MOST_SCORES // longest, 1), end - first)
+        ranks = picked.new_empty(step, -(-longest // 16) * 16)
+        for start in range(first, end, step):
+            part = slice(start, min(start + step, end))
+            batch = whole if step == len(rows) else _only(whole, part)
+            if longest > top_k:
+                rank_keys(ranks, query[part], weights[part], keys, batch, top_k, decoding)
+            pick(Selection(picked[part], counts[part]), ranks, slots, pages.shape[1], batch, top_k)
+
+    if prefill_bounds is None:
+        select_among(0, len(rows), longest, decoding=True)
+        return
+    prefills = Prefills(*prefill_bounds)
+    after = prefills.end_token
+    select_among(0, prefills.first_token, longest, decoding=True)
+    select_among(prefills.first_token, after, max(prefills.longest, 1), decoding=False)
+    select_among(after, min(after + len(lengths) - prefills.end_row, len(rows)), longest, True)
 
 
 def _only(batch: Batch, tokens: slice) -> Batch:

@@ -5,9 +5,12 @@ from torch import Tensor
 from k3_kernels.kda import KdaCache, KdaInputs, KdaWeights
 from k3_kernels.kda.triton_decode import decode
 from k3_kernels.kda.triton_head import Batch
-from k3_kernels.kda.triton_prefill import prefill
+from k3_kernels.kda.triton_prefill import allocate_chunks, prefill
 from k3_kernels.library import library_op
 from k3_kernels.sequences import Sequences
+
+# The largest default of vLLM's --max-num-seqs. Each further prefill takes 1 KB a head.
+_MOST_SEQUENCES = 1024
 
 
 def kda(inputs: KdaInputs, weights: KdaWeights, cache: KdaCache, sequences: Sequences) -> Tensor:
@@ -29,6 +32,14 @@ def kda(inputs: KdaInputs, weights: KdaWeights, cache: KdaCache, sequences: Sequ
         sequences.num_decodes,
     )
     return out
+
+
+def scratch_bytes(inputs: KdaInputs) -> int:
+    """Bounds what `kda` takes beside its result."""
+    (tokens, heads), out = inputs.beta.shape, inputs.v.new_empty(inputs.v.shape, device="meta")
+    sizes = inputs.k.shape[1] // heads, inputs.v.shape[1] // heads
+    chunks = allocate_chunks(out, min(tokens, _MOST_SEQUENCES), heads, *sizes)
+    return sum(part.nbytes for part in chunks)
 
 
 @library_op("triton_kda", mutates=("out", "history", "state"))

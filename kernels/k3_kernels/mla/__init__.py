@@ -28,3 +28,4 @@ class MlaCache:
 
     pages: Tensor  # [pages, P, L + R] in the activations' dtype, or in fp8
     page_table: Tensor  # int32 [B, width]; rows may have any stride
+    has_new_rows: bool = False  # they are stored already, so a kernel need not write them again

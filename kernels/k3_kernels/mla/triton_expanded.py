@@ -30,7 +30,7 @@ def attend_expanded(
     gate: Tensor | None,
     pages: Tensor,
     batch: Batch,
-    max_length: int,
+    total_length: int,
 ) -> None:
     tokens, heads, query_size = query.shape
     _, expanded_size, rank = kv_b.shape
@@ -42,7 +42,7 @@ def attend_expanded(
     real_lengths = batch.lengths * (batch.query_start.diff() > 0)
     context_start = F.pad(real_lengths.cumsum(0), (1, 0))
     # The host knows only a bound on the contexts. Windows past their true end return at once.
-    all_tiles = sequences * max_length // block + sequences
+    all_tiles = total_length // block + sequences
     tile_bytes = block * (heads * expanded_size + rope) * query.element_size()
     window_tiles = min(all_tiles, max(WINDOW_BYTES // tile_bytes, 1))
     window = window_tiles * block

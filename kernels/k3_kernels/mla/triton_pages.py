@@ -24,6 +24,10 @@ class Batch(NamedTuple):
     query_start: Tensor
     lengths: Tensor
 
+    def rows(self, first: int, end: int) -> "Batch":
+        starts = self.query_start[first : end + 1]
+        return Batch(self.page_table[first:end], starts, self.lengths[first:end])
+
     def arguments(self) -> dict[str, Any]:
         """Returns the kernel arguments that `PER_STEP` names."""
         sizes = {"table_stride": self.page_table.stride(0), "sequences": len(self.lengths)}
