@@ -7,6 +7,7 @@ import torch
 
 from k3_kernels.kernel_set import load_kernels
 from tests.interpreter import speed_up_interpreter
+from tests.races import check_every_launch
 
 pytest.register_assert_rewrite("tests.hosts", "tests.kernels.checks")
 
@@ -16,6 +17,7 @@ if not GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
     if find_spec("triton"):
         speed_up_interpreter()
+        check_every_launch()
 
 
 @pytest.fixture(

@@ -1,11 +1,14 @@
 import torch
+import triton.language as tl
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from k3_vllm import compat
 from k3_vllm.cpu.runner_ops import RUNNER_OPS
 from tests.interpreter import speed_up_interpreter
+from tests.races import check_every_launch
 
 speed_up_interpreter()
+check_every_launch()
 compat.supply_runner_ops({"init_cpu_memory_env": RUNNER_OPS["init_cpu_memory_env"]})
 
 
@@ -31,6 +34,7 @@ class InterpretedWorker(CPUWorker):
     def load_model(self, *args, **kwargs):
         from vllm.forward_context import get_forward_context
 
+        tl.debug_barrier = tl.core.debug_barrier  # vLLM's CPU worker hid it from the race check
         super().load_model(*args, **kwargs)
         self.decode_addresses = []
 
