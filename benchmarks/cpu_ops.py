@@ -20,11 +20,14 @@ from torch import Tensor
 
 from k3_kernels.activation import Activation
 from k3_kernels.attn_res import Sites
-from k3_kernels.cpu_options import deterministic, int8_product
+from k3_kernels.cpu_options import deterministic, integer_experts, quantize
 from k3_kernels.experts import Expert, Matrix
 from k3_kernels.formats.mxfp4 import MXFP4
 from k3_kernels.kda import KdaCache, KdaInputs, KdaWeights
 from k3_kernels.kernel_set import KernelSet, load_kernels
+from k3_kernels.linear import Weight
+from k3_kernels.linear.reference import linear as reference_linear
+from k3_kernels.linear.rounded import Width
 from k3_kernels.mla import MlaCache
 from k3_kernels.sequences import Sequences
 from k3_plugin.cli.bench.limits import Limits
@@ -67,20 +70,24 @@ def linear_cases() -> Iterator[Case]:
             yield Case(f"{outputs} × {inputs}, T={tokens}", 2 * size, 2 * size * tokens, call)
 
 
-def int8_cases() -> Iterator[Case]:
-    weight = filled(12288, WIDTH)
-    size = weight.numel()
-    products: dict[str, Iterator[Callable[[Tensor], Tensor]]] = {}
+def rounded_cases(width: Width) -> Iterator[Case]:
+    weight = quantize(load_kernels("cpu", CPU), filled(12288, WIDTH), width)
+    size, arrays = 12288 * WIDTH, weight[:-1]
+    nbytes = sum(array.nbytes for array in arrays)
+    copies = range(-(-UNCACHED_BYTES // nbytes))
+    weights = cycle([weight._make([*map(Tensor.clone, arrays), WIDTH]) for _ in copies])
 
     def run(x: Tensor, kernels: KernelSet) -> Tensor:
-        if kernels.name not in products:
-            copies = range(-(-UNCACHED_BYTES // size))
-            products[kernels.name] = cycle([int8_product(kernels, weight) for _ in copies])
-        return next(products[kernels.name])(x)
+        return kernels.linear(x, next(weights))
 
     for tokens in (1, 2, 4, 8, 16, 32, 256):
         call = partial(run, filled(tokens, WIDTH))
-        yield Case(f"12288 × {WIDTH}, T={tokens}", size * 34 / 32, 2 * size * tokens, call)
+        yield Case(f"12288 × {WIDTH}, T={tokens}", nbytes, 2 * size * tokens, call)
+
+
+def integer_experts_cases() -> Iterator[Case]:
+    for case in experts_cases():
+        yield replace(case, run=lambda kernels, run=case.run: run(integer_experts(kernels)))
 
 
 def experts_cases() -> Iterator[Case]:
@@ -178,7 +185,9 @@ def activate_cases() -> Iterator[Case]:
 
 CASES = {
     "linear": linear_cases,
-    "int8": int8_cases,
+    "int8": partial(rounded_cases, "int8"),
+    "int4": partial(rounded_cases, "int4"),
+    "experts8": integer_experts_cases,
     "experts": experts_cases,
     "attn_res": attn_res_cases,
     "kda": kda_cases,
@@ -186,11 +195,13 @@ CASES = {
     "rms_norm": rms_norm_cases,
     "activate": activate_cases,
 }
-PRODUCTS = ("linear", "int8", "experts")
+PRODUCTS = ("linear", "int8", "int4", "experts8", "experts")
 
 
-def torch_linear(x: Tensor, weight: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+def torch_linear(x: Tensor, weight: Weight, out_dtype: torch.dtype | None = None) -> Tensor:
     """What a host would call. The reference copies the weight to fp32 first."""
+    if not isinstance(weight, Tensor):
+        return reference_linear(x, weight, out_dtype)
     return F.linear(x, weight).to(out_dtype or x.dtype)
 
 

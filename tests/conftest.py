@@ -53,6 +53,13 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _keep_rounded_weights_out_of_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("K3_ROUNDED_DIR", str(tmp_path_factory.mktemp("rounded")))
+        yield
+
+
 def is_exhaustive(item):
     """Says whether only `make test-all` runs this case."""
     if item.get_closest_marker("exhaustive"):

@@ -22,7 +22,7 @@ _READERS = 16
 
 def fingerprint(folder: Path, memo_folder: Path | None = None) -> str:
     """Hashes the weights. K3's take 2.6 GB of reads, so the result is kept until they change."""
-    memo = memo_folder and memo_folder / _file_stamps(folder)
+    memo = memo_folder and memo_folder / file_stamps(folder)
     if memo:
         with contextlib.suppress(OSError, ValueError):
             if len(known := memo.read_text()) == 64 and bytes.fromhex(known):
@@ -44,7 +44,7 @@ def fingerprint(folder: Path, memo_folder: Path | None = None) -> str:
     return result
 
 
-def _file_stamps(folder: Path) -> str:
+def file_stamps(folder: Path) -> str:
     """Hashes each file's size and times, with the change time, which no tool can set back."""
     stamps = blake3()
     for path in sorted([*folder.rglob("*.safetensors"), *folder.glob("*.index.json")]):

@@ -19,6 +19,8 @@ from k3_plugin.errors import K3Error
 
 DTYPES = {
     "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
     "I32": torch.int32,
     "I64": torch.int64,
     "F8_E4M3": torch.float8_e4m3fn,

@@ -20,7 +20,7 @@ from k3_plugin.errors import K3Error
 HOSTS = ("vllm", "sglang")
 # With these, a server's replies say how many tokens came from a cache.
 REPORT_CACHE_HITS = {"vllm": "--enable-prompt-tokens-details", "sglang": "--enable-cache-report"}
-# Rounding K3's projections to int8 reads 111 GB before the server answers.
+# Rounding K3's projections reads 111 GB before the server answers.
 START_SECONDS = 3600
 
 _LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}

@@ -1,18 +1,20 @@
 """Remembers the untested host versions that have passed `k3 doctor`'s trial."""
 
 import json
-import os
 from pathlib import Path
 
 from k3_plugin.errors import K3Error
-from k3_plugin.system.private_files import make_private_folder, write_private_file
+from k3_plugin.system.private_files import (
+    make_private_folder,
+    user_cache_folder,
+    write_private_file,
+)
 
 FORMAT = 1
 
 
 def record_path(package: str, version: str) -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(caches, "k3-plugin", "trials", f"{package}-{version}.json").expanduser()
+    return user_cache_folder() / "trials" / f"{package}-{version}.json"
 
 
 def has_passed(package: str, version: str) -> bool:

@@ -7,10 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from k3_kernels.cpu_options import int8_product
 from k3_kernels.formats import Matrix
 from k3_kernels.kernel_set import KernelSet
-from k3_kernels.pages import prefer_huge_pages, release
+from k3_kernels.linear import Weight
+from k3_kernels.linear.rounded import Rounded
+from k3_kernels.pages import prefer_huge_pages
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import Collectives, Placement
@@ -31,13 +32,13 @@ class Source:
     dtype: torch.dtype
     read: Callable[[str], Tensor | Matrix]
     prefix: str = ""
-    int8: bool = False  # rounds what `linear` and `linears` read; a `matrix` stays exact
-    round_to_int8: Callable[[KernelSet, Tensor], Callable[[Tensor], Tensor]] = int8_product
+    # Gives a weight in place of the stored one, if `K3_PROJECTIONS` rounds it.
+    rounded: Callable[[str], Rounded | None] | None = None
 
     def __post_init__(self) -> None:
-        if self.int8 and not self.maps_weights:
+        if self.rounded and not self.maps_weights:
             raise K3Error(
-                f"int8 projections run only on a CPU, with the cpu or reference kernels, and not "
+                f"Rounded projections run only on a CPU, with the cpu or reference kernels, not "
                 f"with {self.kernels.name} on {self.device}. Turn them off."
             )
 
@@ -72,16 +73,19 @@ class Source:
             return weight.map(lambda part: part.to(self.device).contiguous())
         return self._placed(weight)
 
+    def weight(self, name: str) -> Weight:
+        """Reads what `kernels.linear` is to multiply by: a `dense_matrix`, or its rounding."""
+        rounded = self.rounded(f"{self.prefix}{name}.weight") if self.rounded else None
+        return rounded or self.dense_matrix(name)
+
     def linear(self, name: str) -> Callable[[Tensor], Tensor]:
-        weight = self.dense_matrix(name)
-        if not self.int8 or isinstance(weight, Matrix):
-            return partial(self.kernels.linear, weight=weight)
-        product = self.round_to_int8(self.kernels, weight)
-        release(weight)
-        return product
+        return partial(self.kernels.linear, weight=self.weight(name))
 
     def linears(self, *names: str) -> Callable[[Tensor], Sequence[Tensor]]:
-        """Reads several projections of one input. On a GPU they are joined into one product."""
+        """Reads several projections of one input, which are joined into one product if they can."""
+        if together := self.kernels.linears:
+            mapped = [self.weight(name) for name in names]
+            return lambda x: together(x, mapped)
         if self.maps_weights:
             products = [self.linear(name) for name in names]
             return lambda x: [product(x) for product in products]

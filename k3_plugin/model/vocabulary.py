@@ -31,7 +31,9 @@ class Embedding:
 
 class Head:
     def __init__(self, source: Source) -> None:
-        self.stored = source.dense_matrix("embed_tokens" if source.config.tied_head else "lm_head")
+        name = "embed_tokens" if source.config.tied_head else "lm_head"
+        self.stored = source.dense_matrix(name)
+        self.multiplier = source.weight(name) if source.rounded else self.stored
         self.linear = source.kernels.linear
         self.vocab_size = source.config.vocab_size
         self.padding = -(-self.vocab_size // source.placement.tensor.ranks) - self.stored.shape[0]
@@ -47,5 +49,5 @@ class Head:
 
     def own_columns(self, hidden: Tensor) -> Tensor:
         """Returns this rank's logits, padded to the width that every rank's have."""
-        logits = self.linear(hidden, self.stored, torch.float32)
+        logits = self.linear(hidden, self.multiplier, torch.float32)
         return F.pad(logits, (0, self.padding)) if self.padding else logits

@@ -47,7 +47,7 @@ def choose(
         reason = "the host's own does not run on a CPU"
     else:
         reason = "the plugin's kernels are not yet proven on a GPU (K3_PLUGIN=on selects them)"
-    numerics = Numerics(settings.projections == "int8", deterministic)
+    numerics = Numerics(settings.projections, deterministic)
     return Choices(settings, device_type, numerics, ours, reason)
 
 

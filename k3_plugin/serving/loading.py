@@ -11,6 +11,8 @@ import torch
 from k3_kernels.kernel_set import KernelSet
 from k3_plugin.checkpoint.index import forget_index
 from k3_plugin.checkpoint.reader import Checkpoint
+from k3_plugin.checkpoint.rounded import Rounder
+from k3_plugin.checkpoint.rounded.folder import Shelf
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import Collectives, Placement, check_degrees
@@ -19,6 +21,7 @@ from k3_plugin.model.stack import K3Model
 from k3_plugin.serving.numerics import Numerics, check_dtype
 from k3_plugin.serving.plan import Plan
 from k3_plugin.serving.recorded_steps import RecordingModel
+from k3_plugin.serving.rounding import find_shelf, rounded_weights
 from k3_plugin.serving.vision import ImageEncoder, Vision, load_image_encoder
 
 
@@ -42,6 +45,7 @@ def load_rank(
         collectives,
         plan.numerics,
         partial(RecordingModel, logger=logger) if kernels.name == "cpu" else K3Model,
+        find_shelf(plan.settings, logger),
     )
     encode_image = None
     if images and model.is_first:
@@ -67,7 +71,9 @@ def load_model(
     collectives: Collectives | None = None,
     numerics: Numerics | None = None,
     build: Callable[[Source], K3Model] = K3Model,
+    shelf: Shelf | None = None,
 ) -> K3Model:
+    """Loads a rank's model. With no `shelf`, weights that are rounded take private memory."""
     placement = placement or Placement(range(config.num_layers))
     numerics, collectives = numerics or Numerics(), collectives or Collectives()
     placement = replace(placement, splits_common=collectives.shared is not None)
@@ -76,7 +82,7 @@ def load_model(
     check_degrees(config, placement.tensor.ranks, placement.expert_groups)
     checkpoint = Checkpoint(folder, config)
     parts = checkpoint.slices(placement)
-    numerics.check_memory(parts)
+    rounder = Rounder(numerics.projections, kernels, checkpoint.read, parts)
     return build(
         Source(
             config=config,
@@ -86,6 +92,6 @@ def load_model(
             device=device,
             dtype=dtype,
             read=lambda name: checkpoint.read(name, parts[name]),
-            int8=numerics.int8,
+            rounded=rounded_weights(rounder, folder, shelf, placement.tensor.rank == 0),
         )
     )

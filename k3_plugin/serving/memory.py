@@ -56,7 +56,7 @@ def counted_slices(config: K3Config, placement: Placement) -> list[tuple[str, Te
 def count_weights(config: K3Config, placement: Placement, numerics: Numerics) -> Weights:
     dense = experts = embedding = 0
     for name, part, count in counted_slices(config, placement):
-        size = numerics.int8_bytes(name, part) or part.stored_bytes
+        size = numerics.rounded_bytes(name, part) or part.stored_bytes
         if ".experts." in name:
             experts += count * size
         elif name == "embed_tokens.weight" and not config.tied_head:

@@ -1,22 +1,18 @@
 """The options that change the model's numbers, and so also the cache's keys."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from k3_kernels.cpu_options import deterministic
+from k3_kernels.cpu_options import deterministic, integer_experts
 from k3_kernels.cpu_runtime import invariant_isa
 from k3_kernels.kernel_set import KernelSet, KernelsUnavailableError
-from k3_kernels.linear.int8 import GROUP_SIZE
-from k3_plugin.checkpoint.layout import ROWS, TensorSlice
+from k3_plugin.checkpoint.layout import TensorSlice
+from k3_plugin.checkpoint.rounded import Projections, rounded_bytes
 from k3_plugin.errors import K3Error
 from k3_plugin.model.parallel import Collectives
-from k3_plugin.system.machine import available_bytes
-
-_STAYS_EXACT = re.compile(r"embed_tokens|lm_head|_res_proj|kv_b_proj|\.gate\.|\.experts\.")
 
 
 def check_dtype(dtype: torch.dtype) -> None:
@@ -27,10 +23,14 @@ def check_dtype(dtype: torch.dtype) -> None:
 
 @dataclass(frozen=True)
 class Numerics:
-    int8: bool = False
+    projections: Projections = "exact"
     deterministic: bool = False  # each host has its own switch for this
     bf16_state: bool = False  # and a flag for the dtype of each cache
     fp8_pages: bool = False
+
+    @property
+    def rounds_weights(self) -> bool:
+        return self.projections != "exact"
 
     def page_dtype(self, activations: torch.dtype) -> torch.dtype:
         return torch.float8_e4m3fn if self.fp8_pages else activations
@@ -42,11 +42,11 @@ class Numerics:
     def describe(self) -> str:
         """Lists the roundings that are on, each after a comma."""
         caches = ", fp8 pages" * self.fp8_pages + ", bf16 state" * self.bf16_state
-        return ", int8 projections" * self.int8 + caches
+        return f", {self.projections} projections" * self.rounds_weights + caches
 
     def check_device(self, device_type: str) -> None:
-        if device_type != "cpu" and (self.int8 or self.deterministic):
-            option = "K3_PROJECTIONS=int8" if self.int8 else "the deterministic mode"
+        if device_type != "cpu" and (self.rounds_weights or self.deterministic):
+            option = self._setting if self.rounds_weights else "the deterministic mode"
             raise K3Error(f"k3-plugin has {option} only on a CPU. Turn it off.")
 
     def check_combination(self) -> None:
@@ -58,28 +58,20 @@ class Numerics:
             )
 
     def refuse_for_host_model(self, host: str) -> None:
-        if self.int8:
-            raise K3Error(f"K3_PROJECTIONS=int8 is for k3-plugin's model, but {host}'s own serves.")
+        if self.rounds_weights:
+            raise K3Error(f"{self._setting} is for k3-plugin's model, but {host}'s own serves.")
 
-    def int8_bytes(self, name: str, taken: TensorSlice) -> int:
+    @property
+    def _setting(self) -> str:
+        return f"K3_PROJECTIONS={self.projections}"
+
+    def rounded_bytes(self, name: str, taken: TensorSlice) -> int:
         """Counts the bytes of a tensor once it is rounded: none, if it stays as stored."""
-        if not self.int8 or taken.format or len(taken.shape) != 2 or _STAYS_EXACT.search(name):
-            return 0
-        columns = taken.shape[1] if taken.dim == ROWS else len(taken.span)
-        # Each group of columns takes a byte for each value, and a bf16 scale.
-        return taken.held // columns * -(-columns // GROUP_SIZE) * (GROUP_SIZE + 2)
-
-    def check_memory(self, slices: dict[str, TensorSlice]) -> None:
-        """Refuses int8 if it does not fit. Unlike mapped weights, it cannot be paged out."""
-        needed = sum(self.int8_bytes(name, taken) for name, taken in slices.items())
-        if needed and needed > (available := available_bytes()):
-            raise K3Error(
-                f"K3_PROJECTIONS=int8 needs {needed / 2**30:.1f} GiB of memory for this rank, and "
-                f"{available / 2**30:.1f} GiB is available. Unset it: exact weights are mapped."
-            )
+        return rounded_bytes(self.projections, name, taken)
 
     def kernels(self, chosen: KernelSet) -> KernelSet:
         try:
+            chosen = integer_experts(chosen) if self.projections == "int4" else chosen
             return deterministic(chosen) if self.deterministic else chosen
         except KernelsUnavailableError as error:
             raise K3Error(str(error)) from None
@@ -97,7 +89,7 @@ class Numerics:
 
     def key_facts(self, device_type: str = "cpu", *layout: int) -> dict[str, Any]:
         """Lists what the cache's keys must add. Equal bits need the same CPU and rank layout."""
-        facts: dict[str, Any] = {"projections": "int8"} if self.int8 else {}
+        facts: dict[str, Any] = {"projections": self.projections} if self.rounds_weights else {}
         if self.deterministic and device_type == "cpu":
             facts["deterministic"] = [invariant_isa(), *layout]
         return facts

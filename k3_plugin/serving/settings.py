@@ -8,7 +8,7 @@ from k3_plugin.errors import K3Error
 
 PluginMode = Literal["auto", "on", "off"]
 KernelChoice = Literal["auto", "reference", "cpu", "triton"]
-Projections = Literal["exact", "int8"]
+Projections = Literal["exact", "int8", "int4"]
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Settings:
     plugin: PluginMode = "auto"
     kernels: KernelChoice = "auto"
     projections: Projections = "exact"
+    rounded_dir: str = ""  # a folder, "off", or nothing for the default
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -23,6 +24,7 @@ class Settings:
             plugin=cast(PluginMode, _choice("K3_PLUGIN", get_args(PluginMode))),
             kernels=cast(KernelChoice, _choice("K3_KERNELS", get_args(KernelChoice))),
             projections=cast(Projections, _choice("K3_PROJECTIONS", get_args(Projections))),
+            rounded_dir=_text("K3_ROUNDED_DIR"),
         )
 
 

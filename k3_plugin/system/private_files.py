@@ -4,6 +4,11 @@ import os
 from pathlib import Path
 
 
+def user_cache_folder() -> Path:
+    """Returns the plugin's folder among the user's caches. It may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "k3-plugin").expanduser()
+
+
 def make_private_folder(path: Path) -> None:
     """Creates a folder and its parents. `mkdir(parents=True)` would leave the parents readable."""
     if not path.parent.exists():

@@ -60,9 +60,11 @@ function(add_instruction_set name)
     ops/experts.cpp ops/kda.cpp ops/limits.cpp ops/linear.cpp ops/mla.cpp
     ops/mla_attend.cpp ops/mla_strips.cpp
     ops/product.cpp ops/product_blocked.cpp ops/product_buffered.cpp
-    ops/product_streamed.cpp ops/quantize.cpp ops/read_ahead.cpp ops/routing.cpp ops/rowwise.cpp
+    ops/product_integer.cpp ops/product_streamed.cpp ops/quantize.cpp ops/quantize_int4.cpp
+    ops/read_ahead.cpp ops/routing.cpp ops/rowwise.cpp
     ops/table.cpp)
-  target_compile_definitions(${name} PRIVATE K3_ISA=${name} K3_ISA_HEADER="simd/${name}.h")
+  target_compile_definitions(${name} PRIVATE K3_ISA=${name} K3_ISA_HEADER="simd/${name}.h"
+    K3_BYTES_HEADER="simd/bytes/${name}.h")
   target_compile_options(${name} PRIVATE ${ARGN})
   if(name MATCHES "^avx")
     # Parsing this header in every file would take a quarter of the build.
@@ -76,7 +78,7 @@ endfunction()
 add_instruction_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
-  add_instruction_set(avx512 -mavx512f -mfma -mf16c)
+  add_instruction_set(avx512 -mavx512bw -mfma -mf16c)
 
   # g++ before 10 lacks these instructions, and a newer one may sit on an assembler that does.
   include(CheckCXXSourceCompiles)
@@ -87,7 +89,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
       return __builtin_cpu_supports("avx512bf16");
     }]] K3_COMPILES_BF16)
   if(K3_COMPILES_BF16)
-    add_instruction_set(avx512bf16 -mavx512bf16 -mavx512bw -mfma -mf16c)
+    add_instruction_set(avx512bf16 -mavx512bf16 -mavx512bw -mavx512vnni -mfma -mf16c)
   else()
     message(WARNING "This compiler lacks AVX512-BF16, so that instruction set is left out.")
   endif()

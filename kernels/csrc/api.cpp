@@ -57,11 +57,12 @@ Status run(void (*kernel)(const Args&, int), int threads, const void* packed, In
 K3_EXPORT const Kernels* k3_instruction_set(int rank) {
   // bf16 dot products are known to beat fp32 ones only on AMD's cores.
 #ifdef K3_HAS_AVX512BF16
-  const bool pairs = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw");
+  const bool pairs = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
+                     __builtin_cpu_supports("avx512vnni");
   if (pairs && __builtin_cpu_is("amd") && rank-- == 0) return &avx512bf16::kKernels;
 #endif
 #ifdef K3_HAS_AVX512
-  if (__builtin_cpu_supports("avx512f") && rank-- == 0) return &avx512::kKernels;
+  if (__builtin_cpu_supports("avx512bw") && rank-- == 0) return &avx512::kKernels;
 #endif
 #ifdef K3_HAS_AVX512BF16
   if (pairs && !__builtin_cpu_is("amd") && rank-- == 0) return &avx512bf16::kKernels;
@@ -131,7 +132,9 @@ K3_EXPORT int k3_play(const Kernels* kernels, int threads, const Call* calls, In
   }
 
 K3_EXPORT_OP(linear)
+K3_EXPORT_OP(linears)
 K3_EXPORT_OP(quantize)
+K3_EXPORT_OP(quantize_int4)
 K3_EXPORT_OP(widen)
 K3_EXPORT_OP(add)
 K3_EXPORT_OP(renumber)

@@ -15,6 +15,23 @@ struct LinearArgs {
   Index invariant;
 };
 
+struct Projection {
+  Tensor out;
+  Matrix weight;
+};
+
+constexpr Index kMostProjections = 6;
+
+struct LinearsArgs {
+  Tensor x;
+  Index invariant, count;
+  Projection projections[kMostProjections];
+};
+
+struct QuantizeInt4Args {
+  Tensor values, grids, scales, weight;
+};
+
 struct QuantizeArgs {
   Tensor values, scales, weight;
 };
@@ -150,7 +167,9 @@ struct FmaLimitArgs {
 struct Kernels {
   const char* name;
   void (*linear)(const LinearArgs&, int threads);
+  void (*linears)(const LinearsArgs&, int threads);
   void (*quantize)(const QuantizeArgs&, int threads);
+  void (*quantize_int4)(const QuantizeInt4Args&, int threads);
   void (*widen)(const WidenArgs&, int threads);
   void (*add)(const AddArgs&, int threads);
   void (*renumber)(const RenumberArgs&, int threads);

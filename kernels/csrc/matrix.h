@@ -5,8 +5,21 @@
 
 namespace k3 {
 
-// Each has a decoder in ops/formats.h.
-enum class Encoding : Index { kFloat32, kBfloat16, kInt8, kMxfp4, kNvfp4, kInt4, kReorderedInt4 };
+enum class Encoding : Index {
+  // Each of these has a decoder in ops/formats.h.
+  kFloat32,
+  kBfloat16,
+  kInt8,
+  kMxfp4,
+  kNvfp4,
+  kInt4,
+  kReorderedInt4,
+  // These meet activations that are rounded to 8 bits, in ops/product_integer.cpp.
+  kIntegerMxfp4,
+  kRoundedInt4,  // `zeros` holds each group's step and zero point, and `scales` each row's scale
+};
+
+K3_INLINE bool rounds_activations(Encoding encoding) { return encoding >= Encoding::kIntegerMxfp4; }
 
 K3_INLINE Encoding encoding_of(Dtype floats) {
   return floats == Dtype::kFloat32 ? Encoding::kFloat32 : Encoding::kBfloat16;

@@ -13,7 +13,17 @@ namespace k3 {
 using Index = std::int64_t;
 using Byte = std::uint8_t;
 
-enum class Dtype : Index { kFloat32, kBfloat16, kUint8, kInt32, kInt64, kInt8, kFp8, kFloat16 };
+enum class Dtype : Index {
+  kFloat32,
+  kBfloat16,
+  kUint8,
+  kInt32,
+  kInt64,
+  kInt8,
+  kFp8,
+  kFloat16,
+  kUint16,
+};
 
 struct Tensor {
   Byte* data;  // null for an argument that was left out

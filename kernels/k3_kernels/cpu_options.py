@@ -1,15 +1,19 @@
-"""The two options of the CPU kernels: the deterministic mode, and int8 weights."""
+"""The options of the CPU kernels: the deterministic mode, and rounding."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+import torch
 from torch import Tensor
 
+from k3_kernels.experts import Expert
 from k3_kernels.experts import cpu as cpu_experts
+from k3_kernels.experts import reference as reference_experts
+from k3_kernels.formats.cpu import Description, Encoding
 from k3_kernels.kernel_set import KernelSet, KernelsUnavailableError
 from k3_kernels.linear import cpu as cpu_linear
-from k3_kernels.linear import int8
+from k3_kernels.linear.rounded import ROUNDINGS, Rounded, Width
 
 _INVARIANT_LINEAR = partial(cpu_linear.linear, invariant=True)
 
@@ -29,6 +33,7 @@ def deterministic(kernels: KernelSet) -> KernelSet:
         kernels,
         description=f"{kernels.description}, deterministic",
         linear=_INVARIANT_LINEAR,
+        linears=partial(cpu_linear.linears, invariant=True),
         run_experts=partial(cpu_experts.run_experts, invariant=True),
     )
 
@@ -37,12 +42,32 @@ def is_deterministic(kernels: KernelSet) -> bool:
     return kernels.linear is _INVARIANT_LINEAR
 
 
-def int8_product(kernels: KernelSet, weight: Tensor) -> Callable[[Tensor], Tensor]:
-    """Rounds `weight` to int8, and returns a function that multiplies by the result.
+def quantize(kernels: KernelSet, weight: Tensor, width: Width) -> Rounded:
+    """Rounds a weight for `kernels.linear`. Every kernel set gives the same bits."""
+    if kernels.name == "cpu":
+        return cpu_linear.quantize(weight, width)
+    return ROUNDINGS[width].quantize(weight)
 
-    It keeps no reference to `weight`, and is deterministic if `kernels` are.
+
+def integer_experts(kernels: KernelSet) -> KernelSet:
+    """Returns kernels whose MXFP4 experts round their activations to 8 bits, as int4 products do.
+
+    A token's bits then never depend on its batch. Experts in other formats run as before.
     """
-    if kernels.name != "cpu":
-        return partial(int8.linear_int8, weight=int8.quantize(weight))
-    rounded = cpu_linear.quantize(weight)
-    return partial(cpu_linear.linear_int8, weight=rounded, invariant=is_deterministic(kernels))
+    if kernels.name == "cpu":
+        return replace(kernels, pack_experts=_pack_for_integers)
+    if kernels.name == "reference":
+        return replace(kernels, run_experts=partial(reference_experts.run_experts, integer=True))
+    raise KernelsUnavailableError(
+        f"Only the cpu and reference kernels have int4 products, and these are "
+        f"{kernels.description}."
+    )
+
+
+def _pack_for_integers(
+    experts: Sequence[Expert], device: torch.device, total: int | None = None
+) -> cpu_experts.PackedExperts:
+    packed = cpu_experts.pack_experts(experts, device, total)
+    encodings = packed.addresses[..., Description._fields.index("encoding")]
+    encodings[encodings == Encoding.MXFP4] = Encoding.INTEGER_MXFP4
+    return packed

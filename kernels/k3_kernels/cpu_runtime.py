@@ -31,6 +31,7 @@ DTYPE_CODES = {
     torch.int8: 5,
     torch.float8_e4m3fn: 6,
     torch.float16: 7,
+    torch.uint16: 8,
 }
 _TENSOR = struct.Struct("Pq4q4q")
 _OP_ARGUMENTS = (ctypes.c_void_p, ctypes.c_int, ctypes.c_char_p, ctypes.c_int64)

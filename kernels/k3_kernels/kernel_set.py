@@ -11,9 +11,9 @@ from torch import Tensor
 from k3_kernels.activation import Activation
 from k3_kernels.attn_res import ResidualStream, Sites
 from k3_kernels.experts import Expert
-from k3_kernels.formats import Matrix
 from k3_kernels.indexer import Selection
 from k3_kernels.kda import KdaCache, KdaInputs, KdaWeights
+from k3_kernels.linear import Weight
 from k3_kernels.mla import MlaCache
 from k3_kernels.routing import Routing
 from k3_kernels.sequences import Sequences
@@ -27,7 +27,7 @@ class KernelsUnavailableError(RuntimeError):
 
 class Linear(Protocol):
     def __call__(
-        self, x: Tensor, weight: Tensor | Matrix, out_dtype: torch.dtype | None = None
+        self, x: Tensor, weight: Weight, out_dtype: torch.dtype | None = None
     ) -> Tensor: ...
 
 
@@ -69,6 +69,8 @@ class KernelSet:
     pack_experts: PackExperts
     run_experts: Callable[[Tensor, Any, Tensor, Tensor, Activation], Tensor]
     scratch: Scratch = Scratch()  # noqa: RUF009
+    # Several products of one input, where a set can do better than one `linear` each.
+    linears: Callable[[Tensor, Sequence[Weight]], Sequence[Tensor]] | None = None
 
 
 # Each has `describe(device)`, which raises `KernelsUnavailableError` where the set cannot run.
@@ -88,6 +90,7 @@ def load_kernels(name: KernelName, device: torch.device) -> KernelSet:
         name=name,
         description=f"{name} ({detail})",
         linear=module("linear").linear,
+        linears=getattr(module("linear"), "linears", None),
         rms_norm=module("norm").rms_norm,
         activate=module("activation").activate,
         residual_stream=module("attn_res").Stream,

@@ -21,6 +21,7 @@ from k3_plugin.cache.api import (
     following_tokens,
 )
 from k3_plugin.serving.cache_identity import describe_checkpoint
+from k3_plugin.serving.numerics import Numerics
 from k3_plugin.serving.standalone import Caches, extend, open_model
 from tests import checkpoints
 from tests.cache.world import Node, Rank, ranks_of
@@ -31,27 +32,43 @@ CASE = checkpoints.golden(TINY)[0]
 HASHES = extend_page_hashes([], CASE.prompt)
 
 
-@pytest.mark.parametrize("with_index", [True, False])
-def test_a_stored_prefix_resumes_to_the_golden_output(tmp_path, with_index):
-    folder = shutil.copytree(STORE, tmp_path / "cache")
-    if not with_index:
-        (folder / "v1" / "index.sqlite").unlink()
-    caches = Caches(open_model(TINY, torch.float32))
+def resume(folder, numerics):
+    """Restores the prompt's first page. Returns the logits after the prompt, and any faults."""
+    caches = Caches(open_model(TINY, torch.float32, numerics=numerics))
     page = {"rows": [caches.pages[layer][0, :64] for layer in sorted(caches.pages)]}
     snapshot = {
         "state": [caches.state[layer][0] for layer in sorted(caches.state)],
         "history": [caches.history[layer][0].view(3, 3, 4, 16) for layer in sorted(caches.state)],
     }
-
-    with Node(folder, *describe_checkpoint(TINY, folder, "float32")) as node:
+    with Node(folder, *describe_checkpoint(TINY, folder, "float32", numerics.key_facts())) as node:
         assert node.find(HASHES).restorable == 1
         cache = node.on(Rank(range(9)))
         assert cache.restore(cache.keys(HASHES), PageViews(lambda _: page), snapshot).wait()
-        assert bool(node.faults()) != with_index
-
+        faults = node.faults()
     caches.lengths[0] = 64
-    logprob, token = extend(caches, {0: CASE.prompt[64:]})[0][-1].log_softmax(-1).max(-1)
+    return extend(caches, {0: CASE.prompt[64:]})[0][-1], faults
+
+
+@pytest.mark.parametrize("with_index", [True, False])
+def test_a_stored_prefix_resumes_to_the_golden_output(tmp_path, with_index):
+    folder = shutil.copytree(STORE, tmp_path / "cache")
+    if not with_index:
+        (folder / "v1" / "index.sqlite").unlink()
+    logits, faults = resume(folder, Numerics())
+    assert bool(faults) != with_index
+    logprob, token = logits.log_softmax(-1).max(-1)
     assert (token, float(logprob)) == (CASE.tokens[0], pytest.approx(CASE.logprobs[0], abs=2e-4))
+
+
+def test_what_the_first_int8_mode_stored_resumes_in_that_mode_alone(tmp_path):
+    folder = shutil.copytree(FIXTURES / "cache-int8-1", tmp_path / "cache")
+    cold = Caches(open_model(TINY, torch.float32, numerics=Numerics("int8")))
+    logits, faults = resume(folder, Numerics("int8"))
+    assert not faults
+    torch.testing.assert_close(logits, extend(cold, {0: CASE.prompt})[0][-1], atol=2e-4, rtol=0)
+    for other in (Numerics(), Numerics("int4")):
+        with Node(folder, *describe_checkpoint(TINY, folder, "float32", other.key_facts())) as node:
+            assert node.find(HASHES).restorable == 0
 
 
 def test_saving_the_same_values_writes_the_same_bytes(tmp_path):

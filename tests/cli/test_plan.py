@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 from demo import DRAFT, MODEL
 from k3_kernels.kda.replay import Replay
-from k3_kernels.linear import int8
 from k3_kernels.sequences import Sequences
+from k3_plugin.checkpoint import rounded
 from k3_plugin.serving.numerics import Numerics
 from k3_plugin.serving.standalone import Caches, open_model
 from tests import checkpoints, k31
@@ -138,19 +138,21 @@ def test_k31_adds_its_indexer_and_its_keys(k3, tmp_path):
 
 
 @pytest.mark.parametrize("sparse", [False, True], ids=["k3", "k3.1"])
-def test_int8_saves_what_a_loaded_model_saves(k3, monkeypatch, tmp_path, sparse):
+@pytest.mark.parametrize("width", ["int8", "int4"])
+def test_rounding_saves_what_a_loaded_model_saves(k3, monkeypatch, tmp_path, sparse, width):
     folder, savings = k31.write(tmp_path) if sparse else TINY, []
 
-    def counting(weight, quantize=int8.quantize):
-        rounded = quantize(weight)
-        savings.append(weight.nbytes - rounded.values.nbytes - rounded.scales.nbytes)
-        return rounded
+    def counting(kernels, weight, to, quantize=rounded.quantize):
+        result = quantize(kernels, weight, to)
+        savings.append(weight.nbytes - sum(array.nbytes for array in result[:-1]))
+        return result
 
-    monkeypatch.setattr(int8, "quantize", counting)
-    open_model(folder, kernels="reference", numerics=Numerics(int8=True))
+    monkeypatch.setattr(rounded, "quantize", counting)
+    open_model(folder, kernels="reference", numerics=Numerics(width))
     exact = k3("plan", folder, "--memory", "1GB")[1]["model"]["weight_bytes"]
-    monkeypatch.setenv("K3_PROJECTIONS", "int8")
+    monkeypatch.setenv("K3_PROJECTIONS", width)
     _, plan = k3("plan", folder, "--memory", "1GB")
+    assert plan["numerics"]["int8"] is (width == "int8")
     assert exact - plan["model"]["weight_bytes"] == sum(savings) > 0
     assert plan["hosts"]["vllm"]["stages"][0]["weight_bytes"] == exact - sum(savings)
 

@@ -74,25 +74,31 @@ def test_real_head_sizes_and_k31_pass(k3, sparse):
 
 @pytest.mark.skipif(GPU, reason="both options are for a CPU")
 class TestNumerics:
-    def test_int8_is_checked_and_agrees_with_an_exact_report(self, k3, monkeypatch, earlier):
-        monkeypatch.setenv("K3_PROJECTIONS", "int8")
+    @pytest.mark.exhaustive_with(width="int8")
+    @pytest.mark.parametrize("width", ["int8", "int4"])
+    def test_rounding_is_checked_and_agrees_with_an_exact_report(
+        self, k3, monkeypatch, earlier, width
+    ):
+        monkeypatch.setenv("K3_PROJECTIONS", width)
         status, report = k3("verify", TINY, "--deterministic", "--against", earlier)
-        assert (status, not_ok(report), statuses(report)["linear_int8"]) == (0, {}, "ok")
-        assert report["versions"]["kernels"].endswith(", deterministic, int8 projections")
+        assert (status, not_ok(report), statuses(report)[f"linear_{width}"]) == (0, {}, "ok")
+        assert ("run_experts_int8" in statuses(report)) == (width == "int4")
+        assert report["versions"]["kernels"].endswith(f", deterministic, {width} projections")
 
-    def test_a_fault_in_the_rounding_is_located(self, k3, monkeypatch):
-        def scales_of_the_wrong_group(weight, quantize=cpu_linear.quantize):
-            rounded = quantize(weight)
-            return rounded._replace(scales=rounded.scales.roll(1, dims=1))
+    @pytest.mark.parametrize("width", ["int8", "int4"])
+    def test_a_fault_in_the_rounding_is_located(self, k3, monkeypatch, width):
+        def scales_of_the_wrong_row(weight, to, quantize=cpu_linear.quantize):
+            rounded = quantize(weight, to)
+            return rounded._replace(scales=rounded.scales.roll(int(to == width), dims=0))
 
-        monkeypatch.setenv("K3_PROJECTIONS", "int8")
-        monkeypatch.setattr(cpu_linear, "quantize", scales_of_the_wrong_group)
+        monkeypatch.setenv("K3_PROJECTIONS", width)
+        monkeypatch.setattr(cpu_linear, "quantize", scales_of_the_wrong_row)
         status, report = k3("verify", TINY)
-        assert (status, report["first_disagreement"]) == (1, {"layer": 0, "op": "linear_int8"})
+        assert (status, report["first_disagreement"]) == (1, {"layer": 0, "op": f"linear_{width}"})
 
     def test_a_fault_in_the_deterministic_product_is_located(self, k3, monkeypatch):
-        def wrong_if_invariant(out, x, weight, scales, invariant, product=cpu_linear._linear):
-            product(out, x, weight, scales, invariant)
+        def wrong_if_invariant(out, x, weight, invariant, product=cpu_linear._linear):
+            product(out, x, weight, invariant)
             out *= 1.001 if invariant else 1
 
         monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")

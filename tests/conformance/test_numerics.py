@@ -1,8 +1,9 @@
-"""The deterministic mode and int8 projections, each through a host's own server."""
+"""The deterministic mode and rounded projections, each through a host's own server."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import psutil
 import pytest
 import torch
 
@@ -14,6 +15,7 @@ from tests.hosts.expected import TOLERANCE, tokens
 from tests.hosts.tiered import TieredServer
 
 PROMPT, MATES = tokens(300, 1), [tokens(length, length) for length in (1, 7, 70, 130, 333)]
+INT4 = Numerics("int4")
 
 
 class DeterministicServer(TieredServer):
@@ -82,9 +84,9 @@ def test_m10_equal_bits_alone_batched_rechunked_speculating_and_from_every_tier(
             assert server.stored_tokens(PROMPT, "chunked") == 0
 
 
-@pytest.mark.exhaustive_with(host="vllm")
+@pytest.mark.exhaustive
 def test_int8_gives_the_references_output_and_has_keys_of_its_own(host, tmp_path):
-    reference = open_model(WIDE, torch.float32, "reference", numerics=Numerics(int8=True))
+    reference = open_model(WIDE, torch.float32, "reference", numerics=Numerics("int8"))
     with TieredServer(host, WIDE, tmp_path, {"K3_PROJECTIONS": "int8"}) as server:
         assert ", int8 projections" in server.log
         for case in golden(WIDE):
@@ -93,7 +95,37 @@ def test_int8_gives_the_references_output_and_has_keys_of_its_own(host, tmp_path
             assert logprob == pytest.approx(logits.log_softmax(-1).max().item(), abs=TOLERANCE)
             assert logprob != pytest.approx(case.logprobs[0], abs=TOLERANCE)
         server.api.complete(PROMPT, 1)
-        server.numerics = Numerics(int8=True).key_facts()
+        server.numerics = {"projections": "int8"}
         server.wait_until_stored(PROMPT)
         server.numerics = None
         assert server.stored_tokens(PROMPT) == 0
+
+
+@pytest.mark.exhaustive_with(host="vllm")
+@pytest.mark.exhaustive_with(tp=2)
+@pytest.mark.parametrize("tp", [1, 2])
+def test_int4_is_mapped_from_files_and_has_keys_of_its_own(host, tmp_path, tp):
+    models = [open_model(WIDE, torch.float32, "reference", numerics=n) for n in (INT4, None)]
+    env = {"K3_PROJECTIONS": "int4", "K3_ROUNDED_DIR": str(tmp_path / "rounded")}
+    with TieredServer(host, WIDE, tmp_path / "cache", env, tp=tp) as server:
+        assert ", int4 projections" in server.log
+        assert "Rounding int4 weights" in server.log
+        files = {str(path) for path in tmp_path.glob("rounded/v1/*.safetensors")}
+        maps = (p.info["memory_maps"] or [] for p in psutil.process_iter(["memory_maps"]))
+        mapping = [areas for areas in maps if files <= {area.path for area in areas}]
+        assert (len(files), len(mapping)) == (models[0].config.num_layers + 1, tp)
+
+        answer = server.api.complete(PROMPT, 24)
+        assert "and 0 in Python" in server.log
+        distances = []
+        for model in models:
+            logits = extend(Caches(model), {0: PROMPT + answer.tokens[:-1]})[0][-24:]
+            theirs = logits.log_softmax(-1)[range(24), answer.tokens]
+            distances.append((theirs - torch.tensor(answer.logprobs)).abs().median())
+        # A last bit can tip an activation's rounding, so the reference is near, but not equal.
+        assert distances[0] < distances[1] / 4
+
+        server.numerics = {"projections": "int4"}
+        server.wait_until_stored(PROMPT)
+        for server.numerics in (None, {"projections": "int8"}):
+            assert server.stored_tokens(PROMPT) == 0

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from k3_kernels.attn_res import Sites
-from k3_kernels.cpu_options import deterministic, int8_product, is_deterministic
+from k3_kernels.cpu_options import deterministic, is_deterministic, quantize
 from k3_kernels.kernel_set import KernelsUnavailableError, load_kernels
 from k3_kernels.linear import cpu as cpu_linear
 from k3_kernels.mla import MlaCache
@@ -51,9 +51,9 @@ def test_the_mode_is_named_and_only_for_the_cpu_kernels():
 def test_m10_linear(kernels, dtype, set_threads, outputs, inputs):
     x, weight = torch.randn(TOKENS, inputs).to(dtype), torch.randn(outputs, inputs).to(dtype)
     # bf16 results would hide most differences.
-    for product in (kernels.linear, lambda x, w, out: int8_product(kernels, w)(x, out_dtype=out)):
+    for stored in (weight, quantize(kernels, weight, "int8"), quantize(kernels, weight, "int4")):
         assert_rows_are_independent(
-            set_threads, lambda x, f=product: f(x, weight, torch.float32), x
+            set_threads, lambda x, w=stored: kernels.linear(x, w, torch.float32), x
         )
     assert_close(kernels.linear(x, weight), exact(x) @ exact(weight).T, dtype)
 

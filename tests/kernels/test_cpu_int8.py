@@ -4,8 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from k3_kernels.cpu_options import int8_product
-from k3_kernels.linear import cpu, int8
+from k3_kernels.linear import cpu, int8, reference
 from tests.kernels.checks import assert_close, exact, fenced, random
 from tests.kernels.test_cpu_paths import CPU
 
@@ -22,7 +21,7 @@ def q8_0(weight):
 def test_the_format_on_known_values(isa_kernels):
     rows = [[2, -1, 1 / 128, 3 / 128, -2 + 1 / 64], [-4, 4, 0.1], []]
     weight = torch.stack([F.pad(torch.tensor(row), (0, 5 - len(row))) for row in rows]).bfloat16()
-    for values, scales, columns in (int8.quantize(weight), cpu.quantize(weight)):
+    for values, scales, columns in (int8.quantize(weight), cpu.quantize(weight, "int8")):
         assert (scales.flatten().tolist(), columns) == ([-1 / 64, 1 / 32, 0], 5)
         assert values[:, :5].tolist() == [[-128, 64, 0, -2, 127], [-128, 127, 3, 0, 0], [0] * 5]
         assert not values[:, 5:].any()
@@ -32,7 +31,7 @@ def test_the_format_on_known_values(isa_kernels):
 def test_rounding_matches_the_reference(isa_kernels, dtype, columns):
     sizes = torch.logspace(-42, 37, 80)[:, None]
     weight = fenced(torch.randn(80, columns) * sizes, CPU, dtype)
-    ours, expected = cpu.quantize(weight), int8.quantize(weight)
+    ours, expected = cpu.quantize(weight, "int8"), int8.quantize(weight)
     assert torch.equal(ours.scales, expected.scales)
     assert torch.equal(ours.values, expected.values)
 
@@ -40,7 +39,7 @@ def test_rounding_matches_the_reference(isa_kernels, dtype, columns):
 @pytest.mark.parametrize("tails", [1, 3], ids=["normal", "heavy"])
 def test_rounding_is_at_least_as_close_as_q8_0(isa_kernels, tails):
     weight = (torch.randn(500, 2048) ** tails / 50).bfloat16()
-    ours, theirs = int8.decode(cpu.quantize(weight)) - weight, q8_0(weight) - weight
+    ours, theirs = int8.decode(cpu.quantize(weight, "int8")) - weight, q8_0(weight) - weight
     assert 0 < ours.norm() < theirs.norm()
 
 
@@ -48,7 +47,7 @@ def test_rounding_is_at_least_as_close_as_q8_0(isa_kernels, tails):
 def test_a_damaged_weight_shows_in_its_own_output(isa_kernels, value):
     weight = torch.randn(4, 70)
     weight[2, 40] = value
-    out = int8_product(isa_kernels, weight)(torch.ones(1, 70))
+    out = isa_kernels.linear(torch.ones(1, 70), cpu.quantize(weight, "int8"))
     assert out.isnan().tolist() == [[False, False, True, False]]
 
 
@@ -62,8 +61,8 @@ def test_products(isa_kernels, dtype, invariant):
         for tokens in (1, 2, 3, 4, 5, 6, 7, 11, 12, 13, 33, 330):
             x = random(tokens, inputs, device=CPU, dtype=dtype)
             expected = exact(x) @ values.T
-            assert_close(cpu.linear_int8(x, weight, invariant=invariant), expected, dtype)
-            assert_close(int8.linear_int8(x, weight), expected, dtype)
+            assert_close(cpu.linear(x, weight, invariant=invariant), expected, dtype)
+            assert_close(reference.linear(x, weight), expected, dtype)
 
 
 def test_a_weight_that_the_kernel_would_misread_is_refused():
@@ -74,4 +73,4 @@ def test_a_weight_that_the_kernel_would_misread_is_refused():
         "scales is torch.float32": weight._replace(scales=weight.scales.float()),
     }.items():
         with pytest.raises(ValueError, match=message):
-            cpu.linear_int8(x, changed)
+            cpu.linear(x, changed)

@@ -20,10 +20,11 @@ pytestmark = [
 ]
 
 # Every op and weight format, through each method of product, on sizes that fill no vector.
-FILES = ["test_cpu_determinism.py", "test_cpu_int8.py", "test_cpu_paths.py"]
+FILES = ["test_cpu_determinism.py", "test_cpu_int4.py", "test_cpu_int8.py", "test_cpu_paths.py"]
 CHOSEN = (
     "(m10 and not fp32) or matches_the_reference or any_byte or row_blocks or mla_on_any"
     " or mxfp4_experts_on_any or (test_products and bf16 and False)"
+    " or (test_cpu_int4 and not fp32)"
 )
 
 SCRIPT = """

@@ -1,4 +1,4 @@
-"""Whole models in the deterministic mode, and with int8 projections."""
+"""Whole models in the deterministic mode, and with rounded projections."""
 
 import re
 from dataclasses import replace
@@ -11,11 +11,12 @@ import torch
 from k3_kernels.cpu_options import deterministic
 from k3_kernels.cpu_runtime import supported_isas
 from k3_kernels.kernel_set import load_kernels
-from k3_kernels.linear import int8
+from k3_kernels.linear import int4, int8
 from k3_plugin import K3Error
 from k3_plugin.checkpoint.folder import read_json
 from k3_plugin.checkpoint.layout import tensor_slices
 from k3_plugin.checkpoint.reader import Checkpoint
+from k3_plugin.checkpoint.rounded import Rounder
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import Collectives, Placement
 from k3_plugin.model.source import Source
@@ -30,7 +31,7 @@ pytestmark = pytest.mark.cpu_kernels
 CPU = torch.device("cpu")
 
 
-def source_of(folder, kernels, dtype=torch.float32, **options):
+def source_of(folder, kernels, dtype=torch.float32, projections="exact"):
     config = K3Config.from_dict(read_json(folder / "config.json"))
     checkpoint, parts = Checkpoint(folder, config), tensor_slices(config)
     placement = Placement(range(config.num_layers))
@@ -38,7 +39,11 @@ def source_of(folder, kernels, dtype=torch.float32, **options):
     def read(name):
         return checkpoint.read(name, parts[name])
 
-    return Source(config, placement, Collectives(), kernels, CPU, dtype, read, **options)
+    rounder = (
+        None if projections == "exact" else Rounder(projections, kernels, checkpoint.read, parts)
+    )
+    kernels = Numerics(projections).kernels(kernels)
+    return Source(config, placement, Collectives(), kernels, CPU, dtype, read, rounded=rounder)
 
 
 def logits_of(source, tokens):
@@ -52,16 +57,18 @@ def set_threads():
     torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("rounded", [False, True], ids=["exact", "int8"])
+@pytest.mark.parametrize("projections", ["exact", "int8", "int4"])
 @pytest.mark.parametrize(
     "fixture",
     [*(pytest.param(f, marks=pytest.mark.exhaustive) for f in (TINY, WIDE)), None],
     ids=["tiny", "wide", "odd"],
 )
-def test_m10_alone_batched_rechunked_and_restored(fixture, dtype, rounded, tmp_path, set_threads):
+def test_m10_alone_batched_rechunked_and_restored(
+    fixture, dtype, projections, tmp_path, set_threads
+):
     folder = fixture or checkpoints.write(tmp_path, checkpoints.read_config(**ODD))
     kernels = deterministic(load_kernels("cpu", CPU))
-    caches = Caches(K3Model(source_of(folder, kernels, dtype, int8=rounded)), 4, 400)
+    caches = Caches(K3Model(source_of(folder, kernels, dtype, projections)), 4, 400)
     prompt, other = torch.randint(500, (2, 120)).tolist()
     set_threads(2)
     alone = extend(caches, {0: prompt})[0]
@@ -81,13 +88,13 @@ def test_m10_alone_batched_rechunked_and_restored(fixture, dtype, rounded, tmp_p
 
 
 @pytest.mark.skipif("avx512bf16" not in supported_isas(), reason="this CPU has no avx512bf16")
-@pytest.mark.parametrize("rounded", [False, True], ids=["exact", "int8"])
-def test_m10_both_avx512_sets_give_the_same_bits_under_the_same_key(rounded, monkeypatch):
+@pytest.mark.parametrize("projections", ["exact", "int8", "int4"])
+def test_m10_both_avx512_sets_give_the_same_bits_under_the_same_key(projections, monkeypatch):
     prompt, logits = torch.randint(500, (70,)).tolist(), []
     for isa in ("avx512", "avx512bf16"):
         monkeypatch.setenv("K3_CPU_ISA", isa)
         kernels = deterministic(load_kernels("cpu", CPU))
-        logits.append(logits_of(source_of(WIDE, kernels, torch.bfloat16, int8=rounded), prompt))
+        logits.append(logits_of(source_of(WIDE, kernels, torch.bfloat16, projections), prompt))
         assert Numerics(deterministic=True).key_facts("cpu", 1) == {"deterministic": ["avx512", 1]}
     assert torch.equal(*logits)
 
@@ -111,22 +118,41 @@ def test_int8_rounds_the_projections_and_nothing_else(kernel_name, tmp_path):
     rounded = checkpoints.write(tmp_path / "rounded", config, tensors)
 
     run = partial(logits_of, tokens=torch.randint(500, (40,)).tolist())
-    actual = run(source_of(folder, load_kernels(kernel_name, CPU), int8=True))
+    actual = run(source_of(folder, load_kernels(kernel_name, CPU), projections="int8"))
     reference = load_kernels("reference", CPU)
     torch.testing.assert_close(actual, run(source_of(rounded, reference)), atol=2e-4, rtol=0)
     assert (actual - run(source_of(folder, reference))).abs().max() > 1e-2
 
 
+@pytest.mark.parametrize("kernel_name", ["reference", "cpu"])
+def test_int4_rounds_the_projections_and_keeps_sensitive_ones_wider(kernel_name, tmp_path):
+    folder = checkpoints.write(tmp_path / "exact", config := checkpoints.read_config(**ODD))
+    tensors = checkpoints.read_tensors(folder)
+    for name, weight in tensors.items():
+        if re.search(r"(f_a|f_b|\.b)_proj|kv_a_proj|lm_head", name):
+            tensors[name] = int8.decode(int8.quantize(weight)).contiguous()
+        elif re.search(r"(?<!_res)(?<!kv_b)_proj\.weight", name):
+            tensors[name] = int4.decode(int4.quantize(weight)).contiguous()
+    rounded = checkpoints.write(tmp_path / "rounded", config, tensors)
+
+    run = partial(logits_of, tokens=torch.randint(500, (40,)).tolist())
+    kernels, reference = load_kernels(kernel_name, CPU), load_kernels("reference", CPU)
+    actual = run(source_of(folder, kernels, projections="int4"))
+    # What is left is the activations' rounding. It changes some tokens' experts, hence the median.
+    left, whole = ((actual - run(source_of(f, reference))).norm(dim=1) for f in (rounded, folder))
+    assert 0 < left.median() < whole.median() / 5
+
+
 def test_int8_is_refused_where_it_cannot_run():
-    source = source_of(TINY, load_kernels("reference", CPU), int8=True)
-    with pytest.raises(K3Error, match="int8 projections run only on a CPU"):
+    source = source_of(TINY, load_kernels("reference", CPU), projections="int8")
+    with pytest.raises(K3Error, match="Rounded projections run only on a CPU"):
         replace(source, device=torch.device("cuda"))
 
 
 @pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="reads /proc")
 def test_int8_gives_back_the_pages_that_it_read(tmp_path):
     folder = checkpoints.write(tmp_path, checkpoints.read_config(intermediate_size=40_000))
-    source = source_of(folder, load_kernels("cpu", CPU), int8=True).under("layers.0.mlp")
+    source = source_of(folder, load_kernels("cpu", CPU), projections="int8").under("layers.0.mlp")
 
     def resident_bytes():
         pattern = rf"{re.escape(str(folder))}/model.safetensors\n.*?Rss: +(\d+)"
@@ -142,7 +168,7 @@ def test_int8_gives_back_the_pages_that_it_read(tmp_path):
 
     # A weight that no file backs must survive.
     kept = copy.clone()
-    replace(source, read=lambda name: kept).linear("up_proj")
+    replace(source.rounded, read=lambda *_: kept)("layers.0.mlp.up_proj.weight")
     assert torch.equal(kept, copy)
 
 

@@ -7,7 +7,7 @@ import torch
 
 from k3_plugin import K3Error
 from k3_plugin.model.parallel import Collectives
-from k3_plugin.serving import numerics
+from k3_plugin.serving import rounding
 from k3_plugin.serving.choices import choose
 from k3_plugin.serving.numerics import Numerics
 from k3_plugin.serving.standalone import Caches, extend, open_model
@@ -41,19 +41,21 @@ def test_only_the_cpu_kernels_are_deterministic():
         open_model(TINY, kernels="reference", numerics=Numerics(deterministic=True))
 
 
-@pytest.mark.parametrize("option", [Numerics(int8=True), Numerics(deterministic=True)])
+@pytest.mark.parametrize(
+    "option", [Numerics("int8"), Numerics("int4"), Numerics(deterministic=True)]
+)
 def test_a_gpu_is_refused(option):
     with pytest.raises(K3Error, match="only on a CPU"):
         option.check_device("cuda")
 
 
 def test_int8_that_would_not_fit_is_refused_before_it_loads(monkeypatch):
-    monkeypatch.setattr(numerics, "available_bytes", lambda: 1000)
+    monkeypatch.setattr(rounding, "available_bytes", lambda: 1000)
     with pytest.raises(K3Error, match=r"int8 needs .* GiB of memory"):
-        open_model(TINY, numerics=Numerics(int8=True))
+        open_model(TINY, numerics=Numerics("int8"))
 
 
 def test_a_misspelt_setting_is_named(monkeypatch):
-    monkeypatch.setenv("K3_PROJECTIONS", "int4")
-    with pytest.raises(K3Error, match=r"K3_PROJECTIONS='int4' is not valid.*exact, int8"):
+    monkeypatch.setenv("K3_PROJECTIONS", "int2")
+    with pytest.raises(K3Error, match=r"K3_PROJECTIONS='int2' is not valid.*exact, int8, int4"):
         choose("cpu")

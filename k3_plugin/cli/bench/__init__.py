@@ -46,11 +46,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="llama.cpp's programs")
     parser.add_argument("--gguf", type=Path, help="the same model, converted to bf16")
     parser.add_argument("--gguf-q8", type=Path, help="the same model, converted to Q8_0")
+    parser.add_argument("--gguf-q4", type=Path, help="the same, with Q4_0 dense weights")
+    parser.add_argument("--gguf-q4k", type=Path, help="the same, with Q4_K dense weights")
     parser.add_argument("--plot", type=output_file, metavar="FILE.png")
 
 
 def run(args: argparse.Namespace) -> int:
-    files = {"llama.cpp": args.gguf, "llama.cpp Q8_0": args.gguf_q8}
+    files = {
+        "llama.cpp": args.gguf,
+        "llama.cpp Q8_0": args.gguf_q8,
+        "llama.cpp Q4_0": args.gguf_q4,
+        "llama.cpp Q4_K": args.gguf_q4k,
+    }
     files = {name: path for name, path in files.items() if path}
     memory = parse_size(args.memory, "--memory") if args.memory else None
     _check(args, list(files.values()), memory)
@@ -80,7 +87,7 @@ def _check(args: argparse.Namespace, files: list[Path], memory: int | None) -> N
     if sys.platform != "linux":
         raise K3Error("k3 bench reads memory use from /proc, so it needs Linux.")
     if bool(args.llama_cpp) != bool(files):
-        raise K3Error("--llama-cpp goes with --gguf, --gguf-q8 or both.")
+        raise K3Error("--llama-cpp goes with --gguf, --gguf-q8, --gguf-q4 or --gguf-q4k.")
     if missing := [path for path in files if not path.is_file()]:
         raise K3Error(f"{missing[0]} is not a file.")
     if memory is not None and memory < 2**31:

@@ -27,4 +27,4 @@ SPEED_CASES = {
 }
 _OTHER_CASES = ("long-context", "fp8-context", "speculation", "overhead", "divergence", "start")
 CASES = (*SPEED_CASES, *_OTHER_CASES)
-MODES = ("exact", "deterministic", "int8")
+MODES = ("exact", "deterministic", "int8", "int4")

@@ -23,7 +23,8 @@ SCORED = slice(TOKENS // 2, TOKENS - 1)  # those that llama-perplexity scores
 # A narrower cache is measured with fp32 activations, whose rounding would otherwise hide its own.
 MODES = {
     "exact": (torch.bfloat16, Numerics()),
-    "int8": (torch.bfloat16, Numerics(int8=True)),
+    "int8": (torch.bfloat16, Numerics("int8")),
+    "int4": (torch.bfloat16, Numerics("int4")),
     "fp8 pages alone": (torch.float32, Numerics(fp8_pages=True)),
     "bf16 state alone": (torch.float32, Numerics(bf16_state=True)),
 }

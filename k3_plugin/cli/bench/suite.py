@@ -202,7 +202,7 @@ class Suite:
         variables = {
             "OMP_NUM_THREADS": str(self.threads),
             "K3_KERNELS": "cpu",
-            "K3_PROJECTIONS": "int8" if mode == "int8" else "exact",
+            "K3_PROJECTIONS": mode if mode in ("int8", "int4") else "exact",
             "VLLM_BATCH_INVARIANT": str(int(deterministic)),
             "K3_CACHE_DIR": cache,
             "K3_CACHE_RAM": "0" if cache else "",
@@ -222,8 +222,7 @@ class Suite:
         exact = run(torch.float32, Numerics())
         results = {name: peer.divergence(prompt, exact) for name, peer in self.peers.items()}
         for mode, (dtype, numerics) in divergence.MODES.items():
-            ours = run(dtype, numerics)
-            results[f"k3-plugin {mode}"] = divergence.between(exact, ours)
+            results[f"k3-plugin {mode}"] = divergence.between(exact, run(dtype, numerics))
         return results
 
 

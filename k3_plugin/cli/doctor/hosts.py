@@ -86,6 +86,7 @@ def _check_model(host: Host, choices: Choices) -> Check:
     if choices.device_type == "cpu":
         remedy = "They cannot start with no GPU. Let the plugin load, with K3_PLUGIN unset or on."
         return Check(name, "failed", detail, remedy)
-    if choices.numerics.int8:
-        return Check(name, "failed", detail, "They have no int8 mode. Unset K3_PROJECTIONS.")
+    if choices.numerics.rounds_weights:
+        remedy = f"They have no {choices.numerics.projections} mode. Unset K3_PROJECTIONS."
+        return Check(name, "failed", detail, remedy)
     return Check(name, "ok", detail)

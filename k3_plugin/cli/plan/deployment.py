@@ -57,8 +57,9 @@ class Deployment(ABC):
         return [range(*pair) for pair in pairwise(edges)]
 
     def describe(self) -> dict[str, Any]:
-        fits, int8 = self.fits(), ["K3_PROJECTIONS=int8"] * self.model.numerics.int8
-        commands = [shlex.join(int8 + self.command(node)) for node in range(self.nodes)]
+        fits, numerics = self.fits(), self.model.numerics
+        setting = [f"K3_PROJECTIONS={numerics.projections}"] * numerics.rounds_weights
+        commands = [shlex.join(setting + self.command(node)) for node in range(self.nodes)]
         suggested = next((layout for layout in self._layouts() if layout.fits()), None)
         return {
             "fits": fits,

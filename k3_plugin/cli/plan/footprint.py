@@ -104,7 +104,7 @@ class Footprint:
     def _tensor_bytes(self, name: str, taken: TensorSlice) -> int:
         if taken.format:
             return taken.stored_bytes
-        if rounded := self.numerics.int8_bytes(name, taken):
+        if rounded := self.numerics.rounded_bytes(name, taken):
             return rounded
         return taken.held * (4 if name.endswith(STORED_IN_FP32) else self._item_bytes)
 

@@ -29,7 +29,7 @@ def make_report(model: Footprint, memory: int, args: Namespace) -> dict[str, Any
         "fits": any(host["fits"] for host in hosts.values()),
         "memory_bytes": memory,
         "usable_bytes": usable,
-        "numerics": vars(model.numerics),
+        "numerics": {"int8": model.numerics.projections == "int8", **vars(model.numerics)},
         "model": {
             "weight_bytes": model.weight_bytes(layers),
             "state_bytes": state,
@@ -44,8 +44,9 @@ def make_report(model: Footprint, memory: int, args: Namespace) -> dict[str, Any
 def as_text(report: Mapping[str, Any], args: Namespace) -> Iterator[str]:
     model, usable = report["model"], report["usable_bytes"]
     hybrid, all_mla = model["sequence_bytes"], model["all_mla_sequence_bytes"]
-    int8 = ", with int8 projections, which need a CPU" * report["numerics"]["int8"]
-    yield f"Weights: {size(model['weight_bytes'])}{int8}"
+    projections = report["numerics"]["projections"]
+    rounding = f", with {projections} projections, which need a CPU" * (projections != "exact")
+    yield f"Weights: {size(model['weight_bytes'])}{rounding}"
     yield (
         f"A sequence: {size(model['state_bytes'])} of KDA state and {size(model['token_bytes'])} "
         f"a token, so {size(hybrid)} at {args.context:,} tokens"

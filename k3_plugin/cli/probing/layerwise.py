@@ -10,6 +10,7 @@ from torch import Tensor
 
 from k3_plugin.checkpoint.folder import read_json
 from k3_plugin.checkpoint.reader import Checkpoint
+from k3_plugin.checkpoint.rounded import Rounder
 from k3_plugin.cli.reporting.text import progress
 from k3_plugin.model.attn_res import read_sites
 from k3_plugin.model.config import K3Config
@@ -27,16 +28,17 @@ def open_source(folder: Path, choices: Choices) -> Source:
     """Opens a checkpoint for an fp32 run, with the kernels and numerics that a server would use."""
     config = K3Config.from_dict(read_json(folder / "config.json"))
     checkpoint = Checkpoint(folder, config)
-    slices = checkpoint.slices()
+    slices, kernels = checkpoint.slices(), choices.selection.kernels
+    rounder = Rounder(choices.numerics.projections, kernels, checkpoint.read, slices)
     return Source(
         config=config,
         placement=Placement(range(config.num_layers)),
         collectives=Collectives(),
-        kernels=choices.selection.kernels,
+        kernels=kernels,
         device=torch.device(choices.device_type),
         dtype=torch.float32,
         read=lambda name: checkpoint.read(name, slices[name]),
-        int8=choices.numerics.int8,
+        rounded=rounder if choices.numerics.rounds_weights else None,
     )
 
 

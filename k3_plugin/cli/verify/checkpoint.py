@@ -7,10 +7,12 @@ from pathlib import Path
 
 import torch
 
+from k3_kernels.cpu_options import integer_experts
 from k3_kernels.kernel_set import KernelSet, load_kernels
 from k3_plugin.checkpoint.folder import read_json
 from k3_plugin.checkpoint.index import open_shards
 from k3_plugin.checkpoint.naming import VISION_PREFIXES
+from k3_plugin.checkpoint.rounded import Projections
 from k3_plugin.cli.probing.layerwise import Layerwise, load_layer
 from k3_plugin.cli.reporting.checks import Check
 from k3_plugin.cli.reporting.text import progress, readable_size
@@ -39,14 +41,20 @@ def check_files(folder: Path) -> str:
     return f"{len(shards):,} tensors in {files} fit the config"
 
 
-def run_layers(source: Source) -> tuple[Ledger, list[Signature]]:
+def run_layers(source: Source, projections: Projections) -> tuple[Ledger, list[Signature]]:
     """Runs up to the first bad layer: in bf16, which serves, and in fp32, which hides less."""
     ledger, signatures, config, rng = Ledger(), [], source.config, random.Random(0)
     if indexer := config.mla.indexer:
         mla = replace(config.mla, indexer=replace(indexer, top_k=min(indexer.top_k, _TOP_K)))
         config = replace(config, mla=mla)
-    shadow = Shadow(source.kernels, load_kernels("reference", source.device), ledger)
-    source = shadow.wrap(replace(source, config=config))
+    source, reference = replace(source, config=config), load_kernels("reference", source.device)
+    integers = projections == "int4"
+    reference = integer_experts(reference) if integers else reference
+    source = Shadow(source.kernels, reference, ledger, integers).wrap(source)
+    # Layers are signed with no rounding, so that any two reports can be compared.
+    exact = replace(source, rounded=None)
+    if integers:
+        exact = replace(exact, kernels=load_kernels(source.kernels.name, source.device))
     tokens = range(config.vocab_size)
     steps = [{slot: rng.choices(tokens, k=n) for slot, n in step.items()} for step in _STEPS]
     runs = {dtype: Layerwise(replace(source, dtype=dtype), steps) for dtype in BOUNDS}
@@ -55,8 +63,7 @@ def run_layers(source: Source) -> tuple[Ledger, list[Signature]]:
             ledger.layer, ledger.dtype = layer, dtype
             run.advance(layer)
             if dtype == torch.float32:
-                # With exact weights, so that reports with and without int8 can be compared.
-                signatures.append(sign(load_layer(replace(source, int8=False), layer)))
+                signatures.append(sign(load_layer(exact, layer)))
             if ledger.first:
                 return ledger, signatures
     for dtype, run in runs.items():

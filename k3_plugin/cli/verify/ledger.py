@@ -30,8 +30,10 @@ class Ledger:
     first: Disagreement | None = None
     worst: dict[str, dict[str, float]] = field(default_factory=dict)  # by op, then dtype
 
-    def compare(self, op: str, what: str, actual: Tensor, expected: Tensor) -> None:
-        dtype, bound = str(self.dtype).removeprefix("torch."), BOUNDS[self.dtype]
+    def compare(
+        self, op: str, what: str, actual: Tensor, expected: Tensor, bound: float | None = None
+    ) -> None:
+        dtype, bound = str(self.dtype).removeprefix("torch."), bound or BOUNDS[self.dtype]
         if actual.shape != expected.shape:
             self.fail(op, f"{what} has shape {list(actual.shape)}, not {list(expected.shape)}")
         elif not expected.isfinite().all():

@@ -50,7 +50,7 @@ class Report:
         self.fingerprint = digest = fingerprint(folder)
         self.checks.append(Check("checkpoint", "ok", f"{contents}; fingerprint {digest[:16]}"))
 
-        ledger, self.signatures = run_layers(source)
+        ledger, self.signatures = run_layers(source, choices.numerics.projections)
         self.checks += judge(ledger, source.kernels)
         if self.serving and self.serving.cold and not ledger.first:
             self.checks.append(self.serving.compare_with_checkpoint(source))

@@ -14,14 +14,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from k3_kernels.attn_res import Sites
-from k3_kernels.cpu_options import int8_product
+from k3_kernels.cpu_options import quantize
 from k3_kernels.indexer import Selection, Slots
 from k3_kernels.kda import KdaCache, KdaInputs, KdaWeights
 from k3_kernels.kernel_set import KernelSet
+from k3_kernels.linear import Weight
+from k3_kernels.linear.rounded import Rounded, cut, decode, width_of
 from k3_kernels.mla import MlaCache
 from k3_kernels.routing import Routing
 from k3_kernels.sequences import Sequences
-from k3_plugin.cli.verify.ledger import Ledger
+from k3_plugin.cli.verify.ledger import BOUNDS, Ledger
 from k3_plugin.cli.verify.recurrence import compare_with_recurrence
 from k3_plugin.model.source import Source
 
@@ -31,6 +33,8 @@ _MOST_EXPERTS = 8
 _TIE = 2e-6
 # KDA runs again with q and k scaled by this, since only then does the ε in their norm count.
 _FAINT = 2**-6
+# The reference takes seconds to round one of K3's matrices, so it rounds only so many rows.
+_MOST_ROUNDED_ROWS = 256
 
 Op = Callable[..., Tensor]
 Routes = tuple[Tensor, Tensor]  # each token's experts, and their weights
@@ -41,15 +45,18 @@ class Shadow:
     fast: KernelSet
     reference: KernelSet
     ledger: Ledger
+    integer_experts: bool = False  # whether both sets have been through that function
 
     def wrap(self, source: Source) -> Source:
-        return replace(source, kernels=self.kernels(), round_to_int8=self._round_to_int8)
+        rounded = source.rounded and partial(self._round, source)
+        return replace(source, kernels=self.kernels(), rounded=rounded)
 
     def kernels(self) -> KernelSet:
         fast, reference = self.fast, self.reference
         return replace(
             fast,
-            linear=partial(self._both, "linear", fast.linear, reference.linear),
+            linear=self._linear,
+            linears=fast.linears and self._linears,
             rms_norm=partial(self._both, "rms_norm", fast.rms_norm, reference.rms_norm),
             activate=partial(self._both, "activate", fast.activate, reference.activate),
             residual_stream=partial(_Stream, self),
@@ -66,9 +73,26 @@ class Shadow:
         self.ledger.compare(op, "the output", out, expected)
         return out
 
-    def _round_to_int8(self, _: KernelSet, weight: Tensor) -> Op:
-        products = int8_product(self.fast, weight), int8_product(self.reference, weight)
-        return partial(self._both, "linear_int8", *products)
+    def _linear(self, x: Tensor, weight: Weight, out_dtype: torch.dtype | None = None) -> Tensor:
+        products = self.fast.linear, self.reference.linear
+        return self._both(_product_name(weight), *products, x, weight, out_dtype)
+
+    def _linears(self, x: Tensor, weights: Sequence[Weight]) -> Sequence[Tensor]:
+        assert self.fast.linears
+        outs = self.fast.linears(x, weights)
+        for weight, out in zip(weights, outs, strict=True):
+            expected = self.reference.linear(x, weight)
+            self.ledger.compare(_product_name(weight), "the output", out, expected)
+        return outs
+
+    def _round(self, source: Source, name: str) -> Rounded | None:
+        assert source.rounded
+        if weight := source.rounded(name):
+            rows = source.stored(name)[:_MOST_ROUNDED_ROWS]
+            expected = decode(quantize(self.reference, rows, width_of(weight)))
+            actual = decode(cut(weight, range(len(rows))))
+            self.ledger.compare(_product_name(weight), f"the rounding of {name}", actual, expected)
+        return weight
 
     def _kda(
         self, inputs: KdaInputs, weights: KdaWeights, cache: KdaCache, sequences: Sequences
@@ -163,8 +187,17 @@ class Shadow:
         few = self.reference.pack_experts([stored[n] for n in used.tolist()], x.device)
         renumbered = torch.searchsorted(used, ids).where(ids >= 0, -1)
         expected = self.reference.run_experts(x, few, renumbered, *rest)
-        self.ledger.compare("run_experts", "the output", sampled, expected)
+        if self.integer_experts:
+            # A hidden value that lies halfway between two of its 8-bit steps may take either.
+            bound = BOUNDS[torch.bfloat16]
+            self.ledger.compare("run_experts_int8", "the output", sampled, expected, bound)
+        else:
+            self.ledger.compare("run_experts", "the output", sampled, expected)
         return out
+
+
+def _product_name(weight: Weight) -> str:
+    return f"linear_{width_of(weight)}" if isinstance(weight, Rounded) else "linear"
 
 
 class _Stream:

@@ -66,7 +66,7 @@ class Waves {
         capacity_(min(kWaveChoices, args.ids.shape[0] * args.ids.shape[1])),
         batches_(capacity_),
         // Padding to whole bands or panels at most quadruples a batch.
-        packed_(4 * capacity_ * round_up(max(width_, args.inner), kGroup)),
+        packed_(4 * capacity_ * PackedTokens::most_words(max(width_, args.inner))),
         hidden_(capacity_ * args.inner),
         workers_(threads) {
     static_assert(kPanel <= 4 * (2 * kMaxBand + 1) && kBufferedBand <= 4);

@@ -140,6 +140,9 @@ K3_INLINE void with_format(Encoding encoding, [[maybe_unused]] bool paired, Body
       return body(Int4Format{});
     case Encoding::kReorderedInt4:
       return body(ReorderedInt4Format{});
+    case Encoding::kIntegerMxfp4:
+    case Encoding::kRoundedInt4:
+      return;
   }
 }
 

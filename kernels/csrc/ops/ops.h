@@ -6,7 +6,9 @@
 namespace k3::K3_ISA {
 
 void linear(const LinearArgs& args, int threads);
+void linears(const LinearsArgs& args, int threads);
 void quantize(const QuantizeArgs& args, int threads);
+void quantize_int4(const QuantizeInt4Args& args, int threads);
 void widen(const WidenArgs& args, int threads);
 void add(const AddArgs& args, int threads);
 void renumber(const RenumberArgs& args, int threads);

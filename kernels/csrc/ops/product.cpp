@@ -16,11 +16,7 @@ void fill_panel(const PackedTokens& x, Index panel, const TokenRows& source) {
   constexpr Index kWords = Format::kWords;
   const Index first = panel * kPanel, count = min(kPanel, x.tokens - first);
   const T* rows[kPanel];
-  for (Index t = 0; t < count; ++t) {
-    const Index row = source.index ? source.index[first + t] : first + t;
-    rows[t] =
-        reinterpret_cast<const T*>(static_cast<const Byte*>(source.data) + row * source.stride);
-  }
+  for (Index t = 0; t < count; ++t) rows[t] = static_cast<const T*>(source.row(first + t));
 
   // Tokens of zeros fill up the last band.
   const Index padded = first + count == x.tokens ? x.bands() * x.band - first : count;
@@ -70,6 +66,7 @@ PackedTokens PackedTokens::plan(float* data, Index tokens, Index columns, Dtype 
   const auto with = [&](Method method, Index band) {
     return PackedTokens{data, tokens, columns, encoding, paired, method, band};
   };
+  if (rounds_activations(encoding)) return with(Method::kInteger, 1);
   bool scaled = false, streams = false;
   with_format(encoding, paired, [&](auto format) {
     scaled = format.kScaleBytes > 0;
@@ -83,6 +80,7 @@ PackedTokens PackedTokens::plan(float* data, Index tokens, Index columns, Dtype 
 }
 
 void PackedTokens::fill(Index panel, const TokenRows& source) const {
+  if (method == Method::kInteger) return round_token(*this, panel, source.row(panel), source.dtype);
   with_format(encoding, paired, [&](auto format) {
     with_type(source.dtype, [&](auto type) {
       fill_panel<decltype(format), decltype(type)>(*this, panel, source);

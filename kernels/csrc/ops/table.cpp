@@ -9,7 +9,9 @@ namespace k3::K3_ISA {
 extern const Kernels kKernels = {
     K3_NAME_OF(K3_ISA),
     linear,
+    linears,
     quantize,
+    quantize_int4,
     widen,
     add,
     renumber,

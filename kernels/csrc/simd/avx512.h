@@ -1,4 +1,4 @@
-// Implements simd/vec.h for AVX-512, with the foundation instructions only.
+// Implements simd/vec.h for AVX-512.
 #pragma once
 
 // GCC 12 warns of the deliberately undefined registers in its own intrinsics.

@@ -6,6 +6,8 @@ from torch import Tensor
 from k3_kernels.activation import Activation
 from k3_kernels.activation.reference import activate
 from k3_kernels.experts import Expert, Matrix
+from k3_kernels.formats.mxfp4 import MXFP4
+from k3_kernels.linear.int4 import round_activations
 from k3_kernels.linear.reference import linear
 
 
@@ -16,13 +18,25 @@ def pack_experts(
 
 
 def run_experts(
-    x: Tensor, experts: list[Expert], ids: Tensor, weights: Tensor, activation: Activation
+    x: Tensor,
+    experts: list[Expert],
+    ids: Tensor,
+    weights: Tensor,
+    activation: Activation,
+    *,
+    integer: bool = False,
 ) -> Tensor:
+    """Runs the experts. With `integer`, what an MXFP4 matrix multiplies is rounded to 8 bits."""
+
+    def project(inputs: Tensor, matrix: Matrix, dtype: torch.dtype | None = None) -> Tensor:
+        rounds = integer and matrix.format == MXFP4
+        return linear(round_activations(inputs) if rounds else inputs, matrix, dtype)
+
     out = torch.zeros_like(x, dtype=torch.float32)
     for index in ids.unique().tolist():
         if 0 <= index < len(experts):
-            gate, up, down = map(Matrix.decode, experts[index])
+            gate, up, down = experts[index]
             tokens, choices = (ids == index).nonzero(as_tuple=True)
-            inner = activate(linear(x[tokens], gate), linear(x[tokens], up), activation)
-            out[tokens] += weights[tokens, choices, None] * linear(inner, down, torch.float32)
+            inner = activate(project(x[tokens], gate), project(x[tokens], up), activation)
+            out[tokens] += weights[tokens, choices, None] * project(inner, down, torch.float32)
     return out.to(x.dtype)

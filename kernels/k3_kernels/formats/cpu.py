@@ -25,6 +25,8 @@ class Encoding(IntEnum):
     NVFP4 = 4
     INT4 = 5
     REORDERED_INT4 = 6
+    INTEGER_MXFP4 = 7
+    ROUNDED_INT4 = 8
 
 
 class Description(NamedTuple):
@@ -118,6 +120,7 @@ _UNPACKED = {
     torch.float32: Encoding.FLOAT32,
     torch.bfloat16: Encoding.BFLOAT16,
     torch.int8: Encoding.INT8,
+    torch.uint8: Encoding.ROUNDED_INT4,
 }
 _PACKED: dict[Format, Encoding] = {mxfp4.MXFP4: Encoding.MXFP4, nvfp4.NVFP4: Encoding.NVFP4}
 _CHECKS: dict[type[Format], Callable[[str, Matrix, Any, int, int], None]] = {

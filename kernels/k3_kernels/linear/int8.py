@@ -15,8 +15,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from k3_kernels.linear.reference import linear
-
 GROUP_SIZE = 32
 
 
@@ -38,7 +36,3 @@ def quantize(weight: Tensor) -> Int8Weight:
 def decode(weight: Int8Weight) -> Tensor:
     groups = weight.values.unflatten(1, (-1, GROUP_SIZE)) * weight.scales.float()[..., None]
     return groups.flatten(1)[:, : weight.columns]
-
-
-def linear_int8(x: Tensor, weight: Int8Weight, out_dtype: torch.dtype | None = None) -> Tensor:
-    return linear(x, decode(weight), out_dtype)
