@@ -46,8 +46,8 @@ class Launch(NamedTuple):
     packed: bytes  # its arguments
 
 
-# While a recording is made, this is told of each launch and its arguments.
-launch_observer: ContextVar[Callable[[Launch, Sequence[Any]], None] | None] = ContextVar(
+# While a recording is made, this is told of each launch.
+launch_observer: ContextVar[Callable[[Launch], None] | None] = ContextVar(
     "launch_observer", default=None
 )
 
@@ -129,7 +129,7 @@ def launch(op: str, *arguments: Tensor | int | float | None) -> None:
     if status := _entry(op)(_chosen(), torch.get_num_threads(), packed, len(packed)):
         raise _error(op, status)
     if observer := launch_observer.get():
-        observer(Launch(op, packed), arguments)
+        observer(Launch(op, packed))
 
 
 class Launches:

@@ -1,7 +1,7 @@
 """Records what a function does on a CPU, so that it can be done again with almost no Python.
 
 As with a CUDA graph, playing a recording repeats the same calls on the same addresses. So a caller
-copies new inputs into the tensors that it recorded with. A recording sorts calls into these kinds:
+keeps the tensors that it recorded with, and copies new inputs into them. Calls are of these kinds:
 
     a launch of a C++ op                  is played from C++, with its neighbours
     +, cat, zeros or a cast of matrices   becomes such a launch, and so does `ids - first`
@@ -56,14 +56,14 @@ class Recording:
         self.spoiled_by: str | None = None  # the call that read a tensor's values
         self.launches = self.python_calls = 0
         self._parts: list[Callable[[], None]] = []
-        self._kept: list[Any] = []  # keeps the launches' addresses valid
+        self._pool = _Pool()
 
     @contextmanager
     def record(self) -> Iterator[None]:
         """Runs the block as usual, and records it."""
-        with _Recorder() as recorder, _observed_by(recorder):
+        with _Recorder(self._pool) as recorder, _observed_by(recorder):
             yield
-        self.spoiled_by, self._kept = recorder.spoiled_by, recorder.kept
+        self.spoiled_by = recorder.spoiled_by
         for are_launches, group in groupby(recorder.calls, lambda call: isinstance(call, Launch)):
             calls: list[Any] = list(group)
             if are_launches:
@@ -81,17 +81,14 @@ class Recording:
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, pool: "_Pool") -> None:
         super().__init__()
         self.calls: list[Launch | Callable[[], None]] = []
-        self.kept: list[Any] = []
         self.spoiled_by: str | None = None
-        self._pool = _Pool()
+        self._pool = pool
 
-    def __call__(self, launched: Launch, arguments: Sequence[Any]) -> None:
+    def __call__(self, launched: Launch) -> None:
         self.calls.append(launched)
-        with _observed_by(None):
-            self.kept.append(self._pool.without_leases(arguments))
 
     def __torch_function__(
         self,

@@ -7,6 +7,7 @@ from k3_kernels.cpu_runtime import take_task_counts
 from k3_kernels.experts import Expert, Matrix
 from k3_kernels.kda import KdaCache, KdaInputs, KdaWeights
 from k3_kernels.kernel_set import load_kernels
+from k3_kernels.linear.cpu import linears
 from k3_kernels.mla import MlaCache
 from k3_kernels.sequences import Sequences
 from tests.kernels.test_experts import SITU
@@ -52,6 +53,23 @@ def test_mla(cpu, busy_shares, ranks, length):
     step = MlaCache(torch.zeros(1, 64, 576), table), Sequences.of([1], [length - 1])
     fold, _transpose, *others = busy_shares(cpu.mla, query, torch.zeros(1, 576), kv_b, None, *step)
     assert min(fold, *others) >= ENOUGH
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns"),
+    [
+        ([12288, 12288, 12288, 12288, 128, 96], 7168),  # KDA's inputs
+        ([12288], 128),  # its decay
+        ([1536, 576, 12288], 7168),  # MLA's inputs
+        ([7168], 12288),  # the output of either
+        ([896], 7168),  # the router
+        ([3584], 7168),  # the experts' latent
+    ],
+)
+def test_projections(busy_shares, ranks, rows, columns):
+    weights = [weight(count // ranks, columns) for count in rows]
+    _pack, products = busy_shares(linears, torch.zeros(1, columns), weights)
+    assert products >= ENOUGH
 
 
 def test_kda(cpu, busy_shares, ranks):
