@@ -7,10 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from benchmarks.packed import random_matrix
 from k3_kernels.activation import Activation
 from k3_kernels.attn_res import Sites
 from k3_kernels.experts import Matrix
 from k3_kernels.experts.triton import PackedExperts
+from k3_kernels.formats import Format
+from k3_kernels.formats.mxfp4 import MXFP4
 from k3_kernels.kda import KdaCache, KdaInputs, KdaWeights
 from k3_kernels.mla import MlaCache
 from k3_kernels.sequences import Sequences
@@ -129,19 +132,24 @@ class Workloads:
             sequences=Sequences.of(new, [past] * len(new), self.device),
         )
 
-    def packed_experts(self, ranks: int = 1, dense: bool = False) -> PackedExperts:
+    def packed_experts(
+        self, ranks: int = 1, dense: bool = False, format: Format = MXFP4
+    ) -> PackedExperts:
         count, width = self.shapes.experts, self.shapes.expert_width
         inner = self.shapes.expert_inner // ranks
 
-        def matrix(rows: int, columns: int) -> Matrix:
+        def stack(matrices: int, rows: int, columns: int) -> Matrix:
             if dense:
-                return Matrix(self.activations(count, rows, columns) * columns**-0.5)
+                return Matrix(self.activations(count, matrices * rows, columns) * columns**-0.5)
             # Any bytes are valid codes, so they are drawn straight into the kernel's layout.
-            bytes_ = {"device": self.device, "dtype": torch.uint8}
-            codes = torch.randint(256, (count, rows, columns // 2), **bytes_)
-            return Matrix(codes, torch.randint(118, 122, (count, rows, columns // 32), **bytes_))
+            return self.packed_weight(format, rows, columns).map(
+                lambda part: part.repeat(count, matrices, *[1] * (part.ndim - 1))
+            )
 
-        return PackedExperts(matrix(2 * inner, width), matrix(width, inner), count)
+        return PackedExperts(stack(2, inner, width), stack(1, width, inner), count)
+
+    def packed_weight(self, format: Format, rows: int, columns: int) -> Matrix:
+        return random_matrix(format, rows, columns).to(self.device)
 
     def experts(self, tokens: int, packed: PackedExperts) -> ExpertsStep:
         scores, ids = self.parameters(tokens, self.shapes.experts).topk(self.shapes.top_k)

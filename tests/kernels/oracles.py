@@ -81,3 +81,23 @@ def round_to_fp8(x):
     x, sizes = exact(x), torch.tensor(FP8_SIZES[::2] + FP8_SIZES[1::2], dtype=torch.float64)
     distance = (x.abs().clamp(max=max(FP8_SIZES))[..., None] - sizes).abs()
     return sizes[distance.argmin(-1)].copysign(x).where(~x.isnan(), x)
+
+
+def packed_weight(format, parts):
+    """Any packed weight, from the tensors that a checkpoint stores."""
+    packed, scales = parts["packed"], parts["scale"]
+    a_word = 2 * packed.itemsize
+    row, column = torch.arange(len(packed))[:, None], torch.arange(packed.shape[1] * a_word)
+    codes = packed.long()[:, column // a_word] >> 4 * (column % a_word) & 15
+    if str(format).endswith("FP4"):
+        values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]).double()[codes % 8] * (
+            1 - codes // 8 * 2
+        )
+        if str(format) == "MXFP4":
+            return values * 2 ** (scales.double()[:, column // 32] - 127)
+        return values * scales.double()[:, column // 16] / parts["global_scale"].double()
+    group = parts.get("g_idx", column // (format.group_size or len(column))).long()
+    zeros = 8
+    if format.zero_points:
+        zeros = parts["zero_point"].long()[row // 8, group] >> 4 * (row % 8) & 15
+    return (codes - zeros) * scales.double()[:, group]

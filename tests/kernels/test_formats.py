@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from benchmarks.packed import FORMATS, random_parts, whole
 from k3_kernels.activation import Activation
 from k3_kernels.cpu_options import deterministic
 from k3_kernels.experts import Expert
@@ -12,16 +13,11 @@ from k3_kernels.formats.int4 import SCALE_DTYPES, Int4
 from k3_kernels.formats.nvfp4 import NVFP4
 from tests.kernels import oracles
 from tests.kernels.checks import assert_close, exact, fenced, random
-from tests.packed import FORMATS, oracle, random_parts, whole
+from tests.kernels.oracles import packed_weight as oracle
 
 CPU = torch.device("cpu")
 every_format = pytest.mark.parametrize("name", FORMATS)
 on_every_isa = pytest.mark.cpu_kernels
-
-
-@pytest.fixture(params=["reference", pytest.param("cpu", marks=pytest.mark.cpu_kernels)])
-def kernel_name(request):
-    return request.param
 
 
 def random_weight(name, rows, columns):
@@ -86,7 +82,7 @@ def test_a_rank_sees_its_own_rows_and_columns(name, rows):
 @on_every_isa
 @settings(
     derandomize=True,
-    max_examples=40,
+    max_examples=60,
     deadline=None,
     database=None,
     suppress_health_check=[HealthCheck.function_scoped_fixture],
@@ -94,7 +90,7 @@ def test_a_rank_sees_its_own_rows_and_columns(name, rows):
 @given(
     name=st.sampled_from(list(FORMATS)),
     scale_dtype=st.sampled_from(SCALE_DTYPES),
-    tokens=st.integers(1, 15),
+    tokens=st.one_of(st.just(1), st.integers(2, 15)),
     rows=st.integers(1, 30),
     groups=st.one_of(st.integers(1, 20), st.integers(120, 300)),  # past one run of scales
     first=st.sampled_from([0, 128]),
@@ -132,7 +128,7 @@ def test_int4_is_exact_with_scales_of_every_size(isa_kernels, scale_dtype, reord
     format = Int4(32, zero_points=True, reordered=reordered)
     parts = random_parts(format, 256, 64, scale_dtype)
     parts["scale"] = (torch.randn(256, 2) * 2.0 ** torch.randint(-26, 13, (256, 2))).to(scale_dtype)
-    for tokens in (2, 64):
+    for tokens in (1, 2, 64):
         out = decoded_by(isa_kernels, whole(format, parts), tokens)
         assert torch.equal(out.double(), oracle(format, parts))
     parts["scale"][:2, 0] = torch.tensor([torch.inf, torch.nan])

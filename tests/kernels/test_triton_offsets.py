@@ -12,9 +12,9 @@ from k3_kernels.activation import Activation
 from k3_kernels.kda import KdaInputs
 from k3_kernels.kernel_set import load_kernels
 from k3_kernels.routing import Routing
-from tests.kernels import oracles
 from tests.kernels.checks import assert_close, exact, int32
 from tests.kernels.test_experts import random_matrix
+from tests.kernels.test_formats import random_weight
 
 pytest.importorskip("triton")
 
@@ -23,6 +23,7 @@ from k3_kernels.attn_res import triton as attn_res
 from k3_kernels.experts.triton_loading import load_stack
 from k3_kernels.experts.triton_matmul import multiply_tiles
 from k3_kernels.experts.triton_sort import Tiles
+from k3_kernels.formats.triton import arguments, flatten
 from k3_kernels.triton_layout import rows
 
 pytestmark = [pytest.mark.triton, pytest.mark.parametrize("kernel_name", ["triton"])]
@@ -93,26 +94,24 @@ def test_m6_mla(kernels, reference, make, new):
     assert torch.equal(cache.pages, step.cache.pages)
 
 
-@pytest.mark.parametrize("form", ["mxfp4", BF16])
+@pytest.mark.parametrize("form", ["mxfp4", "nvfp4", "int4-reordered", BF16])
 def test_m6_experts(device, make, form):
     """The product alone, as sorting among so many experts and choices would take hours here."""
-    matrix = random_matrix(form, 64, 128)
-    parts = [x[0] for x in load_stack([[matrix]], device) if x is not None]
-    expert, choice = 2**31 // parts[0].numel(), 2**31 // 64
-    stacks = [torch.empty(expert + 1, *x.shape, dtype=x.dtype, device=device) for x in parts]
-    for whole, part in zip(stacks, parts, strict=True):
-        whole[expert] = part
+    matrix = random_matrix(form, 64, 128) if form == BF16 else random_weight(form, 64, 128)[0]
+    one = load_stack([[matrix]], device)
+    expert, choice = 2**31 // one.values.numel(), 2**31 // 64
+    stacks = one.map(lambda part: part.new_empty(expert + 1, *part.shape[1:]))
+    for whole, part in zip(stacks.tensors(), one.tensors(), strict=True):
+        whole[expert] = part[0]
     x, out = (torch.empty(choice + 1, n, dtype=BF16, device=device) for n in (128, 64))
     weights = torch.empty(choice + 1, device=device)
     x[choice], weights[choice] = make.activations(128), 0.5
 
     tiles = Tiles(*(int32(v, device) for v in ([[choice] + [-1] * 15], [expert], [1])))
-    values, scales = [*stacks, None][:2]
     multiply_tiles[(1,)](
         out=out,
         x=rows(x),
-        values=values,
-        scales=scales,
+        **arguments(*flatten(stacks)),
         tiles=tiles,
         choice_weights=weights,
         CHOICES_PER_ROW=1,
@@ -124,5 +123,4 @@ def test_m6_experts(device, make, form):
         BLOCK_N=64,
         BLOCK_K=64,
     )
-    dense = oracles.mxfp4(*matrix[:2]) if form == "mxfp4" else exact(matrix.values)
-    assert_close(out[choice], dense @ exact(x[choice]) / 2, BF16)
+    assert_close(out[choice], exact(matrix.decode()) @ exact(x[choice]) / 2, BF16)

@@ -1,7 +1,7 @@
 """Runs the experts: sorts the choices, multiplies by gate and up, then by down, and sums."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -13,7 +13,7 @@ from k3_kernels.experts import Expert, Matrix
 from k3_kernels.experts.triton_loading import load_stack
 from k3_kernels.experts.triton_matmul import multiply_tiles
 from k3_kernels.experts.triton_sort import sort_choices
-from k3_kernels.formats.mxfp4 import MXFP4
+from k3_kernels.formats.triton import arguments, flatten
 from k3_kernels.library import library_op
 from k3_kernels.triton_layout import rows
 from k3_kernels.triton_numerics import store
@@ -35,8 +35,6 @@ class PackedExperts(NamedTuple):
 def pack_experts(
     experts: Sequence[Expert], device: torch.device, total: int | None = None
 ) -> PackedExperts:
-    if unread := {matrix.format for matrix in experts[0]} - {None, MXFP4}:
-        raise ValueError(f"the Triton kernels have no decoder for {unread.pop()}")
     return PackedExperts(
         gate_up=load_stack([(expert.gate, expert.up) for expert in experts], device),
         down=load_stack([(expert.down,) for expert in experts], device),
@@ -50,7 +48,9 @@ def run_experts(
     out = x.new_empty(x.shape)
     choices = (ids.to(torch.int32).contiguous(), weights.contiguous())
     caps = (activation.gate_cap, activation.up_cap)
-    _launch(out, x, *experts.gate_up[:2], *experts.down[:2], experts.total, *choices, *caps)
+    _launch(
+        out, x, *flatten(experts.gate_up), *flatten(experts.down), experts.total, *choices, *caps
+    )
     return out
 
 
@@ -58,10 +58,12 @@ def run_experts(
 def _launch(
     out: Tensor,
     x: Tensor,
-    gate_up: Tensor,
-    gate_up_scales: Tensor | None,
-    down: Tensor,
-    down_scales: Tensor | None,
+    gate_up: Sequence[Tensor | None],
+    gate_up_decoder: str,
+    gate_up_group_size: int,
+    down: Sequence[Tensor | None],
+    down_decoder: str,
+    down_group_size: int,
     total_experts: int,
     ids: Tensor,
     weights: Tensor,
@@ -69,20 +71,21 @@ def _launch(
     up_cap: float | None,
 ) -> None:
     (tokens, width), top_k = x.shape, ids.shape[1]
-    experts, inner = len(gate_up), gate_up.shape[1] // 2
+    first = arguments(gate_up, gate_up_decoder, gate_up_group_size)
+    second = arguments(down, down_decoder, down_group_size)
+    experts, inner = len(first["values"]), first["values"].shape[1] // 2
     if tokens == 0:
         return
     launch = "experts_few" if ids.numel() <= _FEW_TOKENS * total_experts else "experts_many"
-    sizes = current_gpu().tiles(launch, torch.promote_types(x.dtype, gate_up.dtype))
+    sizes = current_gpu().tiles(launch, torch.promote_types(x.dtype, first["values"].dtype))
     tiles = sort_choices(ids, experts, sizes["tokens"])
 
     def multiply(
-        source: Tensor, matrix: Matrix, outputs: int, choice_weights: Tensor | None
+        source: Tensor, weight: dict[str, Any], outputs: int, choice_weights: Tensor | None
     ) -> Tensor:
         product = x.new_empty(ids.numel(), outputs)
         multiply_tiles[(len(tiles.experts) * triton.cdiv(outputs, sizes["outputs"]),)](
-            values=matrix.values,
-            scales=matrix.scales,
+            **weight,
             out=product,
             x=rows(source),
             tiles=tiles,
@@ -100,8 +103,8 @@ def _launch(
         )
         return product
 
-    hidden = multiply(x, Matrix(gate_up, gate_up_scales), inner, None)
-    terms = multiply(hidden, Matrix(down, down_scales), width, weights)
+    hidden = multiply(x, first, inner, None)
+    terms = multiply(hidden, second, width, weights)
     _sum_choices[(tokens, triton.cdiv(width, _SUM_BLOCK.value))](
         out=out, terms=terms, ids=ids, EXPERTS=experts, TOP_K=top_k, WIDTH=width
     )

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from k3_kernels.experts import Matrix
 from k3_kernels.experts.triton_mxfp4 import to_panels
+from k3_kernels.formats.mxfp4 import MXFP4
 
 # Reordering a batch takes about four times this much of the GPU's memory.
 BATCH_BYTES = 48 * 2**20
@@ -27,7 +28,8 @@ def load_stack(experts: Sequence[Sequence[Matrix]], device: torch.device) -> Mat
         stacks = stacks or [part.new_empty(len(experts), *part.shape[1:]) for part in parts]
         for whole, part in zip(stacks, parts, strict=True):
             whole[first : first + count] = part
-    return Matrix(*stacks)
+    stacked = iter(stacks)
+    return experts[0][0].map(lambda _: next(stacked))
 
 
 def _load_batch(experts: Sequence[Sequence[Matrix]], device: torch.device) -> Sequence[Tensor]:
@@ -36,7 +38,7 @@ def _load_batch(experts: Sequence[Sequence[Matrix]], device: torch.device) -> Se
         _upload(tensors, device).unflatten(0, (len(experts), -1))
         for tensors in zip(*map(Matrix.tensors, matrices), strict=True)
     ]
-    return parts if matrices[0].scales is None else to_panels(*parts)
+    return to_panels(*parts) if matrices[0].format == MXFP4 else parts
 
 
 def _upload(tensors: Sequence[Tensor], device: torch.device) -> Tensor:

@@ -1,7 +1,7 @@
 """Multiplies a tile of the tokens that chose one expert by a block of that expert's rows.
 
-The weights are the product's left operand. Tensor cores take that one from registers, where MXFP4
-is decoded, and want 64 rows of it, while a decode step has only a few tokens for each expert.
+The weights are the product's left operand. Tensor cores take that one from registers, where it is
+decoded, and want 64 rows of it, while a decode step has only a few tokens for each expert.
 """
 
 import triton
@@ -15,6 +15,7 @@ from k3_kernels.experts.triton_mxfp4 import (
     load_panel,
 )
 from k3_kernels.experts.triton_sort import Tiles
+from k3_kernels.formats.triton import load_block
 from k3_kernels.triton_layout import Rows
 from k3_kernels.triton_numerics import dot, narrow, store
 
@@ -25,8 +26,14 @@ def multiply_tiles(
     x: Rows,
     values: tl.tensor,
     scales: tl.tensor,
+    zeros: tl.tensor,
+    column_groups: tl.tensor,
+    divisors: tl.tensor,
     tiles: Tiles,
     choice_weights: tl.tensor,
+    DECODER: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
     CHOICES_PER_ROW: tl.constexpr,
     GATE_CAP: tl.constexpr,
     UP_CAP: tl.constexpr,
@@ -65,6 +72,25 @@ def multiply_tiles(
             if choice_weights is None:
                 up_weights = tl.load(weights + N * K + columns, columns < K, 0.0)
                 up = dot(narrow(up_weights, dtype), inputs, up)
+    elif DECODER != "mxfp4":
+        index = expert * (ROWS // N)
+        for first in range(0, K, BLOCK_K):
+            inputs = _load_inputs(x_rows, choices, first, K, BLOCK_K)
+            weights = load_block(
+                values, scales, zeros, column_groups, index, rows, first,
+                DECODER, GROUP_SIZE, GROUPS, N, K, BLOCK_K, dtype,
+            )  # fmt: skip
+            total = dot(weights, inputs, total)
+            if choice_weights is None:
+                up_weights = load_block(
+                    values, scales, zeros, column_groups, index + 1, rows, first,
+                    DECODER, GROUP_SIZE, GROUPS, N, K, BLOCK_K, dtype,
+                )  # fmt: skip
+                up = dot(up_weights, inputs, up)
+        if divisors is not None:
+            total /= tl.load(divisors + index)
+            if choice_weights is None:
+                up /= tl.load(divisors + index + 1)
     else:
         values += expert * (ROWS * K // 2)
         scales += expert * (ROWS * K // GROUP)
