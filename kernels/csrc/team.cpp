@@ -76,7 +76,9 @@ class Team {
   };
 
   Order order_of(int thread) const { return seats_[thread].order.load(std::memory_order_acquire); }
-  void tell(int thread, Order order) { seats_[thread].order.store(order, std::memory_order_release); }
+  void tell(int thread, Order order) {
+    seats_[thread].order.store(order, std::memory_order_release);
+  }
 
   void work(int thread) {
     const Job job = job_;

@@ -20,6 +20,12 @@ struct Decoded {
   struct Reader {
     K3_INLINE Row open(const Matrix& weight, Index row, Index, Index) { return weight.row(row); }
   };
+
+  // Calls body with a faster decoder for this weight, and says whether there is one.
+  template <class Body>
+  static K3_INLINE bool with_variant(const Matrix&, Body) {
+    return false;
+  }
 };
 
 }  // namespace k3::K3_ISA

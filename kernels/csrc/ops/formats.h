@@ -44,7 +44,8 @@ struct Mxfp4Format : Decoded<false> {
   static constexpr bool kSharesDecoding = true;
 
   static K3_INLINE Vec decode(Row row, Index group, int part) {
-    return look_up<Mxfp4Palettes>(row.values + group * kGroupBytes, row.scales[group], part);
+    return look_up<Mxfp4Palettes>(row.values + group * kGroupBytes,
+                                  Index(row.scales[group]) * kPaletteBytes, part);
   }
 
   static constexpr int column(int place) { return look_up_column(place / kLanes, place % kLanes); }
@@ -56,8 +57,9 @@ struct Nvfp4Format : Decoded<false> {
   static constexpr bool kSharesDecoding = true;
 
   static K3_INLINE Vec decode(Row row, Index group, int part) {
-    return look_up_halves<Nvfp4Palettes>(row.values + group * kGroupBytes,
-                                         row.scales + group * kScaleBytes, part);
+    const Index first = row.scales[2 * group], second = row.scales[2 * group + 1];
+    return look_up_halves<Nvfp4Palettes>(row.values + group * kGroupBytes, first * kPaletteBytes,
+                                         second * kPaletteBytes, part);
   }
 
   static constexpr int column(int place) { return halves_column(place / kLanes, place % kLanes); }
@@ -137,7 +139,7 @@ K3_INLINE void with_format(Encoding encoding, [[maybe_unused]] bool paired, Body
     case Encoding::kNvfp4:
       return body(Nvfp4Format{});
     case Encoding::kInt4:
-      return body(Int4Format{});
+      return body(Int4Format<>{});
     case Encoding::kReorderedInt4:
       return body(ReorderedInt4Format{});
     case Encoding::kIntegerMxfp4:

@@ -3,10 +3,14 @@
 #pragma once
 
 #include "ops/decoded.h"
+#include "ops/parallel.h"
 
 namespace k3::K3_ISA {
 
-using Integers = std::int32_t __attribute__((vector_size(sizeof(Vec))));
+K3_INLINE Vec as_floats(Bits wholes) {
+  using Integers = std::int32_t __attribute__((vector_size(sizeof(Vec))));
+  return __builtin_convertvector(Integers(wholes), Vec);
+}
 
 K3_INLINE Bits lane_numbers() {
   Bits numbers = {};
@@ -16,83 +20,151 @@ K3_INLINE Bits lane_numbers() {
 
 K3_INLINE Vec widen_fp16(const void* source) {
   const Bits bits = Bits(widen_bf16(source)), size = bits << 1 >> 17;
-  const Vec tiny = __builtin_convertvector(Integers(size), Vec) * 0x1p-24f;
+  const Vec tiny = as_floats(size) * 0x1p-24f;
   const Bits normal = (size << 13) + (112 << 23);
   const Bits finite = size < 0x400 ? Bits(tiny) : normal;
   return Vec((size < 0x7c00 ? finite : normal | 0x7f800000) | (bits & 0x80000000));
 }
 
-// One row's scales and zero points, kLanes at a time. Lanes past the row's end hold anything.
-class Int4Scales {
- public:
-  K3_INLINE Int4Scales(const Matrix& weight, Index row) : weight_(weight), row_(row) {}
+// Where a row's scales or zero points lie. A load of kLanes of them may run on into later rows.
+// Near the last row it could not, so there it reads a copy.
+template <int ItemBytes>
+struct Items {
+  const Byte* row;
+  Index bytes_left;
 
-  K3_INLINE Vec scales(Index first) const {
-    const Dtype dtype = weight_.scale_dtype;
-    const Index item = dtype == Dtype::kFloat32 ? 4 : 2;
-    Vec spare;
-    const void* source =
-        readable(spare, weight_.scales, weight_.scale_stride, row_, weight_.rows, first, item);
-    if (dtype == Dtype::kBfloat16) return widen_bf16(source);
-    return dtype == Dtype::kFloat32 ? load(static_cast<const float*>(source)) : widen_fp16(source);
+  // Calls body(slot, source) for every kLanes-th slot, with the address of item `slot >> shift`.
+  template <class Body>
+  K3_INLINE void for_each(Range slots, Index shift, Body body) const {
+    const bool roomy = ((slots.end() >> shift) + kLanes) * ItemBytes <= bytes_left;
+    if (__builtin_expect(roomy, true) && shift == 0) {
+      for (Index i = slots.start; i < slots.end(); i += kLanes) body(i, row + i * ItemBytes);
+      return;
+    }
+    for (Index i = slots.start; i < slots.end(); i += kLanes) {
+      const Index offset = (i >> shift) * ItemBytes;
+      Vec spare;
+      body(i, roomy ? row + offset : copy(spare, offset));
+    }
   }
 
-  K3_INLINE Bits zeros(Index first) const {
-    if (!weight_.zeros) return 8 + Bits{};
-    Vec spare;
-    const void* source = readable(spare, weight_.zeros, weight_.zero_stride, row_ >> 3,
-                                  (weight_.rows + 7) >> 3, first, 4);
-    return Bits(load(static_cast<const float*>(source))) >> std::uint32_t(4 * (row_ & 7)) & 15;
-  }
-
- private:
-  // A load may run on into later rows. Where it would pass the last one, it gets a copy.
-  K3_INLINE const void* readable(Vec& spare, const Byte* base, Index stride, Index row, Index rows,
-                                 Index first, Index item) const {
-    const Byte* source = base + row * stride + first * item;
-    const Index left = (rows - 1 - row) * stride + (weight_.scales_a_row - first) * item;
-    if (__builtin_expect(left >= kLanes * item, true)) return source;
+  __attribute__((cold, noinline)) const Byte* copy(Vec& spare, Index offset) const {
     spare = Vec{};
-    __builtin_memcpy(&spare, source, left);
-    return &spare;
+    __builtin_memcpy(&spare, row + offset, min(bytes_left - offset, sizeof spare));
+    return reinterpret_cast<const Byte*>(&spare);
   }
-
-  const Matrix& weight_;
-  const Index row_;
 };
 
-struct Int4Format : Decoded<false> {
-  static constexpr Index kGroupBytes = kGroup / 2, kScaleBytes = sizeof(Bf16);
-  static constexpr bool kSharesDecoding = true;
-  static constexpr Index kMaxRun = 128;
+// Calls body(slot, scales) with the scales from item `slot >> shift` on, widened.
+template <class Body>
+K3_INLINE void for_each_scales(const Matrix& weight, Index row, Range slots, Index shift,
+                               Body body) {
+  const Byte* source = weight.scales + row * weight.scale_stride;
+  const Index later = (weight.rows - 1 - row) * weight.scale_stride, count = weight.scales_a_row;
+  if (weight.scale_dtype == Dtype::kBfloat16) {
+    Items<2>{source, later + 2 * count}.for_each(
+        slots, shift,
+        [&](Index slot, const void* at) K3_INLINE_LAMBDA { body(slot, widen_bf16(at)); });
+  } else if (weight.scale_dtype == Dtype::kFloat16) {
+    Items<2>{source, later + 2 * count}.for_each(
+        slots, shift,
+        [&](Index slot, const void* at) K3_INLINE_LAMBDA { body(slot, widen_fp16(at)); });
+  } else {
+    Items<4>{source, later + 4 * count}.for_each(slots, shift,
+                                                 [&](Index slot, const void* at) K3_INLINE_LAMBDA {
+                                                   body(slot, load(static_cast<const float*>(at)));
+                                                 });
+  }
+}
 
-  // Gives each group of 32 columns an fp32 scale, and kSlots words later its zero point.
+// The same for zero points, of a weight that has them.
+template <class Body>
+K3_INLINE void for_each_zeros(const Matrix& weight, Index row, Range slots, Index shift,
+                              Body body) {
+  const Index later = (((weight.rows - 1) >> 3) - (row >> 3)) * weight.zero_stride;
+  const Bits nibble = std::uint32_t(4 * (row & 7)) + Bits{};
+  const Items<4> words = {weight.zeros + (row >> 3) * weight.zero_stride,
+                          later + 4 * weight.scales_a_row};
+  words.for_each(slots, shift, [&](Index slot, const void* at) K3_INLINE_LAMBDA {
+    body(slot, Bits(load(static_cast<const float*>(at))) >> nibble & 15);
+  });
+}
+
+// How a palette follows from a scale and a zero point.
+enum class Zeros {
+  kAny,      // the zero point names a palette, which is then scaled
+  kNone,     // so it is always the same one
+  kOffsets,  // code · scale - zero · scale, in one fused step. Exact if scales have 16 bits
+};
+
+// A *slot* holds the scale of 2^Shift groups. With the default arguments this reads any weight. The
+// variants are faster: with a Shift, an unrolled loop scales one palette for several groups.
+template <int Shift = 0, Zeros How = Zeros::kAny>
+struct Int4Format : Decoded<false> {
+  static constexpr Index kGroupBytes = kGroup / 2, kScaleBytes = sizeof(float) >> Shift;
+  static constexpr bool kSharesDecoding = true;
+  static constexpr Index kMaxRun = 128, kSlots = (kMaxRun >> Shift) + kLanes;
+
+  // Widens each slot's scale to fp32, and puts its palette's place or offset kSlots words later.
   struct Reader {
-    static constexpr Index kSlots = kMaxRun + kLanes;
     alignas(kCacheLine) float words[2 * kSlots];
+    bool centred = How == Zeros::kNone;  // every palette is that of the zero point 8
 
     K3_INLINE Row open(const Matrix& weight, Index row, Index first, Index count) {
-      const Int4Scales stored(weight, row);
-      const Index start = first & -kLanes, shift = weight.group_shift;
-      const Bits sources = lane_numbers() >> std::uint32_t(shift);
-      for (Index group = start; group < first + count; group += kLanes) {
-        float* target = words + (group - start);
-        store(target, pick(stored.scales(group >> shift), Vec(sources)));
-        store(target + kSlots, pick(Vec(stored.zeros(group >> shift)), Vec(sources)));
+      const Index start = first >> Shift & -kLanes, shift = weight.group_shift - Shift;
+      const Range slots = {start, ((first + count - 1) >> Shift) + 1 - start};
+      float* const base = const_cast<float*>(beyond(words, -start * Index(sizeof(float))));
+      const Row opened = {weight.row(row).values, reinterpret_cast<const Byte*>(base)};
+      const Vec sources = Vec(lane_numbers() >> std::uint32_t(shift));
+      const auto put = [&](Index slot, Vec items) K3_INLINE_LAMBDA {
+        store(base + slot, shift ? pick(items, sources) : items);
+      };
+      for_each_scales(weight, row, slots, shift, put);
+      if constexpr (How == Zeros::kOffsets) {
+        for_each_zeros(weight, row, slots, 0, [&](Index slot, Bits zeros) K3_INLINE_LAMBDA {
+          store(base + kSlots + slot, as_floats(-zeros) * load(base + slot));
+        });
+      } else if (How == Zeros::kAny && weight.zeros) {
+        for_each_zeros(weight, row, slots, shift, [&](Index slot, Bits zeros) K3_INLINE_LAMBDA {
+          put(kSlots + slot, Vec(zeros * kPaletteBytes));
+        });
+      } else if (!centred) {
+        for (Index i = 0; i < kSlots; i += kLanes)
+          store(words + kSlots + i, Vec(8 * kPaletteBytes + Bits{}));
+        centred = true;
       }
-      return {weight.row(row).values,
-              reinterpret_cast<const Byte*>(beyond(words, -start * Index(sizeof(float))))};
+      return opened;
     }
   };
 
   static K3_INLINE Vec decode(Row row, Index group, int part) {
-    const float* scale = reinterpret_cast<const float*>(row.scales) + group;
-    std::uint32_t zero;
-    __builtin_memcpy(&zero, scale + Reader::kSlots, sizeof zero);
-    return look_up_scaled<Int4Palettes>(row.values + group * kGroupBytes, zero, *scale, part);
+    const float* scale = reinterpret_cast<const float*>(row.scales) + (group >> Shift);
+    if constexpr (How == Zeros::kOffsets) {
+      const Vec values = fma(as_floats(lane_numbers()), splat(*scale), splat(scale[kSlots]));
+      return pick(values, nibbles_of(row.values + group * kGroupBytes, part));
+    }
+    std::uint32_t palette = 8 * kPaletteBytes;
+    if (How == Zeros::kAny) __builtin_memcpy(&palette, scale + kSlots, sizeof palette);
+    return look_up_scaled<Int4Palettes>(row.values + group * kGroupBytes, palette, *scale, part);
   }
 
   static constexpr int column(int place) { return look_up_column(place / kLanes, place % kLanes); }
+
+  template <class Body>
+  static K3_INLINE bool with_variant(const Matrix& weight, Body body) {
+    if (weight.group_shift > 1) {
+      body(Int4Format<2>{});
+    } else if (weight.group_shift == 1) {
+      body(Int4Format<1>{});
+    } else if (!weight.zeros) {
+      body(Int4Format<0, Zeros::kNone>{});
+    } else if (weight.scale_dtype != Dtype::kFloat32) {
+      body(Int4Format<0, Zeros::kOffsets>{});
+    } else {
+      return false;
+    }
+    return true;
+  }
 };
 
 // Any column may belong to any group, so each weight fetches its own scale.
@@ -105,14 +177,18 @@ struct ReorderedInt4Format : Decoded<false> {
     alignas(kCacheLine) float scales[kMaxScales], zeros[kMaxScales];
     const Byte* column_groups;
     std::uint32_t groups;
+    bool centred;
 
     K3_INLINE Row open(const Matrix& weight, Index row, Index, Index) {
-      const Int4Scales stored(weight, row);
       column_groups = weight.column_groups;
       groups = weight.scales_a_row;
-      for (Index group = 0; group < groups; group += kLanes) {
-        store(scales + group, stored.scales(group));
-        store(zeros + group, __builtin_convertvector(Integers(stored.zeros(group)), Vec));
+      centred = !weight.zeros;
+      for_each_scales(weight, row, {0, groups}, 0,
+                      [&](Index group, Vec some) K3_INLINE_LAMBDA { store(scales + group, some); });
+      if (!centred) {
+        for_each_zeros(weight, row, {0, groups}, 0, [&](Index group, Bits some) K3_INLINE_LAMBDA {
+          store(zeros + group, as_floats(some));
+        });
       }
       return {weight.row(row).values, reinterpret_cast<const Byte*>(this)};
     }
@@ -120,7 +196,7 @@ struct ReorderedInt4Format : Decoded<false> {
     // A few shuffles are faster than a load for each lane. No index can reach past the table.
     K3_INLINE Vec fetch(const float* table, Bits indices) const {
       Vec found = {};
-      if (groups > 6 * kLanes) {
+      if (groups > 8 * kLanes) {
         for (int lane = 0; lane < kLanes; ++lane) {
           found[lane] = table[min(indices[lane], groups - 1)];
         }
@@ -141,9 +217,8 @@ struct ReorderedInt4Format : Decoded<false> {
     const Bits lanes = lane_numbers();
     const Bits words = Bits(lanes < 8 ? splat_bits(eights) : splat_bits(eights + kLanes / 16));
     const Bits codes = words >> ((lanes + part * kLanes) % 8 * 4) & 15;
-    const Vec centred =
-        __builtin_convertvector(Integers(codes), Vec) - reader.fetch(reader.zeros, indices);
-    return centred * reader.fetch(reader.scales, indices);
+    const Vec zeros = reader.centred ? splat(8) : reader.fetch(reader.zeros, indices);
+    return (as_floats(codes) - zeros) * reader.fetch(reader.scales, indices);
   }
 
   static constexpr int column(int place) { return place; }

@@ -13,9 +13,16 @@ constexpr Index kChunkFloats = 5376;  // two thirds of a 32 KB L1 cache
 constexpr Index kPrefetchBytes = 2048;
 constexpr Index kShortTurnBytes = 512, kNearBytes = 256;
 
+// With one token, four-bit weights wait on the count of instructions. So they go a cache line at a
+// time, which needs a quarter of the prefetches and of the arithmetic on addresses.
+constexpr Index kLineGroups = 4;
+template <class Format>
+constexpr bool kGoesByLines = kLanes == 16 && Format::kGroupBytes * kLineGroups == kCacheLine;
+
 // As many rows as leave registers for decoding.
 template <class Format>
 constexpr int tile_rows(int tokens) {
+  if (tokens == 1 && kGoesByLines<Format>) return 4;  // each takes two registers for addresses
   if (tokens <= 2) return kMinStreams;
   if (kRegisters == 32) return 4;
   return tokens <= (Format::kScaleBytes ? 3 : 4) ? 3 : 2;
@@ -41,7 +48,7 @@ constexpr Sharing sharing_for(Index band, Index bands) {
 template <class Format>
 constexpr int stream_count(Sharing sharing, Index band) {
   if (sharing == Sharing::kShortTurns) return 2 * tile_rows<Format>(band);
-  return sharing == Sharing::kLongTurns ? kMaxStreams : kMinStreams;
+  return sharing == Sharing::kLongTurns ? kMaxStreams : tile_rows<Format>(band);
 }
 
 // The most groups in one turn.
@@ -66,6 +73,31 @@ struct Chunk {
 
 using Sums = Vec[kMaxStreams];  // of one token
 
+template <class Format, int Rows, int Tokens>
+K3_INLINE void add_group(Vec (&tile)[Rows][Tokens], const Row* rows, Index group, const float* x) {
+  // Where a group's parts share their decoding, it pays to finish one row at a time.
+  constexpr int kTogether = Format::kSharesDecoding && kRegisters == 16 ? 1 : Rows;
+  K3_UNROLL for (int first = 0; first < Rows; first += kTogether) {
+    K3_UNROLL for (int part = 0; part < Format::kParts; ++part) {
+      Vec weights[kTogether];
+      K3_UNROLL for (int r = 0; r < kTogether; ++r) {
+        weights[r] = Format::decode(rows[first + r], group, part);
+      }
+      K3_UNROLL for (int t = 0; t < Tokens; ++t) {
+        const float* source = x + t * Format::kWords + part * kLanes;
+        if constexpr (kTogether == 1 && Tokens > 1) {
+          add_product_from(tile[first][t], weights[0], source);
+        } else {
+          const Vec inputs = load(source);
+          K3_UNROLL for (int r = 0; r < kTogether; ++r) {
+            add_product<Format::kPaired>(tile[first + r][t], weights[r], inputs);
+          }
+        }
+      }
+    }
+  }
+}
+
 // The bands share the fetching, so that memory is kept evenly busy: this one's starts at `fetched`,
 // and moves on by `pace` bytes with each group.
 template <class Format, int Rows, int Tokens, Sharing How>
@@ -79,7 +111,22 @@ K3_INLINE void add_tile(Sums* sums, int first_stream, const Stream* streams, Ran
     K3_UNROLL for (int t = 0; t < Tokens; ++t) tile[r][t] = sums[t][first_stream + r];
   }
 
-  for (Index group = groups.start; group < groups.end(); ++group, x += Tokens * Format::kWords) {
+  Index group = groups.start;
+  if constexpr (Tokens == 1 && kGoesByLines<Format>) {
+    for (; group + kLineGroups <= groups.end(); group += kLineGroups) {
+      Index value_bytes = group * Format::kGroupBytes, scale_bytes = group * Format::kScaleBytes;
+      asm("" : "+r"(value_bytes), "+r"(scale_bytes));  // or GCC keeps more pointers than registers
+      Row lines[Rows];
+      K3_UNROLL for (int r = 0; r < Rows; ++r) {
+        lines[r] = {rows[r].values + value_bytes, rows[r].scales + scale_bytes};
+        prefetch_to_l2(lines[r].values, kPrefetchBytes);
+      }
+      K3_UNROLL for (int i = 0; i < kLineGroups; ++i, x += Format::kWords) {
+        add_group<Format>(tile, lines, i, x);
+      }
+    }
+  }
+  for (; group < groups.end(); ++group, x += Tokens * Format::kWords) {
     K3_UNROLL for (int r = 0; r < Rows; ++r) {
       K3_UNROLL for (Index line = 0; line < Format::kGroupBytes; line += kCacheLine) {
         const Index here = group * Format::kGroupBytes + line;
@@ -95,27 +142,7 @@ K3_INLINE void add_tile(Sums* sums, int first_stream, const Stream* streams, Ran
     }
     fetched += pace;
 
-    // Where a group's parts share their decoding, it pays to finish one row at a time.
-    constexpr int kTogether = Format::kSharesDecoding && kRegisters == 16 ? 1 : Rows;
-    K3_UNROLL for (int first = 0; first < Rows; first += kTogether) {
-      K3_UNROLL for (int part = 0; part < Format::kParts; ++part) {
-        Vec weights[kTogether];
-        K3_UNROLL for (int r = 0; r < kTogether; ++r) {
-          weights[r] = Format::decode(rows[first + r], group, part);
-        }
-        K3_UNROLL for (int t = 0; t < Tokens; ++t) {
-          const float* source = x + t * Format::kWords + part * kLanes;
-          if constexpr (kTogether == 1 && Tokens > 1) {
-            add_product_from(tile[first][t], weights[0], source);
-          } else {
-            const Vec inputs = load(source);
-            K3_UNROLL for (int r = 0; r < kTogether; ++r) {
-              add_product<Format::kPaired>(tile[first + r][t], weights[r], inputs);
-            }
-          }
-        }
-      }
-    }
+    add_group<Format>(tile, rows, group, x);
   }
 
   K3_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -142,7 +169,7 @@ __attribute__((noinline)) void add_chunk(Sums* sums, const Stream* streams, cons
 }
 
 // Returns the `add_chunk` for these tokens. Only bands of four or more come several at a time.
-template <class Format, int Tokens = kMaxBand>
+template <class Format, int Tokens>
 auto chunk_adder(const PackedTokens& x) {
   if constexpr (Tokens > 1) {
     if (x.band < Tokens) return chunk_adder<Format, Tokens - 1>(x);
@@ -171,16 +198,24 @@ K3_INLINE void look_ahead(Sharing sharing, Stream* streams, int count, Range gro
   }
 }
 
-template <class Format>
+template <class Format, int MostTokens = kMaxBand>
 void multiply_as(Product& out, const PackedTokens& x, const Matrix& weight, Range rows) {
+  if constexpr (kGoesByLines<Format> && MostTokens > 1) {
+    const auto multiply = [&](auto variant) {
+      multiply_as<decltype(variant), 1>(out, x, weight, rows);
+    };
+    if (x.tokens == 1 && Format::with_variant(weight, multiply)) return;
+  }
   constexpr Index kWords = Format::kWords;
-  const auto add = chunk_adder<Format>(x);
+  const auto add = chunk_adder<Format, MostTokens>(x);
   const Sharing sharing = sharing_for(x.band, x.bands());
   const int count = stream_count<Format>(sharing, x.band);
   const Index run = ceil_div(rows.size, count), groups = whole_groups<Format>(x.columns);
   const Index bands = x.bands(), band_floats = x.words() * x.band;
   const Index limit = min(longest_turn<Format>(sharing, x), Format::kMaxRun);
-  const Index chunk = groups ? ceil_div(groups, ceil_div(groups, limit)) : 0;
+  const Index unit = x.tokens == 1 ? kLineGroups : 1;
+  const Index chunk = groups ? round_up(ceil_div(groups, ceil_div(groups, limit)), unit) : 0;
+  const Index scale_bytes = min(weight.scale_stride, groups * Format::kScaleBytes);
 
   for (Index row = 0; row < rows.size; row += run) {
     prefetch_groups<Format>(weight.row(rows.start + row), 0, kPrefetchBytes / Format::kGroupBytes);
@@ -193,7 +228,7 @@ void multiply_as(Product& out, const PackedTokens& x, const Matrix& weight, Rang
     for (int s = 0; s < count; ++s) {
       streams[s].row = weight.row(row_of(s));
       if (Format::kScaleBytes && s * run + step + 1 < rows.size) {
-        prefetch_bytes(streams[s].row.scales + weight.scale_stride, groups * Format::kScaleBytes);
+        prefetch_bytes(streams[s].row.scales + weight.scale_stride, scale_bytes);
       }
     }
     Sums sums[kMaxStreamedTokens];

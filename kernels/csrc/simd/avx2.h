@@ -50,7 +50,8 @@ struct PaletteBytes {
   }
 };
 template <class Palettes>
-inline constexpr PaletteBytes<Palettes> kPaletteBytes;
+inline constexpr PaletteBytes<Palettes> kBytesOf;
+constexpr int kPaletteBytes = 32;
 
 K3_INLINE Vec join_bytes(__m256i low_bytes, __m256i high_bytes, __m256i nibbles, int part) {
   const __m256i codes = nibbles & _mm256_set1_epi8(15);
@@ -63,10 +64,10 @@ K3_INLINE Vec join_bytes(__m256i low_bytes, __m256i high_bytes, __m256i nibbles,
 
 template <class Palettes>
 K3_INLINE Vec look_up(const Byte* codes, Index palette, int part) {
-  const auto& bytes = kPaletteBytes<Palettes>.of[palette];
+  const Byte* bytes = reinterpret_cast<const Byte*>(&kBytesOf<Palettes>) + palette;
   const __m256i shifts = _mm256_setr_epi32(0, 0, 0, 0, 4, 4, 4, 4);
   const __m256i nibbles = _mm256_srlv_epi32(load_twice(codes), shifts);
-  return join_bytes(load_twice(bytes[0]), load_twice(bytes[1]), nibbles, part);
+  return join_bytes(load_twice(bytes), load_twice(bytes + 16), nibbles, part);
 }
 
 template <class Palettes>
@@ -80,11 +81,11 @@ constexpr int look_up_column(int part, int lane) {
 
 // Each half of the register takes 16 columns, and so can have its own palette.
 template <class Palettes>
-K3_INLINE Vec look_up_halves(const Byte* codes, const Byte* palettes, int part) {
-  const auto& bytes = kPaletteBytes<Palettes>.of;
+K3_INLINE Vec look_up_halves(const Byte* codes, Index first, Index second, int part) {
+  const Byte* bytes = reinterpret_cast<const Byte*>(&kBytesOf<Palettes>);
   const auto both = [&](int which) __attribute__((always_inline)) {
-    return _mm256_blend_epi32(load_twice(bytes[palettes[0]][which]),
-                              load_twice(bytes[palettes[1]][which]), 0xf0);
+    return _mm256_blend_epi32(load_twice(bytes + first + 16 * which),
+                              load_twice(bytes + second + 16 * which), 0xf0);
   };
   const __m256i halves = __m256i(_mm256_permute_pd(__m256d(load_twice(codes)), 0b1100));
   const __m256i nibbles = _mm256_srlv_epi64(halves, _mm256_setr_epi64x(0, 4, 0, 4));

@@ -35,12 +35,15 @@ K3_INLINE Vec pick(Vec values, Vec indices) {
   return _mm512_permutexvar_ps(__m512i(indices), values);
 }
 
+constexpr int kPaletteBytes = 64;
+
 // A palette fills one register, and the permute reads only an index's low four bits.
 template <class Palettes>
 K3_INLINE Vec load_palette(Index palette) {
-  return Vec(_mm512_load_si512(kPaletteWords<Palettes>.of[palette]));
+  return Vec(_mm512_load_si512(palette_words<Palettes>(palette)));
 }
 
+// A byte in each lane, shifted so that its low four bits are this part's code.
 K3_INLINE Vec nibbles_of(const Byte* codes, int part) {
   const __m128i packed = _mm_loadu_si128(reinterpret_cast<const __m128i_u*>(codes));
   const __m512i bytes = _mm512_cvtepu8_epi32(packed);
@@ -60,13 +63,13 @@ K3_INLINE Vec look_up_scaled(const Byte* codes, Index palette, float scale, int 
 constexpr int look_up_column(int part, int lane) { return 2 * lane + part; }
 
 template <class Palettes>
-K3_INLINE Vec look_up_halves(const Byte* codes, const Byte* palettes, int part) {
+K3_INLINE Vec look_up_halves(const Byte* codes, Index first, Index second, int part) {
   long long half;
   __builtin_memcpy(&half, codes + 8 * part, sizeof half);
   const __m512i shifts =
       _mm512_setr_epi32(0, 0, 4, 4, 8, 8, 12, 12, 16, 16, 20, 20, 24, 24, 28, 28);
   const __m512i nibbles = _mm512_srlv_epi32(_mm512_set1_epi64(half), shifts);
-  return pick(load_palette<Palettes>(palettes[part]), Vec(nibbles));
+  return pick(load_palette<Palettes>(part ? second : first), Vec(nibbles));
 }
 
 constexpr int halves_column(int part, int lane) { return 16 * part + lane % 2 * 8 + lane / 2; }

@@ -64,4 +64,10 @@ struct PaletteWords {
 template <class Palettes>
 inline constexpr PaletteWords<Palettes> kPaletteWords;
 
+template <class Palettes>
+K3_INLINE const std::uint32_t* palette_words(Index offset) {
+  return reinterpret_cast<const std::uint32_t*>(
+      reinterpret_cast<const Byte*>(&kPaletteWords<Palettes>) + offset);
+}
+
 }  // namespace k3::K3_ISA

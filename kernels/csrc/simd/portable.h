@@ -42,9 +42,11 @@ K3_INLINE Vec pick(Vec values, Vec indices) {
   return Vec(Words{lanes[at[0]], lanes[at[1]], lanes[at[2]], lanes[at[3]]});
 }
 
+constexpr int kPaletteBytes = 64;
+
 template <class Palettes>
 K3_INLINE Vec look_up(const Byte* codes, Index palette, int part) {
-  const std::uint32_t* values = kPaletteWords<Palettes>.of[palette];
+  const std::uint32_t* values = palette_words<Palettes>(palette);
   const Byte a = codes[2 * part], b = codes[2 * part + 1];
   return Vec(Words{values[a & 15], values[a >> 4], values[b & 15], values[b >> 4]});
 }
@@ -57,8 +59,8 @@ K3_INLINE Vec look_up_scaled(const Byte* codes, Index palette, float scale, int 
 constexpr int look_up_column(int part, int lane) { return 4 * part + lane; }
 
 template <class Palettes>
-K3_INLINE Vec look_up_halves(const Byte* codes, const Byte* palettes, int part) {
-  return look_up<Palettes>(codes, palettes[part / 4], part);
+K3_INLINE Vec look_up_halves(const Byte* codes, Index first, Index second, int part) {
+  return look_up<Palettes>(codes, part < 4 ? first : second, part);
 }
 
 constexpr int halves_column(int part, int lane) { return look_up_column(part, lane); }

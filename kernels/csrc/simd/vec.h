@@ -5,13 +5,13 @@
 //   widen_bf16(source), widen_int8    kLanes values, from any address
 //   pick(values, indices)             lane l is values[the bits of indices[l], mod kLanes]
 //
-// These return kLanes of the values of 32 four-bit codes, in whatever order is cheapest:
+// These return kLanes of the values of 32 four-bit codes, in whatever order is cheapest. A palette
+// of simd/nibbles.h is named by its number times kPaletteBytes.
 //
-//   look_up<Palettes>(codes, palette, part)               in the order of look_up_column(part,
-//   lane) look_up_scaled<Palettes>(codes, palette, scale, part) the same, times a scale
-//   look_up_halves<Palettes>(codes, palettes, part)       with a palette for each 16 columns, in
-//   the
-//                                                         order of halves_column(part, lane)
+//   look_up<Palettes>(codes, palette, part)                in the order look_up_column(part, lane)
+//   look_up_scaled<Palettes>(codes, palette, scale, part)  the same, times a scale
+//   look_up_halves<Palettes>(codes, first, second, part)   with a palette for each 16 columns, in
+//                                                          the order halves_column(part, lane)
 #pragma once
 
 #include K3_ISA_HEADER
@@ -36,6 +36,8 @@ constexpr bool kHasPairs = true;
 constexpr bool kHasPairs = false;
 void add_pair_products(Vec& total, Vec a, Vec b);  // named only in branches that are discarded
 #endif
+
+Vec nibbles_of(const Byte* codes, int part);  // defined, and used, only with 16 lanes
 
 constexpr Index kCacheLine = 64;
 constexpr float kInfinity = __builtin_inff();
