@@ -2,6 +2,7 @@
 
 import json
 import math
+import struct
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -50,6 +51,8 @@ ODD = {
         "use_full_rank_gate": True,
     },
 }
+_MLX_SCHEME = {"group_size": 64, "bits": 4, "mode": "affine"}
+MLX = {"quantization": _MLX_SCHEME, "quantization_config": _MLX_SCHEME}
 
 
 class Golden(NamedTuple):
@@ -123,6 +126,16 @@ def write(folder, config=None, tensors=None, shards=1):
         weight_map |= dict.fromkeys(part, file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     return folder
+
+
+def write_gguf(path, architecture="kimi-k3"):
+    """The start of a GGUF file: its version, no tensors, and one string."""
+    key, value = (
+        struct.pack("<Q", len(s)) + s.encode() for s in ("general.architecture", architecture)
+    )
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 0, 1) + key + struct.pack("<I", 8) + value)
+    return path
 
 
 def write_hub_cache(cache_dir, name, source):

@@ -45,10 +45,11 @@ RELEASED_CONFIG = {
 }
 
 
-def save_random_model(folder, released_config=True):
+def save_random_model(folder, released_config=True, **changes):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
-    settings = {k: v for k, v in RELEASED_CONFIG.items() if k != "model_type"}
+    config = RELEASED_CONFIG | changes
+    settings = {k: v for k, v in config.items() if k != "model_type"}
     model = transformers.KimiLinearForCausalLM(transformers.KimiLinearConfig(**settings)).eval()
     for name, tensor in model.state_dict().items():
         if name.endswith("dt_bias"):
@@ -61,7 +62,7 @@ def save_random_model(folder, released_config=True):
             tensor.normal_(0, tensor.shape[-1] ** -0.5)
     model.save_pretrained(folder)
     if released_config:
-        (folder / "config.json").write_text(json.dumps(RELEASED_CONFIG))
+        (folder / "config.json").write_text(json.dumps(config))
     return model
 
 

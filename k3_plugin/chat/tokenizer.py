@@ -1,5 +1,6 @@
-"""Offers K3's vocabulary and chat format as a transformers tokenizer, which both hosts expect."""
+"""Offers a vocabulary and its chat format as a transformers tokenizer, which both hosts expect."""
 
+import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,9 +10,16 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from k3_plugin.chat.efforts import DEFAULT_EFFORT
 from k3_plugin.chat.segments import END_OF_MESSAGE, MEDIA_PAD
-from k3_plugin.chat.vocabulary import RANKS_FILE, SETTINGS_FILE, TokenLimit, Vocabulary
+from k3_plugin.chat.vocabulary import (
+    K3_MARKERS,
+    KIMI_LINEAR_END,
+    RANKS_FILE,
+    SETTINGS_FILE,
+    TokenLimit,
+    Vocabulary,
+)
 from k3_plugin.chat.xtml import render
-from k3_plugin.checkpoint.folder import read_json
+from k3_plugin.checkpoint.folder import CHAT_TEMPLATE, read_json
 
 # transformers names a token by a printable stand-in for each of its bytes.
 _SPELLING = {byte: ord(char) for byte, char in bytes_to_unicode().items()}
@@ -26,7 +34,10 @@ _CHAT_OPTIONS = (
 )
 
 
-class K3Tokenizer(PreTrainedTokenizer):
+class _Tiktoken(PreTrainedTokenizer):
+    end_marker: ClassVar[str]
+    required_markers: ClassVar[Sequence[str]]
+
     # xgrammar recognises a tiktoken vocabulary by this file's name.
     vocab_files_names: ClassVar = {"vocab_file": RANKS_FILE}
     model_input_names: ClassVar = ["input_ids", "attention_mask"]
@@ -35,7 +46,7 @@ class K3Tokenizer(PreTrainedTokenizer):
     default_limit: Callable[[], TokenLimit | None] = staticmethod(lambda: None)
 
     def __init__(self, folder: Path, **options: Any) -> None:
-        self.vocabulary = Vocabulary.load(folder)
+        self.vocabulary = Vocabulary.load(folder, self.required_markers)
         self.model = self.vocabulary.encoding  # SGLang reads a token's bytes from here
         self._names = [
             self.model.decode_single_token_bytes(id_).decode("latin-1").translate(_SPELLING)
@@ -52,7 +63,7 @@ class K3Tokenizer(PreTrainedTokenizer):
         super().__init__(
             added_tokens_decoder=added,
             # The settings name [EOS]. A grammar would force that, but the model ends with this.
-            eos_token=END_OF_MESSAGE,
+            eos_token=self.end_marker,
             **{role: settings.get(role) for role in ("bos_token", "pad_token", "unk_token")},
             extra_special_tokens=[token.content for token in added.values() if token.special],
             special_tokens_pattern="none",
@@ -71,7 +82,7 @@ class K3Tokenizer(PreTrainedTokenizer):
         return dict(self._ids)
 
     def encode(self, text: Any, *args: Any, add_special_tokens: bool = True, **options: Any) -> Any:
-        """Tokenises a raw prompt, which may spell out markers. K3 takes no BOS token."""
+        """Tokenises a raw prompt, which may spell out markers. It gets no BOS token."""
         if isinstance(text, str) and not args and not options:
             return self.vocabulary.encode(text, markers=True, limit=self.default_limit())
         return super().encode(text, *args, add_special_tokens=add_special_tokens, **options)
@@ -81,6 +92,22 @@ class K3Tokenizer(PreTrainedTokenizer):
 
     def convert_tokens_to_string(self, tokens: Sequence[str]) -> str:
         return "".join(tokens).translate(_BYTES).encode("latin-1").decode(errors="replace")
+
+    def _convert_token_to_id(self, token: str) -> int | None:
+        return self._ids.get(token, self.unk_token_id)
+
+    def _convert_id_to_token(self, index: int) -> str | None:
+        return self._names[index] if 0 <= index < len(self._names) else None
+
+    def _decode(self, token_ids: Any, skip_special_tokens: bool = False, **_: Any) -> str:
+        """Decodes with no spaces around markers, because the parsers match them exactly."""
+        ids = [token_ids] if isinstance(token_ids, int) else token_ids
+        skipped = self.all_special_ids_set if skip_special_tokens else ()
+        return self.vocabulary.decode([id_ for id_ in ids if id_ not in skipped])
+
+
+class K3Tokenizer(_Tiktoken):
+    end_marker, required_markers = END_OF_MESSAGE, K3_MARKERS
 
     def apply_chat_template(
         self,
@@ -113,14 +140,21 @@ class K3Tokenizer(PreTrainedTokenizer):
         ids = self.vocabulary.encode_segments(segments, token_limit)
         return {"input_ids": ids} if options.get("return_dict") else ids
 
-    def _convert_token_to_id(self, token: str) -> int | None:
-        return self._ids.get(token, self.unk_token_id)
 
-    def _convert_id_to_token(self, index: int) -> str | None:
-        return self._names[index] if 0 <= index < len(self._names) else None
+class KimiLinearTokenizer(_Tiktoken):
+    """Stands in for the release's `tokenization_kimi.py`, which transformers 5 cannot import.
 
-    def _decode(self, token_ids: Any, skip_special_tokens: bool = False, **_: Any) -> str:
-        """Decodes with no spaces around markers, because the parsers match them exactly."""
-        ids = [token_ids] if isinstance(token_ids, int) else token_ids
-        skipped = self.all_special_ids_set if skip_special_tokens else ()
-        return self.vocabulary.decode([id_ for id_ in ids if id_ not in skipped])
+    A chat goes through the checkpoint's own Jinja template.
+    """
+
+    end_marker, required_markers = KIMI_LINEAR_END, (KIMI_LINEAR_END,)
+
+    def __init__(self, folder: Path, **options: Any) -> None:
+        template = read_json(folder / SETTINGS_FILE).get("chat_template")
+        if (path := folder / CHAT_TEMPLATE).exists():
+            template = path.read_text("utf-8-sig")
+        super().__init__(folder, chat_template=template, **options)
+
+    def apply_chat_template(self, conversation: Any, tools: Any = None, **options: Any) -> Any:
+        in_order = json.loads(json.dumps(tools, sort_keys=True))  # as the model was trained
+        return super().apply_chat_template(conversation, in_order, **options)

@@ -21,6 +21,8 @@ from k3_plugin.errors import K3Error, RequestError
 
 RANKS_FILE, SETTINGS_FILE = "tiktoken.model", "tokenizer_config.json"
 MARKER_IDS = 256
+K3_MARKERS = (OPEN, CLOSE, SEP, END_OF_MESSAGE)
+KIMI_LINEAR_END = "<|im_end|>"
 
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -50,10 +52,15 @@ class TokenLimit(NamedTuple):
 
 
 class Vocabulary:
-    def __init__(self, ranks: Mapping[bytes, int], markers: Mapping[int, str]) -> None:
+    def __init__(
+        self,
+        ranks: Mapping[bytes, int],
+        markers: Mapping[int, str],
+        required: Sequence[str] = K3_MARKERS,
+    ) -> None:
         ids = range(len(ranks), len(ranks) + MARKER_IDS)
         self.marker_ids = {markers.get(id_, f"<|reserved_token_{id_}|>"): id_ for id_ in ids}
-        if lost := [m for m in (OPEN, CLOSE, SEP, END_OF_MESSAGE) if m not in self.marker_ids]:
+        if lost := [m for m in required if m not in self.marker_ids]:
             raise K3Error(
                 f"{SETTINGS_FILE} gives {lost[0]} no id from {ids[0]} to {ids[-1]}, just after the "
                 f"{len(ranks):,} tokens in {RANKS_FILE}. Download both files again."
@@ -70,15 +77,9 @@ class Vocabulary:
         self._splits[_byte_pairs(spellings)] = False
 
     @classmethod
-    def load(cls, folder: Path) -> "Vocabulary":
-        try:
-            added = read_json(folder / SETTINGS_FILE)["added_tokens_decoder"]
-            markers = {int(id_): str(token["content"]) for id_, token in added.items()}
-        except (AttributeError, KeyError, TypeError, ValueError):
-            raise K3Error(
-                f"{folder / SETTINGS_FILE} has no usable added_tokens_decoder. Download it again."
-            ) from None
-        return cls(read_ranks(folder / RANKS_FILE), markers)
+    def load(cls, folder: Path, required: Sequence[str] = K3_MARKERS) -> "Vocabulary":
+        markers = _read_markers(folder)
+        return cls(read_ranks(folder / RANKS_FILE), markers, required)
 
     def __len__(self) -> int:
         return self.encoding.n_vocab
@@ -149,6 +150,23 @@ class Vocabulary:
 
 def holds_vocabulary(folder: Path) -> bool:
     return (folder / RANKS_FILE).exists()
+
+
+def holds_kimi_linear_vocabulary(folder: Path) -> bool:
+    try:
+        return holds_vocabulary(folder) and KIMI_LINEAR_END in _read_markers(folder).values()
+    except K3Error:  # some other tokenizer, which the host may know
+        return False
+
+
+def _read_markers(folder: Path) -> dict[int, str]:
+    try:
+        added = read_json(folder / SETTINGS_FILE)["added_tokens_decoder"]
+        return {int(id_): str(token["content"]) for id_, token in added.items()}
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise K3Error(
+            f"{folder / SETTINGS_FILE} has no usable added_tokens_decoder. Download it again."
+        ) from None
 
 
 def read_ranks(path: Path) -> dict[bytes, int]:

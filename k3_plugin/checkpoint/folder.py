@@ -9,7 +9,8 @@ from k3_plugin.checkpoint.foreign import refuse_gguf
 from k3_plugin.errors import K3Error
 
 INDEX = "model.safetensors.index.json"
-_OPTIONAL_FILES = ("*config.json", "tiktoken.model", INDEX)
+CHAT_TEMPLATE = "chat_template.jinja"
+_OPTIONAL_FILES = ("*config.json", "tiktoken.model", CHAT_TEMPLATE, INDEX)
 
 
 def locate(

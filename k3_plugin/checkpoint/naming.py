@@ -10,12 +10,19 @@ VISION_PREFIXES = ("vision_tower.", "mm_projector.")
 _LAYER = re.compile(r"layers\.(\d+)\.")
 # `save_pretrained` in transformers files a dense MLP under the name of the mixture.
 _DENSE_AS_MOE = re.compile(r"\.block_sparse_moe\.(?=(gate|up|down)_proj\.)")
+# llmcompressor files an expert's matrices under the names of an MLP's.
+_EXPERT_AS_MLP = re.compile(r"(.*\.experts\.\d+\.)(gate|up|down)_proj(\..*)")
+_EXPERT_MATRICES = {"gate": "w1", "up": "w3", "down": "w2"}
 _ACTIVATION_SCALE = re.compile(r"\.(in|out)put_(global_scale|scale|zero_point)$")
 
 
 def short_name(stored_name: str) -> str:
     name = stored_name.removeprefix("language_model.").removeprefix("model.")
-    return _DENSE_AS_MOE.sub(".mlp.", name) if "_proj." in name else name
+    if "_proj." not in name:
+        return name
+    if found := _EXPERT_AS_MLP.fullmatch(name):
+        return found[1] + _EXPERT_MATRICES[found[2]] + found[3]
+    return _DENSE_AS_MOE.sub(".mlp.", name)
 
 
 def match_names(config: K3Config, wanted: Collection[str], stored: Iterable[str]) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """A checkpoint that has been checked against its config."""
 
 import re
+import warnings
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -29,7 +30,6 @@ class Checkpoint:
         self._surprises = _unexpected_formats(config, slices, self._shards)
         slices = self._as_stored(slices)
         _check_experts_agree(slices, self._surprises)
-        self.formats = {part.format for part in slices.values() if part.format}
         wanted = stored_tensors(slices)
         try:
             self._stored_names = match_names(config, wanted, self._shards)
@@ -63,17 +63,22 @@ class Checkpoint:
             return self._shards[stored_name].part(stored_name)
 
         rows, columns = map(range, part.shape)
+        rows, columns = (part.span, columns) if part.dim == ROWS else (rows, part.span)
+        early, late = columns.start % format.column_unit, -columns.stop % COLUMN_UNIT
         try:
-            if len(columns) % COLUMN_UNIT:  # only a toy has such a width
-                whole = format.view(read, rows, columns).decode()
-                return whole.narrow(part.dim, part.span.start, len(part.span))
-            rows, columns = (part.span, columns) if part.dim == ROWS else (rows, part.span)
-            if columns.start % format.column_unit or len(columns) % COLUMN_UNIT:
+            if not (early or late):
+                return format.view(read, rows, columns)
+            if _EXPERT.fullmatch(name):
                 raise K3Error(
-                    f"The {part.shape[1]} columns of {name}, in {format}, cannot be split over "
-                    f"this many ranks in multiples of {format.column_unit}. Use fewer."
+                    f"{name} cannot be split inside a group of {format}. Use fewer ranks."
                 )
-            return format.view(read, rows, columns)
+            warnings.warn(
+                f"A dense weight in {format} is held in fp32 wherever a rank's columns start or "
+                "end inside a group.",
+                stacklevel=1,
+            )
+            covering = range(columns.start - early, min(columns.stop + late, part.shape[1]))
+            return format.view(read, rows, covering).decode()[:, early : early + len(columns)]
         except ValueError as error:
             raise K3Error(f"Weight {name} {error}. Download the checkpoint again.") from None
 

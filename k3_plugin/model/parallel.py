@@ -1,12 +1,12 @@
 """Describes which part of the model a rank holds, and how it exchanges data with the others."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from k3_kernels.collectives.cpu import SharedGroup
-from k3_kernels.formats import COLUMN_UNIT, Format
+from k3_kernels.formats import Format
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config, MoeConfig
 
@@ -79,13 +79,6 @@ def check_degrees(config: K3Config, tensor: int, expert_groups: int = 1, stages:
             f"Pipeline-parallel size {stages} is more than the model's {config.num_layers} layers. "
             f"Use 1 to {config.num_layers}."
         )
-    for name, width, format in _split_by_columns(config):
-        if format and not width % COLUMN_UNIT and not _splits(width, tensor, format):
-            raise K3Error(
-                f"The {width} columns of {name}, in {format}, cannot be split over {tensor} ranks "
-                f"in multiples of {format.column_unit}. Use a tensor-parallel size in "
-                f"{[n for n in by_heads if _splits(width, n, format)]}."
-            )
     if config.moe:
         _check_experts(config, config.moe, tensor, expert_groups, by_heads)
 
@@ -119,18 +112,3 @@ def _check_experts(
 
 def _splits(width: int, ranks: int, format: Format | None) -> bool:
     return ranks == 1 or width % (ranks * (format.column_unit if format else 1)) == 0
-
-
-def _split_by_columns(config: K3Config) -> Iterator[tuple[str, int, Format | None]]:
-    kda, mla = config.kda, config.mla
-    for layer in range(config.num_layers):
-        is_kda, moe = layer in config.kda_layers, config.moe_at(layer)
-        heads = kda.heads * kda.head_size if is_kda else mla.heads * mla.value_size
-        widths = {"self_attn.o_proj": heads}
-        if not moe:
-            widths["mlp.down_proj"] = config.dense_size
-        elif shared := moe.shared_experts * moe.inner_size:
-            widths["block_sparse_moe.shared_experts.down_proj"] = shared
-        for module, width in widths.items():
-            name = f"layers.{layer}.{module}"
-            yield name, width, config.quantization.expected_format(name)

@@ -20,18 +20,10 @@ _OTHER_METHODS = {
     "modelopt_fp4": "NVIDIA ModelOpt's layout",
     "quark": "AMD Quark's layout",
 }
-# The target "Linear" does not mean these. The router is no Linear, and Moonshot's `ignore` list,
-# which other builds copy, leaves out the rest although they stay in bf16.
-_NOT_LINEAR = re.compile(r"embed_tokens|\.gate$|_res_proj$|\.routed_expert_")
-# What transformers calls the modules that a checkpoint stores under other names.
-_IN_TRANSFORMERS = (
-    (".block_sparse_moe.", ".mlp."),
-    (".f_a_proj", ".forget_gate.f_a_proj"),
-    (".f_b_proj", ".forget_gate.f_b_proj"),
-    (".w1", ".gate_proj"),
-    (".w3", ".up_proj"),
-    (".w2", ".down_proj"),
-)
+_NOT_LINEAR = re.compile(r"embed_tokens|\.gate$")
+# Moonshot's `ignore` list, which other builds copy, leaves out some weights that stay in bf16.
+_IN_MOONSHOTS_LIST = r"re:.*mlp\.(gate|up|gate_up|down)_proj.*"
+_LEFT_OUT_BY_MOONSHOT = ("re:.*_res_proj$", r"re:.*\.routed_expert_")
 
 
 def unreadable(what: str) -> K3Error:
@@ -57,9 +49,23 @@ class Quantization:
     prefix: str = ""
     asks_for_quantized_activations: bool = False
 
+    def describe(self) -> str | None:
+        """Says what a user should know of the formats, unless they are the release's own."""
+        formats = {format for _, format in self.targets}
+        if formats <= {mxfp4.MXFP4} and not self.asks_for_quantized_activations:
+            return None
+        line = f"Weights in {' and '.join(sorted(map(str, formats)))} stay packed. "
+        line += "Activations are not quantised"
+        line += (
+            ", although the config asks for that." if self.asks_for_quantized_activations else "."
+        )
+        if any(isinstance(format, Int4) and format.reordered for format in formats):
+            line += " Activation order makes a CPU decode them about ten times slower."
+        return line
+
     def expected_format(self, module: str) -> Format | None:
         name = self._full_name(module)
-        if not self.targets or not self._ignored_names.isdisjoint((name, _in_transformers(name))):
+        if not self.targets or not self._ignored_names.isdisjoint(_spellings(name)):
             return None
         if any(_matches(pattern, name) for pattern in self._ignored_patterns):
             return None
@@ -72,7 +78,7 @@ class Quantization:
         return self._match(self._full_name(module), is_linear=True)
 
     def _match(self, name: str, is_linear: bool) -> Format | None:
-        for spelling in (name, _in_transformers(name)):
+        for spelling in _spellings(name):
             for target, format in self.targets:
                 if _matches(target, spelling):
                     return format
@@ -94,10 +100,13 @@ def _matches(target: str, name: str) -> bool:
     return bool(re.match(target[3:], name)) if target.startswith("re:") else target == name
 
 
-def _in_transformers(name: str) -> str:
-    for stored, theirs in _IN_TRANSFORMERS:
-        name = name.replace(stored, theirs)
-    return name
+def _spellings(name: str) -> tuple[str, str, str]:
+    """Returns a module's name as released, as transformers saves it, and as it runs it."""
+    saved = (
+        name.replace(".w1", ".gate_proj").replace(".w3", ".up_proj").replace(".w2", ".down_proj")
+    )
+    running = saved.replace(".block_sparse_moe.", ".mlp.").replace(".f_", ".forget_gate.f_")
+    return name, saved.replace(".mlp.", ".block_sparse_moe."), running
 
 
 def read_quantization(outer: Fields, text: Fields) -> Quantization:
@@ -119,6 +128,8 @@ def read_quantization(outer: Fields, text: Fields) -> Quantization:
 
     prefix = "language_model." if "text_config" in outer else ""
     ignore = tuple(_names(config, "ignore", []))
+    if _IN_MOONSHOTS_LIST in ignore:
+        ignore += _LEFT_OUT_BY_MOONSHOT
     if "config_groups" not in config:
         if method != "mxfp4" and config.get("format") != "mxfp4-pack-quantized":
             config.get("config_groups")
@@ -159,9 +170,14 @@ def _refuse_extras(config: Fields) -> None:
         raise unreadable(f"compressed-tensors' {sparse} format")
     transforms = _object_at(_object_at(config, "transform_config"), "config_groups")
     for group in map(transforms.section, transforms.values):
-        # A rotation that is wholly folded into the weights needs nothing of us.
-        if any(not str(use.get("location")).startswith("weight") for use in group.get("apply", [])):
+        uses = group.get("apply", [])
+        if not isinstance(uses, list) or not all(map(_is_folded, uses)):
             raise unreadable(f"a rotated basis (the {group.get('type', 'unnamed')} transform)")
+
+
+def _is_folded(rotation: object) -> bool:
+    """A rotation that is wholly folded into the weights needs nothing of us."""
+    return isinstance(rotation, dict) and str(rotation.get("location")).startswith("weight")
 
 
 def _read_format(group: Fields, default: str) -> Format:

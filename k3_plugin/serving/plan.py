@@ -103,6 +103,8 @@ class Plan(Choices):
             logger.warning("%s. These are slow; the fast ones cannot run: %s", line, fallback)
         else:
             logger.info("%s", line)
+        if formats := self.model.config.quantization.describe():
+            logger.info("%s", formats)
 
     @property
     def key_facts(self) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from k3_plugin.chat.vocabulary import holds_vocabulary
+from k3_plugin.chat.vocabulary import holds_kimi_linear_vocabulary, holds_vocabulary
 from k3_plugin.checkpoint.folder import locate
 from k3_sglang.compat import inputs as compat
 
@@ -30,3 +30,17 @@ def prepare_inputs(args: Any, role: str) -> None:
         from k3_sglang.compat.chat_routes import serve_chats
 
         serve_chats()
+
+
+def prepare_kimi_linear_inputs(args: Any) -> None:
+    """Supplies only the tokenizer. SGLang's own chat routes apply the checkpoint's template."""
+
+    def load_tokenizer(name: str, revision: str | None) -> Any:
+        from k3_plugin.chat.tokenizer import KimiLinearTokenizer
+
+        folder = locate(name, revision, args.download_dir, weights=False)
+        is_ours = holds_kimi_linear_vocabulary(folder)
+        return KimiLinearTokenizer(folder, name_or_path=name) if is_ours else None
+
+    compat.supply_tokenizer(load_tokenizer)
+    compat.add_stop_tokens()

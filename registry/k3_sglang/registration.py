@@ -11,6 +11,7 @@ from sglang.srt.arg_groups import choices
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
+from k3_plugin.checkpoint.foreign import refuse_kimi_gguf
 from k3_plugin.errors import K3Error
 from k3_plugin.hosts.configs import accept_byte_order_marks
 from k3_plugin.serving.support import ARCHITECTURES, K3_ARCHITECTURES, gpu_needed
@@ -62,8 +63,10 @@ def _check_other_model(args: Any, architecture: str | None) -> None:
         raise K3Error(f"The k3 storage backend knows only {', '.join(ARCHITECTURES)}.")
     if args.attention_backend == BACKEND:
         raise K3Error(f"--attention-backend {BACKEND} is only for {', '.join(ARCHITECTURES)}.")
-    if architecture and args.device is None and on_our_platform():
-        raise gpu_needed("SGLang", architecture)
+    if args.device is None and on_our_platform():
+        refuse_kimi_gguf(args.model_path)
+        if architecture:
+            raise gpu_needed("SGLang", architecture)
 
 
 def _prepare_process(server_args: Any, role: str) -> None:
@@ -85,6 +88,10 @@ def _prepare_process(server_args: Any, role: str) -> None:
         from k3_sglang.inputs import prepare_inputs
 
         prepare_inputs(args, role)
+    else:
+        from k3_sglang.inputs import prepare_kimi_linear_inputs
+
+        prepare_kimi_linear_inputs(args)
     if role == "tokenizer":
         from k3_sglang.requests import guard_requests
 

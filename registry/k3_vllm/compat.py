@@ -66,6 +66,18 @@ def before_engine_args(build: Any, adjust: Callable[[Any], None]) -> Any:
 
 
 @cache
+@patches("vllm.engine.arg_utils:EngineArgs.create_model_config")
+def before_model_config(create: Any, check: Callable[[str], None]) -> Any:
+    """Shows `check` the model's name. No config hook runs for a model that has no config.json."""
+
+    def check_and_create(args: Any) -> Any:
+        check(args.model)
+        return create(args)
+
+    return check_and_create
+
+
+@cache
 @patches("vllm.engine.arg_utils:EngineArgs._set_default_max_num_seqs_and_batched_tokens_args")
 def raise_default_chunk(set_defaults: Any, chunk: Callable[[Any, Any], int]) -> Any:
     """Lets `chunk` raise --max-num-batched-tokens. No hook can tell if the user gave that."""

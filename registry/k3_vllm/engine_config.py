@@ -10,7 +10,7 @@ from vllm.config import CompilationMode, CUDAGraphMode, ModelConfig, ParallelCon
 from vllm.platforms import current_platform
 
 from k3_plugin.chat.pictures import MAX_PIXELS
-from k3_plugin.chat.vocabulary import holds_vocabulary
+from k3_plugin.chat.vocabulary import holds_kimi_linear_vocabulary, holds_vocabulary
 from k3_plugin.checkpoint.folder import INDEX, lacks_tokenizer, locate
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
@@ -30,7 +30,7 @@ from k3_vllm.speculation import (
 
 # A cache block holds thousands of tokens at K3's widths. Hits land on multiples of this instead.
 PREFIX_MATCH_UNIT = 16
-TOKENIZER_MODE = "k3_plugin"
+TOKENIZER_MODE, KIMI_LINEAR_TOKENIZER_MODE = "k3_plugin", "k3_plugin_kimi_linear"
 
 
 def read_vision(model_config: ModelConfig) -> Vision:
@@ -53,10 +53,13 @@ def adapt_model_config(model_config: ModelConfig) -> None:
     if not model_config.skip_tokenizer_init and lacks_tokenizer(model_config.tokenizer):
         logger.info("%s has no tokenizer, so prompts must be token ids", model_config.tokenizer)
         model_config.skip_tokenizer_init = True
-    if not model_config.skip_tokenizer_init and model_config.tokenizer_mode == "kimi_k3":
+    if not model_config.skip_tokenizer_init and model_config.tokenizer_mode in ("kimi_k3", "auto"):
         name, revision = model_config.tokenizer, model_config.tokenizer_revision
-        if holds_vocabulary(locate(name, revision, token=model_config.hf_token, weights=False)):
+        folder = locate(name, revision, token=model_config.hf_token, weights=False)
+        if model_config.tokenizer_mode == "kimi_k3" and holds_vocabulary(folder):
             model_config.tokenizer_mode = TOKENIZER_MODE
+        elif holds_kimi_linear_vocabulary(folder):
+            model_config.tokenizer_mode = KIMI_LINEAR_TOKENIZER_MODE
     if model_config.multimodal_config and not model_config.multimodal_config.language_model_only:
         _offer_images(model_config)
 

@@ -9,11 +9,13 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.renderers.registry import RENDERER_REGISTRY
 from vllm.tokenizers import TokenizerRegistry
 
+from k3_plugin.checkpoint.foreign import refuse_kimi_gguf
 from k3_plugin.hosts.configs import accept_byte_order_marks
 from k3_plugin.serving.choices import choose
 from k3_plugin.serving.support import ARCHITECTURES
 from k3_vllm import compat, logger
 from k3_vllm.engine_config import (
+    KIMI_LINEAR_TOKENIZER_MODE,
     TOKENIZER_MODE,
     adapt_engine_config,
     adapt_model_config,
@@ -28,6 +30,7 @@ def register_models() -> None:
     if ours:
         accept_byte_order_marks()
         _register_chat()
+        compat.before_model_config(refuse_kimi_gguf)
         if current_platform.device_type == "cpu":
             compat.raise_default_chunk(chunk_for_cpu)
     KVConnectorFactory.register_connector(CONNECTOR, "k3_vllm.offload.connector", CONNECTOR)
@@ -55,5 +58,7 @@ def _configure(vllm_config: Any) -> None:
 def _register_chat() -> None:
     TokenizerRegistry.register(TOKENIZER_MODE, "k3_vllm.tokenizer", "Loader")
     RENDERER_REGISTRY.register(TOKENIZER_MODE, "k3_vllm.renderer", "Renderer")
+    TokenizerRegistry.register(KIMI_LINEAR_TOKENIZER_MODE, "k3_vllm.tokenizer", "KimiLinearLoader")
+    RENDERER_REGISTRY.register(KIMI_LINEAR_TOKENIZER_MODE, "vllm.renderers.hf", "HfRenderer")
     ReasoningParserManager.register_lazy_module(PARSER, "k3_vllm.parsers", "ReasoningParser")
     compat.before_engine_args(default_to_parsers)

@@ -121,6 +121,10 @@ def test_the_caller_of_engine_gets_the_cause(tmp_path):
         f"lacks tensor {norm}": written("less", tensors=tensors),
         "leave a gap: layer 2": written("gap", gap),
         "in AutoAWQ's own layout": written("awq", awq),
+        "in MLX's format": written("mlx", checkpoints.read_config() | checkpoints.MLX),
+        "in GGUF, llama.cpp's format": {
+            "model_path": str(checkpoints.write_gguf(tmp_path / "a.gguf"))
+        },
         "dsa_config is missing": written("dense", checkpoints.read_config() | k31.NAMES),
         "index_kpool is an option": written("pool", k31.config(index_kpool=4), k31.tensors()),
         "int8 is for k3-plugin's model, but SGLang's own": flags(

@@ -47,7 +47,7 @@ def _tokenize(folder: Path, text: str) -> tuple[list[int], list[str]]:
 
     if not holds_vocabulary(folder):
         raise K3Error(f"{folder} has no {RANKS_FILE}. Fetch it, or give the prompt as --tokens.")
-    vocabulary = Vocabulary.load(folder)
+    vocabulary = Vocabulary.load(folder, required=())
     tokens = vocabulary.encode(text)
     # A character may span several tokens, and is shown with the last of them.
     decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode

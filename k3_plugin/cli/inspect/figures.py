@@ -61,13 +61,17 @@ def _kda(layers: Records) -> Iterator[HeatMap]:
 
 
 def _experts(layers: Records) -> HeatMap:
-    most, even = max(max(layer["load"]) for layer in layers), fmean(layers[0]["load"])
+    most, widest = (
+        max(max(layer["load"]) for layer in layers),
+        max((layer["load"] for layer in layers), key=len),
+    )
+    even = fmean(widest)
     rows = {
         f"layer {layer['layer']}": [Cell(n / most, str(n), " tokens") for n in layer["load"]]
         for layer in layers
     }
     note = f"Tokens sent to each expert. An even load would be {even:.3g}, and the most is {most}."
-    return HeatMap("Expert load", note, range(len(layers[0]["load"])), rows, "expert")
+    return HeatMap("Expert load", note, range(len(widest)), rows, "expert")
 
 
 def _tokens(span: float) -> str:

@@ -10,6 +10,7 @@ from huggingface_hub import hf_hub_download
 
 from k3_plugin.checkpoint.draft import draft_shapes
 from k3_plugin.checkpoint.folder import read_json
+from k3_plugin.checkpoint.foreign import refuse_gguf
 from k3_plugin.checkpoint.layout import STORED_IN_FP32, TensorSlice
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
@@ -115,6 +116,7 @@ def _name(model: str) -> str:
 
 
 def _read_config(model: str) -> dict[str, Any]:
+    refuse_gguf(model)
     if (path := Path(model)).exists():
         return read_json(path / "config.json" if path.is_dir() else path)
     try:

@@ -49,6 +49,8 @@ class Report:
             return
         self.fingerprint = digest = fingerprint(folder)
         self.checks.append(Check("checkpoint", "ok", f"{contents}; fingerprint {digest[:16]}"))
+        if formats := source.config.quantization.describe():
+            self.checks.append(Check("formats", "ok", formats))
 
         ledger, self.signatures = run_layers(source, choices.numerics.projections)
         self.checks += judge(ledger, source.kernels)
