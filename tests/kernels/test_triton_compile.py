@@ -27,6 +27,7 @@ ON_TENSOR_CORES = {
     "_expand_window",
     "attend_window",
     "multiply_tiles",
+    "multiply_packed",
     "_rank_keys",
 }
 
@@ -84,6 +85,13 @@ def test_mla_fits_an_amd_gpu():
 def test_kernels_fit_with_fp8_pages_and_a_bf16_state(target, ranks):
     built = {k["kernel"] for k in compile_and_check(target, "bf16", ranks, "smaller_caches")}
     assert {"_attend_split", "_expand_window", "_rank_keys", "_decode", "scan_chunks"} <= built
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", ["sm_80", "sm_100", "gfx942"])
+def test_every_weight_format_fits(target):
+    built = Counter(k["kernel"] for k in compile_and_check(target, "bf16", 8, "formats"))
+    assert (built["multiply_packed"], built["multiply_tiles"]) == (10, 20)
 
 
 def assert_no_batch_recompiles(kernels):

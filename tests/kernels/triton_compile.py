@@ -30,10 +30,12 @@ with mock.patch("k3_kernels.library.library_op", return_value=lambda launch: lau
     from k3_kernels.indexer.attend import attend_selected
     from k3_kernels.indexer.triton import select
     from k3_kernels.kda.triton import kda
+    from k3_kernels.linear.triton import linear
     from k3_kernels.mla.triton import mla
     from k3_kernels.norm.triton import rms_norm
     from k3_kernels.routing import Routing
     from k3_kernels.routing.triton import route
+from benchmarks.packed import FORMATS
 from k3_kernels.mla.fp8 import FP8
 from k3_kernels.triton_runtime import current_gpu
 from tests.kernels.triton_targets import TARGETS
@@ -101,6 +103,18 @@ def run_dense_moe(make, ranks):
         run_experts(*make.experts(tokens, make.packed_experts(dense=True)))
 
 
+def run_formats(make, ranks):
+    """Compiles each decoder into both products, for a decode and for a prefill."""
+    for name in ("mxfp4", "nvfp4", "int4", "int4-128-zeros", "int4-reordered"):
+        for tokens in (16, 8192):
+            run_packed_linear(make, ranks, name, tokens)
+            run_experts(*make.experts(tokens, make.packed_experts(ranks, format=FORMATS[name])))
+
+
+def run_packed_linear(make, ranks, name="int4", tokens=16):
+    linear(make.activations(tokens, 7168), make.packed_weight(FORMATS[name], 6144 // ranks, 7168))
+
+
 def run_rows(make, ranks):
     for width in (512, 1536, 3584):
         rms_norm(make.activations(16, width), make.parameters(width), EPS)
@@ -114,9 +128,11 @@ OPS = {
     "indexer": run_indexer,
     "moe": run_moe,
     "dense_moe": run_dense_moe,
+    "packed_linear": run_packed_linear,
     "rows": run_rows,
 }
-EVERY_OP = OPS | {"smaller_caches": run_smaller_caches}  # compiled only where it is named
+# The others are compiled only where they are named.
+EVERY_OP = OPS | {"smaller_caches": run_smaller_caches, "formats": run_formats}
 
 
 def absent_driver(target):
