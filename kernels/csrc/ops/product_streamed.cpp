@@ -28,6 +28,17 @@ constexpr int tile_rows(int tokens) {
   return tokens <= (Format::kScaleBytes ? 3 : 4) ? 3 : 2;
 }
 
+// Skylake and Cascade Lake read a tenth faster if they fetch straight into L1, and less far ahead.
+constexpr Index kSkylakeBytes = 768;
+
+K3_INLINE bool is_skylake() {
+#ifdef __AVX512F__
+  return !__builtin_cpu_supports("avx512vbmi");
+#else
+  return false;
+#endif
+}
+
 // How the streams share the thread.
 enum class Sharing {
   // One or two tokens wait on memory, which is fastest when a few streams run without a break.
@@ -131,7 +142,11 @@ K3_INLINE void add_tile(Sums* sums, int first_stream, const Stream* streams, Ran
       K3_UNROLL for (Index line = 0; line < Format::kGroupBytes; line += kCacheLine) {
         const Index here = group * Format::kGroupBytes + line;
         if constexpr (How == Sharing::kUnbroken) {
-          prefetch_to_l2(rows[r].values, here + kPrefetchBytes);
+          if (!Format::kScaleBytes && is_skylake()) {
+            prefetch(rows[r].values, here + kSkylakeBytes);
+          } else {
+            prefetch_to_l2(rows[r].values, here + kPrefetchBytes);
+          }
         } else {
           prefetch_to_l2(streams[r].upcoming, fetched + line);
         }
