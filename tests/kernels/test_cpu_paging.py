@@ -15,6 +15,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from benchmarks.paging.guesses import right_guesses
+from demo import MODEL
 from k3_kernels import pages
 from k3_kernels.experts import EarlyRouter, Expert, Matrix, paging
 from k3_kernels.formats.mxfp4 import MXFP4
@@ -286,3 +288,9 @@ def test_the_model_asks_for_its_experts_before_its_dense_products(monkeypatch):
     record(moe, "to_latent")
     extend(Caches(model), {0: [1, 2, 3]})
     assert events == ["read_ahead", "guess_next", "partial_sum", "to_latent"]
+
+
+def test_most_of_a_trained_models_guesses_are_right():
+    """A guess at 2 of its 8 experts would be right a quarter of the time by chance."""
+    likeliest, second = right_guesses(MODEL, chats=1).float().mean(0)
+    assert likeliest > second > 0.5

@@ -81,7 +81,7 @@ class Suite:
 
         self.report.update(engines=engines, incomplete=True)
         try:
-            with _holding_all_but(self.memory):
+            with holding_all_but(self.memory):
                 for name, job in progress(jobs.items(), "engines", len(jobs)):
                     # How a file first comes into memory decides the size of its pages.
                     for path in self._weight_files():
@@ -227,7 +227,7 @@ class Suite:
 
 
 @contextmanager
-def _holding_all_but(memory: int | None) -> Iterator[None]:
+def holding_all_but(memory: int | None) -> Iterator[None]:
     spare = available_bytes() - memory if memory else 0
     with mmap.mmap(-1, max(spare, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE):
         yield

@@ -1,0 +1,1 @@
+"""Benchmarks of experts that come from disk. Each module is a command."""
