@@ -18,6 +18,8 @@ from tests import checkpoints, k31
 from tests.checkpoints import TINY
 from tests.reference_data import reference_file
 
+GPU = "--device", "gpu"  # which skips the timing of the CPU
+
 # K3's published shape, where it bears on the caches.
 MLA_LAYERS = [*range(4, 93, 4), 93]
 K3_CACHES = {
@@ -55,7 +57,7 @@ def stored_bytes(tensors, padded_heads):
 
 
 def test_k3s_cache_sizes(k3, deep):
-    _, plan = k3("plan", deep, "--memory", "80GiB", "--context", 2**20)
+    _, plan = k3("plan", deep, *GPU, "--memory", "80GiB", "--context", 2**20)
     model = plan["model"]
     assert (model["state_bytes"], model["token_bytes"]) == (449_372_160, 27_648)
     assert model["sequence_bytes"] == 449_372_160 + 27 * 2**30
@@ -64,7 +66,7 @@ def test_k3s_cache_sizes(k3, deep):
 
 def test_fp8_halves_the_pages_and_bf16_the_state(k3, deep):
     usual, narrow = (
-        k3("plan", deep, "--memory", "80GiB", *flags)[1]
+        k3("plan", deep, *GPU, "--memory", "80GiB", *flags)[1]
         for flags in ([], ["--fp8-pages", "--bf16-state"])
     )
     state, history = 69 * 96 * 128 * 128, 69 * 3 * 3 * 96 * 128
@@ -108,13 +110,14 @@ def test_a_draft_model_adds_its_weights_and_pages(k3):
 
 
 def test_with_drafts_no_pipeline_is_suggested(k3):
-    _, plan = k3("plan", reference_file("kimi-k3"), "--memory", "141GB", "--drafts", 4)
+    flags = "--memory", "141GB", "--drafts", 4, *GPU
+    _, plan = k3("plan", reference_file("kimi-k3"), *flags)
     assert plan["hosts"]["vllm"]["suggested_layout"] == {"tp": 16, "pp": 1}
 
 
 def test_tensor_ranks_share_the_state_but_not_the_mla_cache(k3, deep):
     one, two = (
-        k3("plan", deep, "--memory", "80GiB", "--tp", tp)[1]["hosts"]["sglang"]["stages"][0]
+        k3("plan", deep, *GPU, "--memory", "80GiB", "--tp", tp)[1]["hosts"]["sglang"]["stages"][0]
         for tp in (1, 2)
     )
     assert (one["kda_bytes"], one["mla_bytes"]) == (2 * two["kda_bytes"], two["mla_bytes"])
@@ -180,7 +183,7 @@ def test_the_released_weights(k3):
 def test_each_limit_is_the_last_that_fits(k3, deep, host):
     def plan(*flags):
         usual = ("--memory", "12GiB", "--context", 20_000, "--concurrency", 2)
-        return k3("plan", deep, *usual, *flags)[1]["hosts"][host]
+        return k3("plan", deep, *GPU, *usual, *flags)[1]["hosts"][host]
 
     limits = plan()
     for name in ("context", "concurrency"):
@@ -223,6 +226,12 @@ def test_a_command_for_each_machine(k3, tmp_path):
         (["--concurrency", 0], "not a whole number above 0"),
         (["--memory", 80], "Give a unit"),
         (["--memory", "plenty"], "is not a size"),
+        (["--disk-speed", 7], "Give a unit, as in 7GB"),
+        (["--cores", 8], "Give both"),
+        (["--cores", 8, "--bandwidth", "fast"], "--bandwidth='fast' is not a size"),
+        (["--disk-speed", "7GB", "--device", "gpu"], "only for one CPU machine"),
+        (["--prompt", 200, "--context", 100], "longer than the --context"),
+        (["--device", "gpu"], "has no GPU"),
     ],
 )
 def test_bad_input(k3, flags, cause):

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from k3_plugin.cli.plan.footprint import Footprint
 from k3_plugin.errors import K3Error
+from k3_plugin.serving.memory import LEAST_CONTEXT
 
 # The rest of a rank's memory is left for activations, graphs and the host itself.
 USABLE_SHARE = 0.9
@@ -39,6 +40,7 @@ class Deployment(ABC):
     pp: int
     ep: bool
     nodes: int
+    on_cpu: bool = False  # and maybe with weights that do not fit
     SHORTER_LAST_STAGES: ClassVar[int]  # how many never get a left-over layer
 
     @abstractmethod
@@ -49,6 +51,19 @@ class Deployment(ABC):
     def command(self, node: int) -> list[str]:
         """Returns the words that start the host on one machine."""
 
+    def shell_command(self, node: int, projections: str) -> str:
+        setting = [f"K3_PROJECTIONS={projections}"] * (projections != "exact")
+        return shlex.join(setting + self.command(node))
+
+    @property
+    def names_dtype(self) -> bool:
+        return not self.on_cpu or self.model.dtype != "bfloat16"
+
+    @property
+    def sizes_cache(self) -> bool:
+        """Says whether the command sizes the cache. A CPU's default has room for one request."""
+        return not self.on_cpu or self.concurrency > 1 or self.context > LEAST_CONTEXT
+
     def stages(self) -> list[range]:
         """Cuts the layers into even stages, and gives one more to some of the later ones."""
         size, left_over = divmod(self.model.config.num_layers, self.pp)
@@ -57,9 +72,8 @@ class Deployment(ABC):
         return [range(*pair) for pair in pairwise(edges)]
 
     def describe(self) -> dict[str, Any]:
-        fits, numerics = self.fits(), self.model.numerics
-        setting = [f"K3_PROJECTIONS={numerics.projections}"] * numerics.rounds_weights
-        commands = [shlex.join(setting + self.command(node)) for node in range(self.nodes)]
+        fits, projections = self.fits(), self.model.numerics.projections
+        commands = [self.shell_command(node, projections) for node in range(self.nodes)]
         suggested = next((layout for layout in self._layouts() if layout.fits()), None)
         return {
             "fits": fits,

@@ -32,12 +32,13 @@ class Footprint:
         self.config, outer = K3Config.from_dict(raw), Fields(raw)
         text = outer.section("text_config") if "text_config" in outer else outer
         self.longest_context = text.optional_count("max_position_embeddings")
-        self.dtype, self._item_bytes = dtype, getattr(torch, dtype).itemsize
-        self._cached_bytes = numerics.page_dtype(getattr(torch, dtype)).itemsize
+        self.dtype, self.torch_dtype = dtype, getattr(torch, dtype)
+        self._item_bytes = self.torch_dtype.itemsize
+        self._cached_bytes = numerics.page_dtype(self.torch_dtype).itemsize
         # One token's row in one MLA layer. Every tensor rank holds all of it.
         self.token_bytes = self.config.mla.cache_width * self._cached_bytes
         vision = VisionConfig.from_dict(raw).tensor_shapes() if "vision_config" in outer else {}
-        self._vision_bytes = sum(map(math.prod, vision.values())) * self._item_bytes
+        self._vision_values: int = sum(map(math.prod, vision.values()))
 
         self.draft_name, self.draft = draft and _name(draft), None
         if draft:
@@ -57,8 +58,16 @@ class Footprint:
     def weight_bytes(self, layers: range, tp: int = 1, ep: bool = False) -> int:
         """Counts the weights of a stage's first rank, which holds the most."""
         slices = counted_slices(self.config, Placement(layers, GroupRank(0, tp), tp if ep else 1))
-        return (self._vision_bytes if layers.start == 0 else 0) + sum(
+        return (self._vision_values * self._item_bytes if layers.start == 0 else 0) + sum(
             count * self._tensor_bytes(name, taken) for name, taken, count in slices
+        )
+
+    def checkpoint_bytes(self) -> int:
+        """Counts the weights on disk, if those that are not packed have the released dtypes."""
+        slices = counted_slices(self.config, Placement(range(self.config.num_layers)))
+        return 2 * self._vision_values + sum(
+            count * taken.stored_bytes * (2 if name.endswith(STORED_IN_FP32) else 1)
+            for name, taken, count in slices
         )
 
     def state_bytes(self, tp: int = 1) -> int:

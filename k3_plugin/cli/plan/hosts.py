@@ -57,17 +57,20 @@ class Vllm(Deployment):
         mode = ["VLLM_BATCH_INVARIANT=1"] if numerics.deterministic else []
         words = [*mode, "vllm", "serve", self.model.name]
         words += _flags(
-            dtype=self.model.dtype,
+            dtype=self.names_dtype and self.model.dtype,
             tensor_parallel_size=self.tp > 1 and self.tp,
             pipeline_parallel_size=self.pp > 1 and self.pp,
             enable_expert_parallel=self.ep,
             kv_cache_dtype=numerics.fp8_pages and "fp8",
             mamba_ssm_cache_dtype=numerics.bf16_state and "bfloat16",
             speculative_config=drafts > 0 and json.dumps(speculation),
-            max_model_len=self.context,
-            max_num_seqs=self.concurrency,
-            kv_cache_memory_bytes=max(map(sum, self.pools())),
         )
+        if self.sizes_cache:
+            words += _flags(
+                max_model_len=self.context,
+                max_num_seqs=self.concurrency,
+                kv_cache_memory_bytes=max(map(sum, self.pools())),
+            )
         cluster = _flags(nnodes=self.nodes, node_rank=node, master_addr="FIRST", headless=node > 0)
         return words + cluster if self.nodes > 1 else words
 
@@ -92,18 +95,23 @@ class Sglang(Deployment):
         numerics = self.model.numerics
         words = ["sglang", "serve", "--model-path", self.model.name]
         words += _flags(
-            dtype=self.model.dtype,
+            dtype=self.names_dtype and self.model.dtype,
             tp_size=self.tp > 1 and self.tp,
             pp_size=self.pp > 1 and self.pp,
             ep_size=self.ep and self.tp,
             kv_cache_dtype=numerics.fp8_pages and "fp8_e4m3",
             mamba_ssm_dtype=numerics.bf16_state and "bfloat16",
             **self._speculation(),
-            context_length=self.context,
-            max_running_requests=self.concurrency,
-            max_total_tokens=self._tokens(),
-            max_mamba_cache_size=self.concurrency * self._STATES_A_REQUEST,
-            mem_fraction_static=USABLE_SHARE,
+        )
+        if self.sizes_cache:
+            words += _flags(
+                context_length=self.context,
+                max_running_requests=self.concurrency,
+                max_total_tokens=self._tokens(),
+                max_mamba_cache_size=self.concurrency * self._STATES_A_REQUEST,
+            )
+        words += _flags(
+            mem_fraction_static=not self.on_cpu and USABLE_SHARE,
             enable_deterministic_inference=numerics.deterministic,
         )
         cluster = _flags(nnodes=self.nodes, node_rank=node, dist_init_addr="FIRST:20000")

@@ -4,6 +4,8 @@ from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from k3_plugin.cli.plan.cpu import plan_for_cpu
+from k3_plugin.cli.plan.cpu_text import cpu_as_text
 from k3_plugin.cli.plan.deployment import USABLE_SHARE
 from k3_plugin.cli.plan.footprint import Footprint
 from k3_plugin.cli.plan.hosts import HOSTS
@@ -19,7 +21,7 @@ _COLUMNS = {
 }
 
 
-def make_report(model: Footprint, memory: int, args: Namespace) -> dict[str, Any]:
+def make_report(model: Footprint, memory: int, on_cpu: bool, args: Namespace) -> dict[str, Any]:
     usable, layers = int(memory * USABLE_SHARE), range(model.config.num_layers)
     wanted = (model, usable, args.context, args.concurrency, args.tp, args.pp, args.ep, args.nodes)
     hosts = {name: deployment(*wanted).describe() for name, deployment in HOSTS.items()}
@@ -38,10 +40,21 @@ def make_report(model: Footprint, memory: int, args: Namespace) -> dict[str, Any
             "all_mla_sequence_bytes": args.context * len(layers) * model.token_bytes,
         },
         "hosts": hosts,
+        "cpu": plan_for_cpu(model, memory, args) if on_cpu else None,
     }
 
 
 def as_text(report: Mapping[str, Any], args: Namespace) -> Iterator[str]:
+    if cpu := report["cpu"]:
+        yield from cpu_as_text(cpu, args)
+        if cpu["runs"] and not report["fits"]:
+            yield "\nGPUs must hold every weight in memory. To plan for them, give --device gpu."
+            return
+        yield "\nOr, with caches of a fixed size:\n" if cpu["runs"] else ""
+    yield from _ranks_as_text(report, args)
+
+
+def _ranks_as_text(report: Mapping[str, Any], args: Namespace) -> Iterator[str]:
     model, usable = report["model"], report["usable_bytes"]
     hybrid, all_mla = model["sequence_bytes"], model["all_mla_sequence_bytes"]
     projections = report["numerics"]["projections"]

@@ -1,0 +1,117 @@
+"""Works out how one CPU machine would run a model: what stays in memory, and how fast it goes."""
+
+import math
+from argparse import Namespace
+from dataclasses import replace
+from typing import Any, get_args
+
+import torch
+
+from k3_kernels.experts.paging import WINDOW_BYTES
+from k3_plugin.checkpoint.rounded import Projections
+from k3_plugin.cli.plan.drive import Drive
+from k3_plugin.cli.plan.footprint import Footprint
+from k3_plugin.cli.plan.hosts import HOSTS
+from k3_plugin.cli.plan.rates import MeasuredRates, Rates, ScaledRates
+from k3_plugin.cli.plan.speed import Step, Workload
+from k3_plugin.model.parallel import Placement
+from k3_plugin.serving.choices import choose_kernels
+from k3_plugin.serving.memory import counted_slices, prefill_chunk
+from k3_plugin.system.machine import thread_count
+
+# A host's processes, apart from weights and caches: with one rank, and for each further one.
+HOST_BYTES, RANK_BYTES = 2_200_000_000, 2**31
+_HOSTS_CHUNK = 2048
+
+
+def plan_for_cpu(model: Footprint, rank_memory: int, args: Namespace) -> dict[str, Any]:
+    ranks = args.tp * args.pp
+    memory, layout = rank_memory * ranks, (args.tp, args.pp, args.ep, args.nodes)
+    wanted = (model, rank_memory, args.context, args.concurrency, *layout)
+    hosts = {name: host(*wanted, on_cpu=True) for name, host in HOSTS.items()}
+    caches = args.tp * min(sum(map(sum, host.pools())) for host in hosts.values())
+    reserved = HOST_BYTES + (ranks - 1) * RANK_BYTES + caches
+    reserved += args.tp * model.draft_weight_bytes(args.tp)
+    workloads = {
+        mode: Workload(model.config, replace(model.numerics, projections=mode), memory - reserved)
+        for mode in get_args(Projections)
+    }
+    least = reserved + min(workloads["exact"].weights.total, WINDOW_BYTES)
+    if memory < least:
+        return {"runs": False, "memory_bytes": memory, "least_memory_bytes": least}
+
+    drive, notes = Drive.of(model.name), list[str]()
+    rates, disk_speed = _rates(model, args, notes), args.disk_speed
+    if not disk_speed and any(any(work.disk_bytes(1)) for work in workloads.values()):
+        try:
+            disk_speed = drive.measure()
+        except OSError as error:
+            cause = f"The drive under {drive.folder} could not be timed ({error.strerror})."
+            notes.append(f"{cause} Give --disk-speed.")
+
+    def describe(work: Workload) -> dict[str, Any]:
+        chunk = prefill_chunk(model.config, work.numerics, model.torch_dtype, memory, ranks)
+        chunk = max(chunk, _HOSTS_CHUNK)
+        decode = prefill = None
+        if rates and (disk_speed or not any(work.disk_bytes(1))):
+            speed = disk_speed or math.inf
+            step = work.step(rates, args.concurrency, args.concurrency, args.prompt)
+            decode = args.concurrency / step.seconds(speed)
+            chunks = _chunks(work, rates, args.prompt, chunk)
+            prefill = args.prompt / sum(step.seconds(speed) for step in chunks)
+        return {
+            "rounded_file_bytes": _rounded_bytes(work),
+            "dense_bytes": work.weights.dense,
+            "holds_dense": work.holds_dense,
+            "expert_bytes": work.weights.experts,
+            "held_expert_bytes": work.held_experts,
+            "disk_bytes_a_token": round(sum(work.disk_bytes(args.concurrency)) / args.concurrency),
+            "decode_tokens_per_second": decode,
+            "prefill_tokens_per_second": prefill,
+        }
+
+    modes = {mode: describe(work) for mode, work in workloads.items()}
+    chosen = model.numerics.projections
+    if chosen == "exact":  # the first mode whose dense weights fit, or else the smallest
+        smallest = min(workloads, key=lambda mode: workloads[mode].weights.dense)
+        chosen = next((mode for mode, work in workloads.items() if work.holds_dense), smallest)
+    checkpoint = model.checkpoint_bytes()
+    # Checkpoints differ a little, in the dtypes of their small tensors.
+    missing = checkpoint - drive.stored_bytes if drive.stored_bytes < 0.999 * checkpoint else 0
+    return {
+        "runs": True,
+        "memory_bytes": memory,
+        "least_memory_bytes": least,
+        "cores": args.cores or thread_count(),
+        "disk": {
+            "folder": str(drive.folder),
+            "checkpoint_bytes": checkpoint,
+            "missing_bytes": missing,
+            "free_bytes": drive.free_bytes,
+            "bytes_per_second": disk_speed,
+        },
+        "modes": modes,
+        "mode": chosen,
+        "commands": {name: host.shell_command(0, chosen) for name, host in hosts.items()},
+        "notes": notes,
+    }
+
+
+def _rates(model: Footprint, args: Namespace, notes: list[str]) -> Rates | None:
+    kernels, fallback = choose_kernels("auto", torch.device("cpu"))
+    if fallback:
+        notes.append(f"No speed is estimated. {fallback}")
+        return None
+    threads = 1 if args.cores else thread_count()
+    here = MeasuredRates(model.config, kernels, model.torch_dtype, threads)
+    return ScaledRates(here, args.cores, args.bandwidth) if args.cores else here
+
+
+def _chunks(work: Workload, rates: Rates, prompt: int, size: int) -> list[Step]:
+    chunks = (range(prompt)[start : start + size] for start in range(0, prompt, size))
+    return [work.step(rates, len(chunk), 1, (chunk.start + chunk.stop) // 2) for chunk in chunks]
+
+
+def _rounded_bytes(work: Workload) -> int:
+    slices = counted_slices(work.config, Placement(range(work.config.num_layers)))
+    return sum(work.numerics.rounded_bytes(name, part) for name, part, _ in slices)
