@@ -18,6 +18,7 @@ from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import Collectives, Placement, check_degrees
 from k3_plugin.model.source import Source
 from k3_plugin.model.stack import K3Model
+from k3_plugin.serving.local_weights import local_weights
 from k3_plugin.serving.numerics import Numerics, check_dtype
 from k3_plugin.serving.plan import Plan
 from k3_plugin.serving.recorded_steps import RecordingModel
@@ -35,6 +36,8 @@ def load_rank(
 ) -> tuple[K3Model, ImageEncoder | None]:
     """Loads what one rank holds under a plan. The first stage also loads the vision tower."""
     stored, (kernels, fallback) = plan.model, plan.selection
+    build = partial(RecordingModel, logger=logger) if kernels.name == "cpu" else K3Model
+    local = local_weights(plan, placement, logger)
     model = load_model(
         stored.folder,
         stored.config,
@@ -44,9 +47,11 @@ def load_rank(
         placement,
         collectives,
         plan.numerics,
-        partial(RecordingModel, logger=logger) if kernels.name == "cpu" else K3Model,
+        lambda source: build(local.under(source) if local else source),
         find_shelf(plan.settings, logger),
     )
+    if local:
+        local.report(logger)
     encode_image = None
     if images and model.is_first:
         tower = Vision.read(stored.folder, stored.raw_config).config

@@ -11,6 +11,7 @@ from k3_plugin.system.machine import count_cores, read_text, socket_of
 
 _NODES = Path("/sys/devices/system/node")
 _PROCESS = Path("/proc/self")
+_THREAD_BINDINGS = ("OMP_PLACES", "OMP_PROC_BIND", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
 # The slowest rank sets the pace. Ranks are bound only if they then keep this share of the cores.
 _LEAST_CORES_USED = 0.8
@@ -67,6 +68,12 @@ def memory_policy() -> str:
         if found := re.match(rb"\S+ ([a-z]+)", mappings.readline()):
             return found[1].decode()
     return "default"
+
+
+def placed_by_user() -> list[str]:
+    """Names the settings with which the user has already placed the threads or the memory."""
+    policies = [f"the memory policy {name!r}" for name in {memory_policy()} - {"default"}]
+    return [*filter(os.environ.get, _THREAD_BINDINGS), *policies]
 
 
 def deal(among: Sequence[Node], ranks: int) -> list[Home] | None:

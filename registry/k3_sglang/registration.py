@@ -18,6 +18,7 @@ from k3_plugin.serving.support import ARCHITECTURES, K3_ARCHITECTURES, gpu_neede
 from k3_sglang import logger
 from k3_sglang.compat import hooks
 from k3_sglang.cpu import on_our_platform
+from k3_sglang.cpu.sockets import default_to_nodes
 from k3_sglang.model_config import fetch_config, is_url, names_a_model, stored_model
 from k3_sglang.offload.config import enable_storage, report_storage_off, why_storage_is_off
 from k3_sglang.plan import read_plan, storage_options
@@ -49,6 +50,9 @@ def _resolve(server_args: Any, host_step: Callable[[Any], None]) -> None:
     plan = read_plan(args)
     if plan.ours and plan.model.weights_url:
         raise K3Error(f"k3-plugin's model maps its weights from a folder. Copy {args.model_path}.")
+    if plan.ours and on_our_platform():
+        default_to_nodes(server_args, plan)
+        plan = read_plan(args := resolving_view(server_args))
     plan.check(logger)
     if stores := plan.cache and not storage_off:
         enable_storage(server_args, plan)

@@ -3,6 +3,7 @@
 vLLM is imported inside each function, as one of them runs before vLLM knows its platform.
 """
 
+import os
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any
@@ -11,6 +12,8 @@ import msgspec
 
 from k3_plugin.hosts.reach import patches, uses
 from k3_plugin.hosts.versions import finds_platform
+
+THREAD_BINDING = "VLLM_CPU_OMP_THREADS_BIND"
 
 
 @uses("vllm.platforms:builtin_platform_plugins", "vllm.plugins:load_plugins_by_group")
@@ -255,6 +258,37 @@ def fit_context_to_memory(model_config: Any) -> None:
 def share_numa_nodes(parallel_config: Any) -> None:
     """Lets data-parallel replicas share a NUMA node. vLLM refuses any that has none of its own."""
     parallel_config.assigned_physical_gpu_ids = None
+
+
+@patches("vllm.engine.arg_utils:EngineArgs.create_model_config")
+def before_parallel_config(create: Any, adjust: Callable[[Any, Any], None]) -> Any:
+    """Lets `adjust` change the parallel sizes, once the model is known. A hook comes too late."""
+
+    def create_and_adjust(args: Any) -> Any:
+        adjust(args, model_config := create(args))
+        return model_config
+
+    return create_and_adjust
+
+
+@uses("vllm.envs:environment_variables")
+def bind_no_threads_by_default() -> None:
+    """vLLM's default holds a core back from each rank, and wants a NUMA node for each.
+
+    Setting the variable would hide from the workers whether the user did.
+    """
+    from vllm.envs import environment_variables
+
+    environment_variables[THREAD_BINDING] = lambda: os.environ.get(THREAD_BINDING, "nobind")
+
+
+@patches("vllm.distributed.device_communicators.shm_broadcast:SpinCondition")
+def wait_asleep(condition: Any) -> Any:
+    """Stops the engine from spinning for a second after each step, on a core that a rank needs.
+
+    A reader still spins for a moment, as ZeroMQ may drop a wake-up that closely follows another.
+    """
+    return partial(condition, busy_loop_s=0.005)
 
 
 @cache

@@ -33,6 +33,7 @@ def register_models() -> None:
         compat.before_model_config(refuse_kimi_gguf)
         if current_platform.device_type == "cpu":
             compat.raise_default_chunk(chunk_for_cpu)
+            _adapt_to_our_platform()
     KVConnectorFactory.register_connector(CONNECTOR, "k3_vllm.offload.connector", CONNECTOR)
     compat.allow_expandable_segments(CONNECTOR)
     compat.send_variables_to_ray("K3_")
@@ -53,6 +54,13 @@ def _configure(vllm_config: Any) -> None:
         adapt_engine_config(vllm_config, plan)
     else:
         plan.announce(logger)
+
+
+def _adapt_to_our_platform() -> None:
+    from k3_vllm.cpu.platform import K3CpuPlatform
+
+    if isinstance(current_platform, K3CpuPlatform):
+        current_platform.adapt_host()
 
 
 def _register_chat() -> None:

@@ -6,7 +6,8 @@ from functools import cache
 import pytest
 
 from benchmarks.make_slice import slice_config
-from k3_plugin.cli.bench import long_context, overhead
+from k3_plugin import K3Error
+from k3_plugin.cli.bench import long_context, overhead, ranks
 from k3_plugin.cli.bench.cases import SPEED_CASES
 from k3_plugin.cli.bench.limits import Limits
 from k3_plugin.cli.bench.report import lines
@@ -63,6 +64,22 @@ def test_long_contexts_are_timed_in_both_hosts(k3, tmp_path, monkeypatch):
         pages = result["fp8_context"]["mla_cache_bytes"]
         assert 2 * pages["fp8"] == pages["bf16"] == result["long_context"]["mla_cache_bytes"]
     assert "sglang: within a round, a step with fp8 takes" in "\n".join(lines(report))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.vllm
+def test_two_ranks_are_timed_beside_one(k3):
+    host = quick_python("vllm").with_name("vllm")
+    status, report = k3("bench", WIDE, "--hosts", host, "--cases", "ranks", "--threads", 2)
+    assert status == 0, report
+    ratio = report["engines"]["vllm"]["ranks"]["ratio"]
+    assert 0 < ratio["least"] <= ratio["median"] <= ratio["most"]
+    assert "vllm: one rank decodes" in "\n".join(lines(report))
+
+
+def test_two_ranks_need_an_even_number_of_threads():
+    with pytest.raises(K3Error, match="halves the threads, and there are 3"):
+        ranks.check_threads(3)
 
 
 @pytest.mark.exhaustive

@@ -91,6 +91,11 @@ class Probe:
         buffers = {"cache": runner.kv_caches[0], "token table": runner.req_states.all_token_ids}
         return [name for name, data in buffers.items() if not data.untyped_storage().resizable()]
 
+    def break_rank(self, rank):
+        """Makes that rank's next forward pass raise an error."""
+        if self.rank == rank:
+            self.model_runner.get_model().core.sites = None
+
     def describe(self):
         import torch
 

@@ -81,6 +81,28 @@ def chunks(cases):
     return found
 
 
+def sockets(folder, cases):
+    """Each case's layout, and the threads and CPUs of its last rank."""
+    from sglang.srt.arg_groups.model_override_base import resolving_view
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.runtime_context import SpawnRanks, publish
+    from sglang.srt.server_args import ServerArgs
+
+    from k3_sglang.cpu.sockets import bind_scheduler
+    from tests.hosts.two_sockets import in_each_case
+
+    def settle(**arguments):
+        (server_args := ServerArgs(**arguments)).resolve_once()
+        args = resolving_view(server_args)
+        world = args.tp_size * args.pp_size
+        last = SpawnRanks(world_rank=world - 1, dp_rank=args.dp_size - 1, gpu_id=0)
+        publish(server_args, role="probe", ranks=last)
+        return args.tp_size, args.ep_size > 1, bind_scheduler(args, world * args.dp_size)
+
+    load_plugins()
+    return in_each_case(folder, cases, settle)
+
+
 def last_page_hashes():
     from k3_sglang.compat.page_hashes import page_hashes
 

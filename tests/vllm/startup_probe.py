@@ -70,6 +70,21 @@ def chunks(cases):
     return [config.scheduler_config.max_num_batched_tokens for config in configs]
 
 
+def sockets(folder, cases):
+    """Each case's layout, and the threads and CPUs of its last rank."""
+    from vllm import EngineArgs
+
+    from k3_vllm.cpu.sockets import bind_worker
+    from tests.hosts.two_sockets import in_each_case
+
+    def settle(**arguments):
+        parallel = EngineArgs(**arguments).create_engine_config().parallel_config
+        threads = bind_worker(parallel, parallel.world_size - 1, parallel.world_size)
+        return parallel.tensor_parallel_size, parallel.enable_expert_parallel, threads
+
+    return in_each_case(folder, cases, settle)
+
+
 def _cache_facts(config):
     from vllm.ray.ray_env import get_env_vars_to_copy
 

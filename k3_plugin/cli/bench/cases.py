@@ -25,6 +25,6 @@ SPEED_CASES = {
     "prefill-256": Case(1, 256),
     "prefill-2048": Case(1, 2048),
 }
-_OTHER_CASES = ("long-context", "fp8-context", "speculation", "overhead", "divergence", "start")
-CASES = (*SPEED_CASES, *_OTHER_CASES)
+_OTHER_CASES = ("long-context", "fp8-context", "speculation", "overhead", "ranks")
+CASES = (*SPEED_CASES, *_OTHER_CASES, "divergence", "start")
 MODES = ("exact", "deterministic", "int8", "int4")

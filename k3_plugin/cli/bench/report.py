@@ -52,6 +52,13 @@ def lines(report: Mapping[str, Any]) -> Iterator[str]:
         if overhead := result.get("overhead_seconds"):
             times = "{:.1f} ms ({:.1f}-{:.1f})".format(*(s * 1000 for s in overhead.values()))
             yield f"{name}: a decode step of 93 layers at toy widths takes {times}"
+        if split := result.get("ranks"):
+            one, two = split["tokens_per_second"].values()
+            ratio = "{median:.2f} ({least:.2f}-{most:.2f})".format_map(split["ratio"])
+            yield (
+                f"{name}: one rank decodes {one:.2f} tokens/s and two {two:.2f}. Within a round, "
+                f"two are {ratio} times as fast"
+            )
         if pages := result.get("fp8_context"):
             for kind, seconds in pages["step_seconds"].items():
                 size, ms = pages["mla_cache_bytes"][kind] / 1e6, seconds * 1000

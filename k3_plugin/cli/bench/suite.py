@@ -18,7 +18,7 @@ import psutil
 import torch
 
 from k3_plugin.checkpoint.folder import read_json
-from k3_plugin.cli.bench import divergence, long_context, overhead, speculation
+from k3_plugin.cli.bench import divergence, long_context, overhead, ranks, speculation
 from k3_plugin.cli.bench.cases import SPEED_CASES, STEPS, Case
 from k3_plugin.cli.bench.engine import Engine
 from k3_plugin.cli.bench.limits import Limits, disk_bytes_per_second, drop_from_memory
@@ -59,6 +59,8 @@ class Suite:
         raw = read_json(self.model / "config.json")
         config = K3Config.from_dict(raw)
         self._check_context(raw.get("text_config", raw).get("max_position_embeddings"))
+        if "ranks" in self.cases:
+            ranks.check_threads(self.threads)
         readings = [Limits.measure()]
         machine: Report = {"cpu": _processor(), "kernels": kernels.description}
         if self.memory:
@@ -180,6 +182,13 @@ class Suite:
                 result["speculation"] = speculation.measure(plain, drafting, config, self.repeats)
         if "overhead" in self.cases and mode == "exact":
             result["overhead_seconds"] = self._time_overhead(host)
+        if "ranks" in self.cases:
+            halved = replace(self, threads=self.threads // 2)
+            with (
+                self._serving(host, mode, config) as one,
+                halved._serving(host, mode, config, more_flags=ranks.FLAGS) as two,
+            ):
+                result["ranks"] = ranks.measure(one, two, self.repeats)
 
     def _time_overhead(self, host: Path) -> Report:
         with TemporaryDirectory() as scratch:
@@ -197,6 +206,7 @@ class Suite:
         cache: str = "",
         drafts: bool = False,
         pages: str = "bf16",
+        more_flags: Sequence[str] = (),
     ) -> Iterator[Engine]:
         deterministic = mode == "deterministic"
         variables = {
@@ -208,10 +218,10 @@ class Suite:
             "K3_CACHE_RAM": "0" if cache else "",
         }
         flags = ["--enable-deterministic-inference"] * (deterministic and host.name == "sglang")
-        flags += long_context.PAGES[pages].flags
+        flags += [*long_context.PAGES[pages].flags, *more_flags]
         if drafts:
-            more_variables, more_flags = speculation.settings(host.name)
-            variables, flags = variables | more_variables, flags + more_flags
+            draft_variables, draft_flags = speculation.settings(host.name)
+            variables, flags = variables | draft_variables, flags + draft_flags
         with Server(host, self.model, variables, [*flags, REPORT_CACHE_HITS[host.name]]) as server:
             yield Engine(server.wait_until_ready(), config.vocab_size)
 

@@ -8,9 +8,10 @@ from sglang.srt.runtime_context import get_parallel, get_schedule
 
 from k3_plugin.serving.memory import LEAST_CONTEXT, cache_budget, count_weights, sequence_bytes
 from k3_plugin.serving.plan import Plan
-from k3_plugin.system.machine import available_bytes, thread_count
+from k3_plugin.system.machine import available_bytes
 from k3_sglang.compat import cpu as compat
 from k3_sglang.cpu import on_our_platform
+from k3_sglang.cpu.sockets import bind_scheduler
 from k3_sglang.plan import read_plan
 
 # A request holds five KDA states, and the pool one more for padding. One is to spare.
@@ -38,7 +39,7 @@ def fit_to_cpu(server_args: Any) -> None:
         compat.run_without_native_kernels()
         compat.skip_pinning()
         compat.default_to_cpu()
-        torch.set_num_threads(thread_count(ranks_here))
+        torch.set_num_threads(bind_scheduler(args, ranks_here))
 
 
 def _least_cache(args: Any, plan: Plan, model: Any) -> float:

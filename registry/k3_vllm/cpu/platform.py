@@ -22,6 +22,15 @@ class K3CpuPlatform(CpuPlatform):
     def import_kernels(cls) -> None:
         """Imports nothing, as the wheel's compiled ops all need CUDA."""
 
+    @classmethod
+    def adapt_host(cls) -> None:
+        """Runs in every process, as the plugin registers its model."""
+        from k3_vllm.cpu.sockets import default_to_nodes
+
+        compat.bind_no_threads_by_default()
+        compat.before_parallel_config(default_to_nodes)
+        compat.wait_asleep()
+
     def is_sleep_mode_available(self) -> bool:
         """Refuses the flag by name. vLLM asks only when it is given, and before any hook."""
         raise K3Error("--enable-sleep-mode frees a GPU's memory, and there is no GPU. Drop it.")
@@ -60,8 +69,7 @@ class K3CpuPlatform(CpuPlatform):
             vllm_config.cache_config.kv_cache_memory_bytes = envs.VLLM_CPU_KVCACHE_SPACE << 30
 
         os.environ.setdefault("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", str(CPU_STEP_SECONDS))
-        # vLLM's own default holds a core back from each rank, and wants a NUMA node for each.
-        binds_threads = os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind") != "nobind"
+        binds_threads = envs.VLLM_CPU_OMP_THREADS_BIND != "nobind"
         if binds_threads and parallel.distributed_executor_backend == "uni":
             parallel.distributed_executor_backend = "mp"
         # A binding is read only when OpenMP loads, so it needs a new process too.

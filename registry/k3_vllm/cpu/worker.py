@@ -9,9 +9,10 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 from k3_plugin.serving.memory import LEAST_CONTEXT, cache_budget, count_weights, sequence_bytes
 from k3_plugin.serving.support import ARCHITECTURES, gpu_needed
-from k3_plugin.system.machine import available_bytes, thread_count
+from k3_plugin.system.machine import available_bytes
 from k3_vllm import compat, logger
 from k3_vllm.cpu.runner_ops import RUNNER_OPS
+from k3_vllm.cpu.sockets import bind_worker
 from k3_vllm.cpu.speculation import SpeculativeRunner
 from k3_vllm.plan import read_plan
 
@@ -32,7 +33,7 @@ class K3CpuWorker(CPUWorker):
         super().__init__(vllm_config, *args, **kwargs)
 
     def init_device(self) -> None:
-        torch.set_num_threads(thread_count(self._ranks_here))
+        torch.set_num_threads(bind_worker(self.parallel_config, self.local_rank, self._ranks_here))
         compat.keep_threads()
         if envs.VLLM_BATCH_INVARIANT:
             compat.keep_torch_ops()
