@@ -15,7 +15,7 @@ from k3_kernels.attn_res.triton import Stream
 Mix = Callable[[int, Tensor, Tensor | None, Tensor], Tensor]
 
 
-def all_sites(make: Workloads, tokens: int, in_graph: bool) -> Case:
+def all_sites(make: Workloads, tokens: int, swept: tuple[str, ...] = ()) -> Case:
     sites, embedding, blank_bank = make.attn_res(tokens)
     count = len(sites.appends)
     deltas = [make.activations(*embedding.shape) for _ in range(2)]
@@ -96,5 +96,6 @@ def all_sites(make: Workloads, tokens: int, in_graph: bool) -> Case:
         ours,
         {"vLLM": vllm, "SGLang": sglang, "fla": fla},
         bytes_moved=sum(4 + banked for banked in sites.banked[:-1]) * embedding.nbytes,
-        in_graph=in_graph,
+        in_graph=tokens <= 64,
+        swept=swept,
     )

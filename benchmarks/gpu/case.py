@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -10,8 +11,11 @@ from torch import Tensor
 class Trial:
     """A call to time. `finish` then does what a peer leaves out, so that the results compare."""
 
-    run: Callable[[], Tensor]
-    finish: Callable[[Tensor], Tensor] = lambda result: result
+    run: Callable[[], Any]
+    finish: Callable[[Any], Tensor] = lambda result: result
+
+    def result(self) -> Tensor:
+        return self.finish(self.run())
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Case:
     bytes_moved: int = 0  # the same count for every contender
     flops: int = 0
     in_graph: bool = False
+    swept: tuple[str, ...] = ()  # the launches whose tiles are tuned on this case
 
 
 def difference(result: Tensor, ours: Tensor) -> float:

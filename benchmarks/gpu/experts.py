@@ -1,19 +1,36 @@
-"""Times one layer's MXFP4 experts, sorting included. Only the chosen experts' bytes count."""
+"""Times one layer's packed experts, sorting included. Only the chosen experts' bytes count."""
 
+from dataclasses import replace
 from functools import partial
 
 from benchmarks.gpu.case import Case, Trial
 from benchmarks.gpu.workloads import Workloads
+from benchmarks.packed import FORMATS
 from k3_kernels.experts.triton import run_experts
 
 
-def mxfp4(make: Workloads, tokens: int, in_graph: bool) -> Case:
-    shapes, step = make.shapes, make.experts(tokens, make.packed_experts())
-    layer_bytes = sum(part.nbytes for matrix in step.experts[:2] for part in matrix.tensors())
+def layer(
+    make: Workloads, name: str, tokens: int, ranks: int, whole: bool = False, swept: str = ""
+) -> Case:
+    """A rank holds a part of every expert, or under expert parallelism some `whole` ones."""
+    shapes = make.shapes
+    if whole:
+        held = replace(make, shapes=replace(shapes, experts=shapes.experts // ranks))
+        packed = held.packed_experts(format=FORMATS[name])._replace(total=shapes.experts)
+    else:
+        packed = make.packed_experts(ranks, format=FORMATS[name])
+    step, count = make.experts(tokens, packed), len(packed.down.values)
+    chosen = step.ids[step.ids < count]
+    layer_bytes = sum(part.nbytes for matrix in packed[:2] for part in matrix.tensors())
     return Case(
-        f"MXFP4 experts, {tokens} tokens",
+        f"Experts in {name}, {tokens} tokens, {'EP' if whole else 'TP'}={ranks}",
         lambda: Trial(partial(run_experts, *step)),
-        bytes_moved=len(step.ids.unique()) * layer_bytes // shapes.experts,
-        flops=6 * step.ids.numel() * shapes.expert_width * shapes.expert_inner,
-        in_graph=in_graph,
+        bytes_moved=len(chosen.unique()) * layer_bytes // count,
+        flops=6
+        * len(chosen)
+        * shapes.expert_width
+        * shapes.expert_inner
+        // (1 if whole else ranks),
+        in_graph=tokens <= 64,
+        swept=(swept,) if swept else (),
     )

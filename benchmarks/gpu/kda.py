@@ -23,7 +23,7 @@ _FLA_OPTIONS = {
 }
 
 
-def prefill(make: Workloads, count: int, length: int) -> Case:
+def prefill(make: Workloads, count: int, length: int, swept: bool = False) -> Case:
     step = make.kda([length] * count, past=0)
     step.cache.history.zero_()
     inputs, weights, starts = step.inputs, step.weights, step.sequences.query_start
@@ -73,6 +73,7 @@ def prefill(make: Workloads, count: int, length: int) -> Case:
         partial(_ours, step),
         {"fla core": fla_core, "fla": fla_whole, "vLLM core": vllm_core},
         bytes_moved=sum(x.nbytes for x in inputs) + inputs.v.nbytes + step.cache.state[1:].nbytes,
+        swept=("kda_prepare", "kda_scan") if swept else (),
     )
 
 
@@ -99,6 +100,7 @@ def decode(make: Workloads, count: int) -> Case:
         {"fla core": fla_core, "vLLM core": vllm_core},
         bytes_moved=2 * cache.state[1:].nbytes,
         in_graph=True,
+        swept=("kda_decode",),
     )
 
 

@@ -13,13 +13,33 @@ from k3_kernels.mla.triton import mla
 _PAGE_SIZE = 64
 
 
-def decode(make: Workloads, count: int, context: int, ranks: int) -> Case:
+def decode(make: Workloads, count: int, context: int, ranks: int, swept: str = "") -> Case:
     step = make.mla([1] * count, context - 1, _PAGE_SIZE, ranks)
+    size, rank = make.shapes.head_size, make.shapes.rank
+
+    def unpaged() -> Trial:
+        """Folds `kv_b` as we do. A sequence's heads are its queries, as they share one key."""
+        rows = step.cache.pages[step.cache.page_table].flatten(1, 2)[:, None, :context]
+        rows[:, 0, -1] = step.latent
+        values, (to_keys, to_values) = rows[..., :rank], step.kv_b.split(size, dim=1)
+
+        def run() -> Tensor:
+            folded = (step.query[..., :size].transpose(0, 1) @ to_keys).transpose(0, 1)
+            query = torch.cat([folded, step.query[..., size:]], dim=2)[:, None]
+            scale = step.query.shape[2] ** -0.5
+            mixed = F.scaled_dot_product_attention(query, rows, values, scale=scale)[:, 0]
+            out = (mixed.transpose(0, 1) @ to_values.mT).transpose(0, 1)
+            return out.flatten(1) * step.gate.sigmoid()
+
+        return Trial(run)
+
     return Case(
         f"MLA decode, batch {count}, context {context}, {len(step.kv_b)} heads",
         lambda: Trial(partial(mla, *step)),
+        {"torch SDPA": unpaged},
         bytes_moved=context * step.latent.nbytes + step.kv_b.nbytes,
         in_graph=True,
+        swept=(swept,) if swept else (),
     )
 
 
@@ -40,4 +60,5 @@ def prefill(make: Workloads, length: int, ranks: int) -> Case:
         lambda: Trial(partial(mla, *step)),
         {"torch SDPA": lambda: Trial(unpaged)},
         flops=attention + 2 * length * step.kv_b.numel(),
+        swept=("mla_expand", "mla_flash"),
     )

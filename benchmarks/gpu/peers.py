@@ -23,6 +23,7 @@ class MissingPeerError(LookupError):
 
 def fla(module: str) -> ModuleType:
     os.environ.setdefault("FLA_FLASH_KDA", "0")  # its Triton kernels are the peer
+    os.environ.setdefault("FLA_CACHE_RESULTS", "0")  # what it tunes on a shared GPU must not last
     if PathFinder.find_spec("fla") is None:
         raise MissingPeerError("fla-core is not installed")
     loaded = import_module(f"fla.{module}")

@@ -1,24 +1,32 @@
-"""Gives a rank its rounded weights: from files where it can, and else in private memory."""
+"""Gives a rank its rounded weights: from files where it can, and else in private memory.
+
+The files' modules are imported only where they are used, so that exact weights load without the
+packages that they need. `python -m benchmarks.gpu` runs on machines that lack them.
+"""
 
 import os
 from collections.abc import Callable
 from logging import Logger
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from k3_kernels.linear.rounded import Rounded
-from k3_plugin.checkpoint.fingerprint import file_stamps
 from k3_plugin.checkpoint.rounded import Rounder, rounded_bytes
-from k3_plugin.checkpoint.rounded.folder import MappedWeights, Shelf
 from k3_plugin.errors import K3Error
 from k3_plugin.serving.settings import Settings
 from k3_plugin.system.machine import available_bytes
 from k3_plugin.system.private_files import make_private_folder, user_cache_folder
 
+if TYPE_CHECKING:
+    from k3_plugin.checkpoint.rounded.folder import Shelf
 
-def find_shelf(settings: Settings, logger: Logger) -> Shelf | None:
+
+def find_shelf(settings: Settings, logger: Logger) -> "Shelf | None":
     """Returns where the settings keep rounded weights, unless that is in memory."""
     if settings.projections == "exact" or settings.rounded_dir.lower() == "off":
         return None
+    from k3_plugin.checkpoint.rounded.folder import Shelf
+
     try:
         if settings.rounded_dir:
             return Shelf(Path(settings.rounded_dir).expanduser(), logger)
@@ -34,11 +42,14 @@ def find_shelf(settings: Settings, logger: Logger) -> Shelf | None:
 
 
 def rounded_weights(
-    rounder: Rounder, checkpoint: Path, shelf: Shelf | None, shows_progress: bool
+    rounder: Rounder, checkpoint: Path, shelf: "Shelf | None", shows_progress: bool
 ) -> Callable[[str], Rounded | None] | None:
     if rounder.projections == "exact":
         return None
     if shelf:
+        from k3_plugin.checkpoint.fingerprint import file_stamps
+        from k3_plugin.checkpoint.rounded.folder import MappedWeights
+
         return MappedWeights(rounder, shelf, file_stamps(checkpoint), shows_progress)
     needed = sum(rounded_bytes(rounder.projections, *named) for named in rounder.slices.items())
     if needed > (available := available_bytes()):

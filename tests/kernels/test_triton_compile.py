@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -31,11 +32,18 @@ ON_TENSOR_CORES = {
     "_rank_keys",
 }
 
-# Each takes about a minute, so `make test` builds every op for the H100 only.
+# The hosts' recipes run these GPUs on up to 32 ranks.
+IN_RECIPES = ["sm_90", "sm_100", "sm_103", "gfx950"]
+# These have the tiles of sm_100 and gfx942, and no less memory, so they get fewer builds.
+SUCCESSORS = ["sm_103", "gfx950"]
+FOREBEARS = [target for target in TARGETS if target not in SUCCESSORS]
+
+# Each takes about a minute, so `make test` builds every op for the B200 only.
 BUILDS = [
-    pytest.param(*build, marks=() if build == ("sm_90", "bf16", 8) else pytest.mark.exhaustive)
+    pytest.param(*build, marks=() if build == ("sm_100", "bf16", 8) else pytest.mark.exhaustive)
     for target in TARGETS
     for build in [(target, "bf16", 8), (target, "bf16", 1), (target, "fp32", 8)]
+    if target in FOREBEARS or build[1:] == ("bf16", 8)
 ]
 
 
@@ -72,6 +80,16 @@ def test_kernels_fit(target, dtype, ranks):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("target", IN_RECIPES)
+def test_kernels_fit_on_more_ranks(target):
+    """These ops hold K3's products whose constants change with the count of ranks."""
+    kernels = compile_and_check(target, "bf16", "16,32", "kda", "mla", "moe", "--sizes-only")
+    for ranks in (16, 32):
+        built = {kernel["kernel"] for kernel in kernels if kernel["ranks"] == ranks}
+        assert built >= ON_TENSOR_CORES - {"_score_entries", "_rank_keys", "multiply_packed"}
+
+
+@pytest.mark.exhaustive
 def test_mla_fits_an_amd_gpu():
     """MLA chooses other tiles both for AMD and for a small shared memory."""
     kernels = compile_and_check("gfx942", "bf16", 8, "mla")
@@ -80,8 +98,7 @@ def test_mla_fits_an_amd_gpu():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("ranks", [1, 8])
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("target", "ranks"), [*product(FOREBEARS, [1, 8]), ("gfx950", 8)])
 def test_kernels_fit_with_fp8_pages_and_a_bf16_state(target, ranks):
     built = {k["kernel"] for k in compile_and_check(target, "bf16", ranks, "smaller_caches")}
     assert {"_attend_split", "_expand_window", "_rank_keys", "_decode", "scan_chunks"} <= built
@@ -113,6 +130,9 @@ def compile_and_check(target, dtype, ranks, *ops):
 
     for kernel in kernels:
         assert kernel["shared"] <= TARGETS[target].shared_memory, kernel
+        assert kernel["tensor_memory"] <= TARGETS[target].tensor_memory, kernel
+        if "--sizes-only" in ops:
+            continue
         assert not kernel["tf32"], kernel
         if dtype == "bf16":
             assert kernel["spilled"] <= SPILL_BYTES, kernel

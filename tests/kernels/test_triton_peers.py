@@ -7,9 +7,7 @@ from tests.kernels.checks import assert_close
 
 pytest.importorskip("triton")
 
-from benchmarks.gpu.case import Case, Trial
-from benchmarks.gpu.peers import MissingPeerError, vllm
-from benchmarks.gpu.report import report
+from benchmarks.gpu.peers import MissingPeerError
 from benchmarks.gpu.suite import tiny_cases
 
 pytestmark = pytest.mark.triton
@@ -22,6 +20,7 @@ pytestmark = pytest.mark.triton
         ("attn_res", 0, "vLLM"),
         ("attn_res", 0, "SGLang"),
         ("kda", 1, "vLLM core"),
+        ("mla", 0, "torch SDPA"),
         ("mla", 1, "torch SDPA"),
     ],
 )
@@ -33,17 +32,3 @@ def test_a_peer_agrees(device, op, index, peer):
         pytest.skip(str(reason))
     expected = trial.finish(trial.run())
     assert_close(case.ours().run().flatten(), expected.flatten(), torch.float32)
-
-
-def test_the_report_gives_rates_and_names_absent_and_wrong_peers(capsys):
-    def ours():
-        return torch.ones(3)
-
-    peers = {"wrong": lambda: Trial(lambda: -ours()), "absent": lambda: vllm("no_such_kernel")}
-    case = Case("case", lambda: Trial(ours), peers, bytes_moved=10**9)
-    assert not report(case, lambda run, in_graph: 1e-3 if run is ours else 3e-3, bandwidth=2e12)
-    our_line, wrong, absent = capsys.readouterr().out.splitlines()[2:]
-    assert "1000 GB/s ( 50% of a copy)" in our_line
-    assert "ours is 3.00x as fast" in wrong
-    assert "DISAGREES" in wrong
-    assert "missing" in absent

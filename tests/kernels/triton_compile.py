@@ -1,19 +1,20 @@
 """Compiles the kernels for a GPU that is not there, and prints what each needs as JSON lines.
 
-    python -m tests.kernels.triton_compile TARGET bf16|fp32 RANKS [OP ...]
+    python -m tests.kernels.triton_compile TARGET bf16|fp32 RANKS [OP ...] [--sizes-only]
 
 The real wrappers run on meta tensors at K3's shapes, under a driver that names the target and
 launches nothing. So Triton sees the arguments, specialisations and options of a real run. The
 interpreter must be off, which is why this is a process of its own.
 """
 
+import argparse
 import json
 import re
 import subprocess
-import sys
 import tempfile
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from types import SimpleNamespace
 from unittest import mock
 
@@ -39,6 +40,8 @@ from benchmarks.packed import FORMATS
 from k3_kernels.mla.fp8 import FP8
 from k3_kernels.triton_runtime import current_gpu
 from tests.kernels.triton_targets import TARGETS
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 def run_attn_res(make, ranks):
@@ -160,6 +163,21 @@ def compile_launches(target, run):
     return list(kernels.values())
 
 
+def stop_at_sizes():
+    """Ends each compile once shared and tensor memory are laid out: before LLVM's work."""
+
+    def cut(backend=None, stages=None, *_):
+        if stages is None:
+            return "sizes only", "sizes only"  # for the key of Triton's cache
+        names = list(stages)
+        for name in names[names.index("llir") + 1 :]:
+            stages[name] = lambda code, metadata: (metadata.setdefault("name", ""), b"")[1]
+        return None
+
+    triton.knobs.runtime.add_stages_inspection_hook = cut
+    triton._C.libtriton.llvm.optimize_module = lambda *args, **kwargs: None
+
+
 def registers_and_spills(kernel):
     """Registers and bytes of stack, for each thread. No kernel has a stack unless it spills."""
     if "amdgcn" in kernel.asm:
@@ -175,27 +193,41 @@ def registers_and_spills(kernel):
     return [int(re.search(pattern, report)[1]) for pattern in patterns]
 
 
-def measure(kernel):
-    registers, spilled = registers_and_spills(kernel)
-    code = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
-    return {
-        "kernel": kernel.name,
+def measure(kernel, sizes_only):
+    sizes = {
+        "kernel": kernel.src.name,
         "warps": kernel.metadata.num_warps,
         "shared": kernel.metadata.shared,
+        "tensor_memory": getattr(kernel.metadata, "tmem_size", 0) or 0,
+    }
+    if sizes_only:
+        return sizes
+    registers, spilled = registers_and_spills(kernel)
+    code = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
+    return sizes | {
         "registers": registers,
         "spilled": spilled,
         "tf32": bool(re.search(r"mma\S*tf32|mfma\S*xf32", code)),
-        "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma_async|v_mfma", code)),
+        "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma", code)),
     }
 
 
-def main(target, dtype, ranks, *ops):
-    dtype = {"bf16": torch.bfloat16, "fp32": torch.float32}[dtype]
-    make = Workloads(Shapes(), torch.device("meta"), dtype)
-    for op in ops or OPS:
-        for kernel in compile_launches(TARGETS[target], partial(EVERY_OP[op], make, int(ranks))):
-            print(json.dumps({"op": op, **measure(kernel)}), flush=True)
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("target", choices=TARGETS)
+    parser.add_argument("dtype", choices=DTYPES)
+    parser.add_argument("ranks", help="tensor-parallel sizes, with commas between them")
+    parser.add_argument("ops", nargs="*", default=list(OPS))
+    parser.add_argument("--sizes-only", action="store_true")
+    options = parser.parse_args()
+    if options.sizes_only:
+        stop_at_sizes()
+    make = Workloads(Shapes(), torch.device("meta"), DTYPES[options.dtype])
+    for ranks, op in product(map(int, options.ranks.split(",")), options.ops):
+        for kernel in compile_launches(TARGETS[options.target], partial(EVERY_OP[op], make, ranks)):
+            facts = {"op": op, "ranks": ranks, **measure(kernel, options.sizes_only)}
+            print(json.dumps(facts), flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -87,19 +87,9 @@ def test_a_whole_decode_step_replays_from_a_cuda_graph():
 @pytest.mark.triton
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_the_slice_agrees_with_the_reference_kernels(tmp_path):
+    from benchmarks.gpu.whole_model import compare
     from benchmarks.make_slice import slice_config, write_slice
 
-    write_slice(tmp_path, slice_config(16))  # all are active, so bf16 cannot pick other ones
-    prompt = torch.randint(8000, (300,)).tolist()
-
-    def logits(kernel_name, dtype):
-        caches = Caches(open_model(tmp_path, dtype, kernel_name, "cuda"))
-        parts = [prompt[:296], *([token] for token in prompt[296:])]
-        return torch.cat([extend(caches, {0: part})[0] for part in parts])
-
-    exact = logits("reference", torch.float32)
-    ours, plain = (
-        (logits(name, torch.bfloat16) - exact).norm(dim=1) for name in ("triton", "reference")
-    )
-    assert ours.max() < 2 * plain.max()
-    assert ours.median() < 1.5 * plain.median()
+    write_slice(tmp_path, slice_config(experts=16))  # all are active, so bf16 picks no other ones
+    outcome = compare(tmp_path, torch.device("cuda"), tokens=300)
+    assert outcome.status == "passed", outcome.detail
