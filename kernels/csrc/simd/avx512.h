@@ -1,14 +1,7 @@
 // Implements simd/vec.h for AVX-512.
 #pragma once
 
-// GCC 12 warns of the deliberately undefined registers in its own intrinsics.
-#pragma GCC diagnostic push
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#endif
 #include <immintrin.h>
-#pragma GCC diagnostic pop
 
 #include "simd/nibbles.h"
 
