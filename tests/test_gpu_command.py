@@ -11,8 +11,8 @@ import torch
 
 from benchmarks.gpu import ROOT
 from benchmarks.gpu import __main__ as command
-from benchmarks.gpu.report import COPY, OURS, Outcome, Report, ReportError
-from benchmarks.gpu.runner import STAGES, WHOLE_STAGE, run_stages
+from benchmarks.gpu.report import COPY, OURS, WHOLE_STAGE, Outcome, Report, ReportError
+from benchmarks.gpu.runner import STAGES, run_stages
 from benchmarks.gpu.summary import problems, summarize
 from benchmarks.gpu.tiles import CHOICES, adopt, neighbours
 from k3_kernels.triton_tiles import TABLE, read_rows, tiles_for
@@ -149,6 +149,43 @@ def test_the_summary_gives_rates_and_names_absent_and_wrong_peers(tmp_path):
     assert [record.item for record in problems(report)] == ["wrong", "nan"]
 
 
+def test_a_case_that_cannot_be_built_costs_only_itself(tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    from benchmarks.gpu import measure
+    from benchmarks.gpu.case import Case, Trial
+    from benchmarks.gpu.worker import Work
+
+    builders = [lambda: 1 / 0, lambda: Case("next", lambda: Trial(lambda: torch.ones(3)))]
+    monkeypatch.setattr(measure, "tiny_cases", lambda *_: {"op": builders})
+    work = Work(new_report(tmp_path, ["compile"], rehearsal=True, ops=["op"]), "compile", 0)
+    work.do(measure._items(work))
+    assert statuses(work.report, "compile") == {"making its inputs": "failed", OURS: "passed"}
+    assert "ZeroDivisionError" in summarize(work.report)
+
+
+@pytest.mark.exhaustive
+def test_an_item_that_hangs_costs_only_itself(tmp_path):
+    worker = """
+import sys, time, torch
+from pathlib import Path
+from benchmarks.gpu import worker
+from benchmarks.gpu.report import Outcome, Report
+for name in ("synchronize", "current_stream", "default_stream"):
+    setattr(torch.cuda, name, lambda: None)
+worker.ITEM_SECONDS = 1
+items = [("", "hang", lambda: time.sleep(600)), ("", "next", lambda: Outcome("passed"))]
+worker.Work(Report(Path(sys.argv[1])), "timing", 0).do(iter(items))
+"""
+    report = new_report(tmp_path, ["timing"])
+    run_stages(report, time.monotonic() + 300, [sys.executable, "-c", worker])
+    assert statuses(report, "timing") == {
+        "hang": "crashed",
+        "next": "passed",
+        WHOLE_STAGE: "passed",
+    }
+    assert "Timeout" in problems(report)[0].outcome.detail
+
+
 @pytest.fixture
 def table(tmp_path):
     return shutil.copyfile(TABLE, tmp_path / "tiles.json")
@@ -211,7 +248,8 @@ def test_the_whole_command_is_rehearsed_with_no_host_and_few_packages(tmp_path):
     for absent in ("vllm", "sglang", "blake3", "msgspec", "valkey", "obstore", "tiktoken", "httpx"):
         (tmp_path / f"{absent}.py").write_text("raise ImportError('not installed')")
     path = tmp_path / "report.jsonl"
-    options = ["--tiny", "--report", str(path), "--tests", "test_row_ops or test_m6_rows or test_nan_logits or (graphs and test_kda)"]
+    tests = "test_row_ops or test_m6_rows or test_nan_logits or (graphs and test_kda)"
+    options = ["--tiny", "--report", str(path), "--tests", tests]
     subprocess.run(
         [sys.executable, "-m", "benchmarks.gpu", *options],
         cwd=ROOT,

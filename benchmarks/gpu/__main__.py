@@ -1,23 +1,19 @@
 """Check, time and tune the Triton kernels on this GPU, and save a report as it goes."""
 
 import argparse
-import os
-import platform
-import subprocess
+import signal
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
-from benchmarks.gpu import ROOT
+from benchmarks.gpu.machine import examine_machine
 from benchmarks.gpu.report import Report, ReportError
 from benchmarks.gpu.runner import STAGES, run_stages
 from benchmarks.gpu.summary import problems, summarize
 from benchmarks.gpu.tiles import adopt
 
-_OPS = ["attn_res", "kda", "mla", "indexer", "experts", "rows"]
-_BYTES_PER_WORKER = 8 * 2**30
-_MOST_WORKERS = 16
+# KDA comes last, as its peers tune themselves for minutes.
+_OPS = ["attn_res", "experts", "mla", "indexer", "rows", "kda"]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -66,7 +62,7 @@ def _run(options: argparse.Namespace) -> Report:
     began, minutes = time.monotonic(), options.minutes
     if minutes is not None and not minutes > 0:
         raise ReportError("--minutes must be more than 0.")
-    header = _examine_machine(options.tiny) | {
+    header = examine_machine(options.tiny) | {
         "rehearsal": options.tiny,
         "stages": [stage for stage in STAGES if stage in options.stages],
         "ops": options.ops,
@@ -76,42 +72,10 @@ def _run(options: argparse.Namespace) -> Report:
     path = options.report or Path(time.strftime("gpu-report-%Y%m%d-%H%M%S.jsonl"))
     report = Report.create(path, header)
     print(f"{header['gpu']}. Saving to {path}", flush=True)
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # as Ctrl-C does, these end the workers too
+        signal.signal(ending, signal.default_int_handler)
     run_stages(report, deadline=began + 60 * (minutes or (60 if options.tiny else 9.5)))
     return report
-
-
-def _examine_machine(tiny: bool) -> dict[str, Any]:
-    import torch
-
-    from k3_kernels.kernel_set import KernelsUnavailableError
-    from k3_kernels.triton_runtime import current_gpu, describe
-
-    if tiny:
-        os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    elif not torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET") == "1":
-        raise ReportError("This needs a GPU, and TRITON_INTERPRET unset. --tiny needs neither.")
-    try:
-        description = describe(torch.device("cpu" if tiny else "cuda"))
-    except KernelsUnavailableError as error:
-        raise ReportError(str(error)) from None
-    # Most of the time goes into compiling, on the CPU, so several processes share the GPU.
-    room = 1 if tiny else torch.cuda.mem_get_info()[0] // _BYTES_PER_WORKER
-    return {
-        "gpu": description,
-        "architecture": current_gpu().architecture,
-        "versions": f"torch {torch.__version__}, Python {platform.python_version()}, {_commit()}",
-        "workers": max(min(len(os.sched_getaffinity(0)), room, _MOST_WORKERS), 1),
-    }
-
-
-def _commit() -> str:
-    try:
-        command = ["git", "describe", "--always", "--dirty"]
-        return subprocess.check_output(
-            command, cwd=ROOT, stderr=subprocess.DEVNULL, text=True
-        ).strip()
-    except (OSError, subprocess.CalledProcessError):
-        return "not a git checkout"
 
 
 if __name__ == "__main__":

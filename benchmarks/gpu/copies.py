@@ -55,8 +55,8 @@ def _items(work: Work, name: str) -> Iterator[Item]:
 
     def pinned_copy(to_gpu: bool) -> Outcome:
         pinned = torch.empty(payload.nbytes, dtype=torch.uint8, pin_memory=True)
-        ends = pinned, torch.empty_like(pinned, device=device)
-        return timed(partial(ends[to_gpu].copy_, ends[not to_gpu]))
+        on_gpu = torch.empty_like(pinned, device=device)
+        return timed(partial(on_gpu.copy_, pinned) if to_gpu else partial(pinned.copy_, on_gpu))
 
     for case, ours, to_gpu in (
         (f"Saving {name}", save, False),

@@ -22,15 +22,12 @@ def layer(
     step, count = make.experts(tokens, packed), len(packed.down.values)
     chosen = step.ids[step.ids < count]
     layer_bytes = sum(part.nbytes for matrix in packed[:2] for part in matrix.tensors())
+    inner = shapes.expert_inner // (1 if whole else ranks)
     return Case(
         f"Experts in {name}, {tokens} tokens, {'EP' if whole else 'TP'}={ranks}",
         lambda: Trial(partial(run_experts, *step)),
         bytes_moved=len(chosen.unique()) * layer_bytes // count,
-        flops=6
-        * len(chosen)
-        * shapes.expert_width
-        * shapes.expert_inner
-        // (1 if whole else ranks),
+        flops=6 * len(chosen) * shapes.expert_width * inner,
         in_graph=tokens <= 64,
         swept=(swept,) if swept else (),
     )

@@ -51,7 +51,7 @@ class _Items:
         return True
 
     def _items(self, tests: list[pytest.Item]) -> Iterator[Item]:
-        # The tests of offsets past 2**31 take many GB each, so one worker runs them all.
+        # The tests of fault M6, offsets past 2**31, take many GB each, so one worker runs them all.
         large = [test for test in tests if test.name.startswith("test_m6_")]
         rest = [test for test in tests if test not in large]
         for test in (large if self.work.index == 0 else []) + rest:

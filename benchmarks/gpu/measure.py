@@ -4,6 +4,7 @@ The stage `compile` only runs them, in many processes at once, which fills Trito
 `timing` and `sweep` time them, alone on the GPU.
 """
 
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -33,10 +34,14 @@ def run(work: Work) -> None:
         # Peers tune by timing on a GPU. Here any one configuration will do.
         triton.runtime.Autotuner.prune_configs = lambda self, kwargs: self.configs[:1]
         triton.runtime.Autotuner._bench = lambda *args, **kwargs: [0.0] * 3
-    # What crashed once would cost another process.
-    spoilt = {r[1:3] for r in work.report.records("compile") if r.outcome.status == "crashed"}
+    # An item that crashed or hung while it was compiled is not tried again.
+    spoilt = {
+        (record.case, record.item)
+        for record in work.report.records("compile")
+        if record.outcome.status == "crashed"
+    }
     with torch.no_grad():
-        work.do(item for item in _items(work) if item[:2] not in spoilt)
+        work.do(item for item in _items(work) if (item.case, item.name) not in spoilt)
 
 
 def _items(work: Work) -> Iterator[Item]:
@@ -53,18 +58,23 @@ def _items(work: Work) -> Iterator[Item]:
             if contest.case.swept:
                 yield Item(contest.case.name, OURS, contest.ours)
             for launch in contest.case.swept:
-                for name, tiles in neighbours(launch, current_gpu().row[launch])[
-                    : 1 if work.rehearsal else None
-                ]:
+                others = neighbours(launch, current_gpu().row[launch])
+                for name, tiles in others[:1] if work.rehearsal else others:
                     yield Item(contest.case.name, name, partial(contest.with_tiles, launch, tiles))
 
 
 def _contests(work: Work, tiny_dtype: torch.dtype) -> Iterator["Contest"]:
     suite = tiny_cases(work.device, tiny_dtype) if work.rehearsal else real_cases(work.device)
     for op in work.report.header["ops"]:
-        for build in suite[op]:
+        for number, build in enumerate(suite[op], 1):
             torch.manual_seed(0)
-            yield Contest(build(), _MILLISECONDS[work.stage])
+            try:
+                contest = Contest(build(), _MILLISECONDS[work.stage])
+            except Exception:  # most likely the GPU's memory is short, and a later case may fit
+                failure = Outcome("failed", traceback.format_exc(limit=-6))
+                work.report.add(work.stage, f"{op}, case {number}", "making its inputs", failure)
+            else:
+                yield contest
 
 
 def _copy(work: Work) -> Outcome:
@@ -87,7 +97,7 @@ class Contest:
         return self._enter(self.case.ours)
 
     def rival(self, build: Callable[[], Trial]) -> Outcome:
-        self._expected  # noqa: B018 (our failure must not read as the rival's)
+        self._expected  # noqa: B018 (computed first, or our failure would count as the rival's)
         try:
             return self._enter(build)
         except (MissingPeerError, triton.OutOfResources) as reason:
@@ -96,7 +106,7 @@ class Contest:
             return Outcome("skipped", f"It failed: {type(reason).__name__}: {str(reason)[-300:]}")
 
     def with_tiles(self, launch: str, tiles: Tiles) -> Outcome:
-        self._expected  # noqa: B018 (with the table's own tiles)
+        self._expected  # noqa: B018 (computed first, with the table's own tiles)
         with mock.patch.dict(current_gpu().row, {launch: tiles}):
             return self.rival(self.case.ours)._replace(tiles={launch: dict(tiles)})
 

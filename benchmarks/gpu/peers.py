@@ -41,7 +41,10 @@ def vllm(module: str) -> ModuleType:
         is_arch_support_pdl=lambda: gpu.overlaps_launches,
         is_device_capability_family=lambda family: False,  # its Triton kernels are the peer
         get_device_name=torch.cuda.get_device_name,
-        get_device_capability=torch.cuda.get_device_properties,
+        get_device_capability=torch.cuda.get_device_properties,  # both have `major` and `minor`
+        has_device_capability=lambda least, **_: (
+            torch.cuda.get_device_capability() >= divmod(least, 10)
+        ),
     )
     kernels = "vllm.models.kimi_k3.nvidia.ops"
     real = [kernels, "vllm.third_party.flash_linear_attention", "vllm.utils.math_utils"]

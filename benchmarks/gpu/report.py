@@ -9,6 +9,7 @@ import fcntl
 import json
 import math
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ from typing import Any, BinaryIO, Literal, NamedTuple, get_args
 FORMAT = 1
 OURS = "ours"  # the item that the others of its case are compared with
 COPY = "A copy on the GPU"  # the case that gives the memory's bandwidth
+WHOLE_STAGE = "the whole stage"  # the item that says whether a stage reached its end
 
 Status = Literal["started", "passed", "skipped", "failed", "crashed", "unfinished"]
 
@@ -119,6 +121,11 @@ class Report:
         if not sound:
             raise ReportError(f"Line {self._lines} of {self.path} is damaged.")
         return Record(*place, outcome)
+
+
+def tally(report: Report, stage: str) -> str:
+    counts = Counter(r.outcome.status for r in report.records(stage) if r.item != WHOLE_STAGE)
+    return ", ".join(f"{count} {status}" for status, count in counts.items()) or "nothing ran"
 
 
 def _append(file: BinaryIO, record: Record) -> None:

@@ -10,17 +10,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from benchmarks.gpu import ROOT
-from benchmarks.gpu.report import Outcome, Report, Status
+from benchmarks.gpu.report import WHOLE_STAGE, Outcome, Report, Status, tally
 
 WORKER = (sys.executable, "-m", "benchmarks.gpu.worker")
-# A stage's own record, which says whether it reached its last item.
-WHOLE_STAGE = "the whole stage"
 
 # The stages that run together, and their share of the time. What a phase leaves goes to the rest.
 _PHASES = {
@@ -47,11 +44,6 @@ def run_stages(report: Report, deadline: float, command: Sequence[str] = WORKER)
         for stage in stages:
             print(f"{stage}: {tally(report, stage)}, by {time.monotonic() - now:.0f} s", flush=True)
         del phases[0]
-
-
-def tally(report: Report, stage: str) -> str:
-    counts = Counter(r.outcome.status for r in report.records(stage) if r.item != WHOLE_STAGE)
-    return ", ".join(f"{count} {status}" for status, count in counts.items()) or "nothing ran"
 
 
 def _run_phase(
@@ -107,7 +99,8 @@ class _Worker:
 
     def settle(self, status: Status) -> bool:
         """Ends the worker, and the item that it was on. Returns whether it had reached any."""
-        with self.report.locked(), suppress(ProcessLookupError):  # not in the middle of a line
+        # The lock keeps it from dying in the middle of a line.
+        with self.report.locked(), suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         with suppress(subprocess.TimeoutExpired):  # a hung GPU can keep a killed process alive
             self.process.wait(5)

@@ -40,9 +40,9 @@ def real_cases(device: torch.device) -> Suite:
             partial(attn_res.all_sites, make, 512, ("attn_res_many",)),
         ],
         "kda": [
+            partial(kda.decode, make, 64),
             partial(kda.prefill, make, 1, 8192),
             partial(kda.prefill, make, 8, 1024, swept=True),
-            partial(kda.decode, make, 64),
         ],
         "mla": [
             partial(mla.decode, make, 1, 32768, ranks=8),

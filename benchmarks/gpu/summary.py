@@ -3,8 +3,7 @@
 from itertools import groupby
 from textwrap import indent
 
-from benchmarks.gpu.report import COPY, OURS, Outcome, Record, Report
-from benchmarks.gpu.runner import WHOLE_STAGE, tally
+from benchmarks.gpu.report import COPY, OURS, WHOLE_STAGE, Outcome, Record, Report, tally
 from benchmarks.gpu.tiles import winners
 
 # These only prepare and tune, so it is no failure if their time runs out.

@@ -19,6 +19,8 @@ _DECODES = 4
 
 
 def run(work: Work) -> None:
+    if any(record.item == "logits" for record in work.report.records(work.stage)):
+        return  # an earlier worker crashed on the last item
     with tempfile.TemporaryDirectory() as folder:
         config, tokens = (_tiny_config(), 14) if work.rehearsal else (slice_config(16), 300)
         # Every expert is active, so rounding cannot make the kernel sets pick different ones.

@@ -14,6 +14,9 @@ import torch
 
 from benchmarks.gpu.report import Outcome, Report
 
+# An item that takes longer counts as hung. Its worker ends, and the next one goes on.
+ITEM_SECONDS = 120
+
 _MODULES = {
     "tests": "kernel_tests",
     "graphs": "kernel_tests",
@@ -49,6 +52,8 @@ class Work:
         for case, name, run in items:
             if not self.report.claim(self.stage, case, name):
                 continue
+            if not self.rehearsal and self.stage != "slice":  # whose items compile a whole model
+                faulthandler.dump_traceback_later(ITEM_SECONDS, exit=True, file=sys.__stderr__)
             try:
                 outcome = run()
             except Exception:
@@ -56,7 +61,10 @@ class Work:
             if not self.rehearsal:
                 # After a fault on the GPU this raises, and the runner starts a sound process.
                 _synchronize(outcome.detail)
+            faulthandler.cancel_dump_traceback_later()
             self.report.add(self.stage, case, name, outcome)
+            if not self.rehearsal and torch.cuda.current_stream() != torch.cuda.default_stream():
+                sys.exit("A capture that failed has left its stream in use.")
 
 
 def _synchronize(detail: str) -> None:

@@ -32,6 +32,13 @@ pytestmark = [pytest.mark.triton, pytest.mark.parametrize("kernel_name", ["trito
 BLOCKS = [site % 5 == 4 for site in range(11)]
 
 
+def pretend(monkeypatch, **changes):
+    """Changes what the kernels know of the GPU, whether it is real or the interpreter."""
+    changed = replace(triton_runtime.current_gpu(), **changes)
+    monkeypatch.setattr(triton_runtime, "INTERPRETER", changed)
+    monkeypatch.setattr(triton_runtime, "_query", lambda _: changed)
+
+
 @pytest.fixture
 def launches(monkeypatch):
     """The name of each kernel that runs."""
@@ -153,14 +160,12 @@ def test_mla_folds_a_few_new_tokens(kernels, device, launches):
 
 
 def test_mla_merges_more_splits_than_one_block(kernels, device, monkeypatch):
-    large = replace(triton_runtime.INTERPRETER, processors=132)
-    monkeypatch.setattr(triton_runtime, "INTERPRETER", large)
+    pretend(monkeypatch, processors=132)
     check_step(kernels, device, torch.bfloat16, SMALL, [1], [33 * 256], 640)
 
 
 def test_the_tiles_of_a_small_gpu(kernels, device, monkeypatch):
-    small = replace(triton_runtime.INTERPRETER, row=tiles_for("default"))
-    monkeypatch.setattr(triton_runtime, "INTERPRETER", small)
+    pretend(monkeypatch, row=tiles_for("default"))
     check_step(kernels, device, torch.bfloat16, SMALL | {"heads": 1}, [1, 70], [300, 40], 7)
 
 

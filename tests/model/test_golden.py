@@ -82,14 +82,3 @@ def test_a_whole_decode_step_replays_from_a_cuda_graph():
         graph.replay()
         step.sequences.lengths.add_(1)
         assert float(logits.log_softmax(-1).max()) == pytest.approx(expected, abs=2e-4)
-
-
-@pytest.mark.triton
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_the_slice_agrees_with_the_reference_kernels(tmp_path):
-    from benchmarks.gpu.whole_model import compare
-    from benchmarks.make_slice import slice_config, write_slice
-
-    write_slice(tmp_path, slice_config(experts=16))  # all are active, so bf16 picks no other ones
-    outcome = compare(tmp_path, torch.device("cuda"), tokens=300)
-    assert outcome.status == "passed", outcome.detail
