@@ -1,6 +1,8 @@
 """The start-up plan follows from the environment, the checkpoint and the host's facts."""
 
+import json
 import logging
+import shutil
 from dataclasses import FrozenInstanceError, replace
 
 import pytest
@@ -9,11 +11,13 @@ import torch
 from k3_plugin import K3Error
 from k3_plugin.cache.api import Array
 from k3_plugin.checkpoint import index
+from k3_plugin.checkpoint.folder import read_json
 from k3_plugin.model.parallel import Collectives, Placement
-from k3_plugin.serving.cache_identity import describe_checkpoint, open_cache
+from k3_plugin.serving.cache_identity import describe_checkpoint, describe_host, open_cache
 from k3_plugin.serving.loading import load_rank
 from k3_plugin.serving.plan import HostFacts, StoredModel, make_plan
 from tests import checkpoints, k31
+from tests.quantized import WRITTEN
 
 CPU = HostFacts("Host", "cpu", torch.float32)
 GPU = replace(CPU, device_type="cuda")
@@ -49,6 +53,25 @@ def test_a_hosts_own_k31_is_not_cached_without_its_index_keys(monkeypatch, tmp_p
         open_cache(plan, layout.page, layout.snapshot, LOGGER)
     keys = Array("index keys", "uint8", (64, 132))
     open_cache(plan, [*layout.page, keys], layout.snapshot, LOGGER).close()
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_c5_the_two_model_classes_share_keys_unless_one_quantises_activations(
+    monkeypatch, tmp_path, quantized
+):
+    monkeypatch.setenv("K3_CACHE_DIR", str(tmp_path / "cache"))
+    folder = shutil.copytree(WRITTEN / "k3-nvfp4", tmp_path / "model")
+    raw = read_json(folder / "config.json")
+    for group in raw["quantization_config"]["config_groups"].values():
+        group["input_activations"] = group["weights"] if quantized else None
+    (folder / "config.json").write_text(json.dumps(raw))
+    described, layout = describe_checkpoint(folder, tmp_path, "float32")
+    ours, theirs = (
+        describe_host(make_plan(host, StoredModel(str(folder), raw)), layout.page, layout.snapshot)
+        for host in (CPU, GPU)
+    )
+    assert ours[0] == described
+    assert (theirs[0] == described) != quantized
 
 
 def test_a_rank_parses_the_index_once(monkeypatch, tmp_path):

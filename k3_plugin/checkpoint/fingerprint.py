@@ -47,7 +47,9 @@ def fingerprint(folder: Path, memo_folder: Path | None = None) -> str:
 def file_stamps(folder: Path) -> str:
     """Hashes each file's size and times, with the change time, which no tool can set back."""
     stamps = blake3()
-    for path in sorted([*folder.rglob("*.safetensors"), *folder.glob("*.index.json")]):
+    # `**` alone enters no folder that is a link, as one to another drive is.
+    patterns = ("*.safetensors", "*/**/*.safetensors", "*.index.json")
+    for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
         with contextlib.suppress(OSError):
             s = path.stat()
             stamps.update(ascii((path, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns)).encode())

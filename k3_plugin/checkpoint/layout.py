@@ -35,13 +35,17 @@ class TensorSlice(NamedTuple):
         return math.prod(self.shape) // self.shape[self.dim] * len(self.span)
 
     @property
+    def extent(self) -> tuple[range, range]:
+        """The rows and the columns of a matrix that the slice holds."""
+        rows, columns = map(range, self.shape)
+        return (self.span, columns) if self.dim == ROWS else (rows, self.span)
+
+    @property
     def stored_bytes(self) -> int:
         """The size of the slice. One that is not packed counts as bf16."""
         if self.format is None:
             return 2 * self.held
-        rows, columns = self.shape
-        size = len(self.span)
-        return self.format.nbytes(*((size, columns) if self.dim == ROWS else (rows, size)))
+        return self.format.nbytes(*map(len, self.extent))
 
 
 NamedSlices = Iterator[tuple[str, TensorSlice]]

@@ -14,6 +14,7 @@ _DENSE_AS_MOE = re.compile(r"\.block_sparse_moe\.(?=(gate|up|down)_proj\.)")
 _EXPERT_AS_MLP = re.compile(r"(.*\.experts\.\d+\.)(gate|up|down)_proj(\..*)")
 _EXPERT_MATRICES = {"gate": "w1", "up": "w3", "down": "w2"}
 _ACTIVATION_SCALE = re.compile(r"\.(in|out)put_(global_scale|scale|zero_point)$")
+_CACHE_SCALE = re.compile(r"\.self_attn\.[qkv]_(scale|zero_point)$")
 
 
 def short_name(stored_name: str) -> str:
@@ -59,6 +60,8 @@ def _is_set_aside(config: K3Config, name: str) -> bool:
     if name.startswith(VISION_PREFIXES) or (config.tied_head and name == "lm_head.weight"):
         return True
     if config.quantization.asks_for_quantized_activations and _ACTIVATION_SCALE.search(name):
+        return True
+    if config.quantization.has_cache_scales and _CACHE_SCALE.search(name):
         return True
     layer = _LAYER.match(name)
     return config.has_draft_layers and layer is not None and int(layer[1]) >= config.num_layers

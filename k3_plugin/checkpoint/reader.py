@@ -11,7 +11,7 @@ from torch import Tensor
 from k3_kernels.formats import COLUMN_UNIT, Format, Matrix
 from k3_plugin.checkpoint.foreign import refuse_foreign_tensors
 from k3_plugin.checkpoint.index import open_shards
-from k3_plugin.checkpoint.layout import FLOATS, ROWS, TensorSlice, stored_tensors, tensor_slices
+from k3_plugin.checkpoint.layout import FLOATS, TensorSlice, stored_tensors, tensor_slices
 from k3_plugin.checkpoint.naming import match_names, short_name
 from k3_plugin.checkpoint.shard import DTYPE_NAMES, DTYPES, Shard
 from k3_plugin.errors import K3Error
@@ -62,8 +62,7 @@ class Checkpoint:
             stored_name = self._stored_names[f"{name}_{suffix}"]
             return self._shards[stored_name].part(stored_name)
 
-        rows, columns = map(range, part.shape)
-        rows, columns = (part.span, columns) if part.dim == ROWS else (rows, part.span)
+        rows, columns = part.extent
         early, late = columns.start % format.column_unit, -columns.stop % COLUMN_UNIT
         try:
             if not (early or late):

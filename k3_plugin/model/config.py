@@ -115,7 +115,7 @@ class K3Config:
                 gated=text.flag("mla_use_output_gate"),
                 indexer=read_indexer(outer, text, frozenset(range(num_layers)) - kda_layers, eps),
             ),
-            moe=_moe(text, num_layers),
+            moe=_moe(outer, text, num_layers),
             quantization=quantization,
         )
         _check_packed_widths(text, config)
@@ -172,7 +172,7 @@ def _kda_layers(linear: Fields, num_layers: int) -> frozenset[int]:
     return frozenset(n - 1 for n in linear.get("kda_layers"))
 
 
-def _moe(text: Fields, num_layers: int) -> MoeConfig | None:
+def _moe(outer: Fields, text: Fields, num_layers: int) -> MoeConfig | None:
     if "num_experts" not in text:
         return None
     text.one_of("moe_router_activation_func", "sigmoid")
@@ -192,18 +192,18 @@ def _moe(text: Fields, num_layers: int) -> MoeConfig | None:
         latent_size=latent_size,
         latent_norm=latent_size is not None and text.flag("latent_moe_use_norm"),
         routing=routing,
-        experts_by_layer=_experts_by_layer(text, num_layers, layers, routing),
+        experts_by_layer=_experts_by_layer(outer, text, num_layers, layers, routing),
     )
 
 
 def _experts_by_layer(
-    text: Fields, num_layers: int, layers: list[int], routing: Routing
+    outer: Fields, text: Fields, num_layers: int, layers: list[int], routing: Routing
 ) -> tuple[int, ...]:
     """Reads the counts that a pruning tool left, in any of the ways that such tools write them."""
     name = "n_routed_experts_per_layer"
-    if name not in text:
+    if name not in (owner := text if name in text else outer):
         return ()
-    given, counts = text.get(name), dict.fromkeys(layers, text.count("num_experts"))
+    given, counts = owner.get(name), dict.fromkeys(layers, text.count("num_experts"))
     if type(given) is int:
         counts = dict.fromkeys(layers, given)
     elif isinstance(given, Mapping) and set(map(str, given)) <= set(map(str, layers)):
@@ -213,7 +213,7 @@ def _experts_by_layer(
     elif isinstance(given, list | tuple) and len(given) >= num_layers:  # draft layers may follow
         counts = {layer: given[layer] for layer in layers}
     else:
-        text.refuse(
+        owner.refuse(
             name,
             f"must list a count for each of the {num_layers} layers or of the {len(layers)} that "
             "have experts, or map the numbers of those, from 0, to counts",
@@ -221,9 +221,9 @@ def _experts_by_layer(
     groups, top_k = routing.groups, routing.top_k
     for layer, count in counts.items():
         if type(count) is not int or count // groups * routing.top_groups < top_k:
-            text.refuse(name, f"gives layer {layer} {count!r} experts, but a token needs {top_k}")
+            owner.refuse(name, f"gives layer {layer} {count!r} experts, but a token needs {top_k}")
         if groups > 1 and (count % groups or count < 2 * groups):
-            text.refuse(name, f"gives layer {layer} {count} experts, not {groups} equal groups")
+            owner.refuse(name, f"gives layer {layer} {count} experts, not {groups} equal groups")
     return tuple(counts.get(layer, 0) for layer in range(num_layers))
 
 

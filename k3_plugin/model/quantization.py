@@ -48,17 +48,22 @@ class Quantization:
     ignore: tuple[str, ...] = ()
     prefix: str = ""
     asks_for_quantized_activations: bool = False
+    has_cache_scales: bool = False  # for a host's fp8 cache; ours needs none
 
     def describe(self) -> str | None:
         """Says what a user should know of the formats, unless they are the release's own."""
         formats = {format for _, format in self.targets}
-        if formats <= {mxfp4.MXFP4} and not self.asks_for_quantized_activations:
+        if formats <= {mxfp4.MXFP4} and not (
+            self.asks_for_quantized_activations or self.has_cache_scales
+        ):
             return None
         line = f"Weights in {' and '.join(sorted(map(str, formats)))} stay packed. "
         line += "Activations are not quantised"
         line += (
             ", although the config asks for that." if self.asks_for_quantized_activations else "."
         )
+        if self.has_cache_scales:
+            line += " The checkpoint's scales for an fp8 cache are not used."
         if any(isinstance(format, Int4) and format.reordered for format in formats):
             line += " Activation order makes a CPU decode them about ten times slower."
         return line
@@ -132,7 +137,7 @@ def read_quantization(outer: Fields, text: Fields) -> Quantization:
         ignore += _LEFT_OUT_BY_MOONSHOT
     if "config_groups" not in config:
         if method != "mxfp4" and config.get("format") != "mxfp4-pack-quantized":
-            config.get("config_groups")
+            config.refuse("config_groups", "is missing")
         return Quantization(((r"re:.*\.experts\.", mxfp4.MXFP4),), ignore, prefix)
 
     sections = config.section("config_groups")
@@ -146,7 +151,7 @@ def read_quantization(outer: Fields, text: Fields) -> Quantization:
     }
     ordered = sorted(targets.items(), key=lambda item: ("re:" in item[0], item[0]))
     activations = any("input_activations" in g or "output_activations" in g for g in groups)
-    return Quantization(tuple(ordered), ignore, prefix, activations)
+    return Quantization(tuple(ordered), ignore, prefix, activations, "kv_cache_scheme" in config)
 
 
 def _object_at(fields: Fields, name: str) -> Fields:

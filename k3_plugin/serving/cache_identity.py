@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from logging import Logger
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -91,6 +92,8 @@ def describe_host(
     assert plan.cache, "a host loads our connector or backend only if the plan has a cache"
     raw, host = plan.model.raw_config, plan.host
     config, facts = cache_config(raw, plan.ours), dict(plan.key_facts)
+    if plan.ours:
+        facts |= _activation_facts(raw)
     if not plan.ours and (sparse := (raw.get("text_config") or raw).get("dsa_config")):
         if len(page) == 1:
             raise UnknownLayoutError("its pages lack the index keys of Kimi K3.1")
@@ -116,13 +119,22 @@ def describe_checkpoint(
     state_dtype: str = "float32",
 ) -> tuple[Identity, Layout]:
     """Return what a host would tell the cache about our model, for tools that run no host."""
-    config = cache_config(read_json(checkpoint / "config.json"))
+    config = cache_config(raw := read_json(checkpoint / "config.json"))
+    facts = {**(numerics or {}), **_activation_facts(raw)}
     heads, size = config.kda.heads, config.kda.head_size
     rows = Array("rows", page_dtype or dtype, (PAGE_TOKENS, config.mla.cache_width))
     state = Array("state", state_dtype, (heads, size, size), split_axis=0)
     history = Array("history", dtype, (config.kda.conv_taps - 1, 3, heads, size), split_axis=2)
     layout = Layout(config.num_layers, config.kda_layers, [rows], [state, history])
-    return _identify(_fingerprint(checkpoint, cache), config, dtype, numerics or {}), layout
+    return _identify(_fingerprint(checkpoint, cache), config, dtype, facts), layout
+
+
+def _activation_facts(raw: Mapping[str, Any]) -> dict[str, str]:
+    """A host's own model quantises activations where the config asks. Ours never does."""
+    with suppress(K3Error):  # only a host's own model reads this config
+        if K3Config.from_dict(raw).quantization.asks_for_quantized_activations:
+            return {"activations": "unquantised"}
+    return {}
 
 
 def _has_cache_scales(model: StoredModel) -> bool:

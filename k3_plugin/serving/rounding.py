@@ -32,7 +32,8 @@ def find_shelf(settings: Settings, logger: Logger) -> "Shelf | None":
             return Shelf(Path(settings.rounded_dir).expanduser(), logger)
         make_private_folder(folder := user_cache_folder() / "rounded")
         if os.access(folder, os.W_OK):
-            return Shelf(folder, logger)
+            # int8 must start wherever it would with no files.
+            return Shelf(folder, logger, is_optional=settings.projections == "int8")
         problem = f"{folder} is read-only"
     except (OSError, RuntimeError) as error:  # the latter if there is no such home folder
         problem = str(error)
@@ -50,7 +51,14 @@ def rounded_weights(
         from k3_plugin.checkpoint.fingerprint import file_stamps
         from k3_plugin.checkpoint.rounded.folder import MappedWeights
 
-        return MappedWeights(rounder, shelf, file_stamps(checkpoint), shows_progress)
+        mapped = MappedWeights(rounder, shelf, file_stamps(checkpoint), shows_progress)
+        try:
+            mapped.weights  # noqa: B018
+            return mapped
+        except K3Error as error:
+            if not shelf.is_optional:
+                raise
+            shelf.logger.warning("%s This time they are rounded into memory.", error)
     needed = sum(rounded_bytes(rounder.projections, *named) for named in rounder.slices.items())
     if needed > (available := available_bytes()):
         raise K3Error(

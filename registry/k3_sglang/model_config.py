@@ -61,7 +61,7 @@ def stored_model(args: Any) -> StoredModel:
 
 def overrides_for_host(args: Any, model: StoredModel) -> str:
     """Adds what SGLang needs to size our caches to the user's `--json-model-override-args`."""
-    # SGLang would look for MXFP4 kernels of its own, and refuse fp32.
+    # SGLang would look for its own kernels for packed weights, and refuse fp32.
     ours: dict[str, Any] = {"quantization_config": None}
     stored = Fields(read_json(model.folder / "config.json"))
     if "linear_attn_config" not in stored and "text_config" not in stored:

@@ -69,13 +69,13 @@ def before_engine_args(build: Any, adjust: Callable[[Any], None]) -> Any:
 
 
 @cache
-@patches("vllm.engine.arg_utils:EngineArgs.create_model_config")
-def before_model_config(create: Any, check: Callable[[str], None]) -> Any:
+@patches("vllm.engine.arg_utils:EngineArgs.create_engine_config")
+def before_engine_config(create: Any, check: Callable[[str], None]) -> Any:
     """Shows `check` the model's name. No config hook runs for a model that has no config.json."""
 
-    def check_and_create(args: Any) -> Any:
+    def check_and_create(args: Any, *more: Any, **options: Any) -> Any:
         check(args.model)
-        return create(args)
+        return create(args, *more, **options)
 
     return check_and_create
 
@@ -227,7 +227,7 @@ def send_variables_to_ray(prefix: str) -> None:
 
 @uses("vllm.config.model_arch:ModelArchitectureConfig.quantization_config")
 def hide_quantization(model_config: Any) -> None:
-    """Stops vLLM from looking for MXFP4 kernels of its own, and refusing a device that has none."""
+    """Stops vLLM from looking for its own kernels for packed weights, which a device may lack."""
     model_config.quantization = None
     model_config.model_arch_config.quantization_config = None
 

@@ -30,7 +30,7 @@ def register_models() -> None:
     if ours:
         accept_byte_order_marks()
         _register_chat()
-        compat.before_model_config(refuse_kimi_gguf)
+        compat.before_engine_config(refuse_kimi_gguf)
         if current_platform.device_type == "cpu":
             compat.raise_default_chunk(chunk_for_cpu)
             _adapt_to_our_platform()

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -193,6 +194,22 @@ def test_gguf_is_refused_as_a_file_a_folder_or_a_hub_name(tmp_path):
     assert locate(checkpoints.write(tmp_path)) == tmp_path
 
 
+def test_scales_for_an_fp8_cache_are_set_aside_if_the_config_has_them(tmp_path):
+    def add_scales(scheme, config, tensors):
+        config["kv_cache_scheme"] = scheme
+        tensors |= {f"model.layers.3.self_attn.{n}_scale": torch.ones(1) for n in "kv"}
+
+    fp8 = {"type": "float", "num_bits": 8, "strategy": "tensor"}
+    assert open_checkpoint(
+        edited("linear-nvfp4", tmp_path / "a", partial(add_scales, fp8))
+    ).slices()
+    assert (
+        "fp8 cache are not used" in config_with(scheme(kv_cache_scheme=fp8)).quantization.describe()
+    )
+    with pytest.raises(K3Error, match=r"holds .*k_scale"):
+        open_checkpoint(edited("linear-nvfp4", tmp_path / "b", partial(add_scales, None)))
+
+
 EXPERT = "model.layers.1.block_sparse_moe.experts.2.up_proj"
 
 
@@ -264,6 +281,8 @@ def test_the_spellings_of_experts_per_layer(counts):
     config = K3Config.from_dict(checkpoints.read_config(n_routed_experts_per_layer=counts))
     assert config.moe_at(0) is None
     assert [config.moe_at(layer).experts for layer in range(1, 9)] == COUNTS[1:]
+    outside = checkpoints.read_config() | {"n_routed_experts_per_layer": counts}
+    assert K3Config.from_dict(outside) == config
 
 
 @pytest.mark.parametrize(

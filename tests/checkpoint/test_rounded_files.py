@@ -3,9 +3,12 @@
 import logging
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,12 +20,13 @@ from k3_kernels.pages import mapped_file
 from k3_plugin import K3Error
 from k3_plugin.checkpoint.fingerprint import file_stamps, fingerprint
 from k3_plugin.checkpoint.folder import read_json
+from k3_plugin.checkpoint.layout import tensor_slices
 from k3_plugin.checkpoint.reader import Checkpoint
-from k3_plugin.checkpoint.rounded import Rounder, file, file_bytes
+from k3_plugin.checkpoint.rounded import Rounder, file, rounded_bytes
 from k3_plugin.checkpoint.rounded.folder import MappedWeights, Shelf
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import GroupRank, Placement
-from k3_plugin.serving.rounding import find_shelf
+from k3_plugin.serving.rounding import find_shelf, rounded_weights
 from k3_plugin.serving.settings import Settings
 from tests import checkpoints
 from tests.cache.disks import read_only, small_disk
@@ -51,6 +55,10 @@ def load(folder, model=TINY, *options):
         assert decode(weight).equal(decode(whole).narrow(part.dim, part.span[0], len(part.span)))
         assert mapped_file(weight.values).is_relative_to(folder)
     return weights
+
+
+def file_bytes(config, projections):
+    return sum(rounded_bytes(projections, *named) for named in tensor_slices(config).items())
 
 
 def files(folder):
@@ -203,6 +211,51 @@ def test_a_full_disk_is_named_and_loses_nothing(tmp_path, written, monkeypatch, 
         written.clear()
         load(tmp_path)
         assert sorted(written) == sorted(EVERY_LAYER[4:])
+
+
+def test_a_repair_needs_room_for_its_own_layer_only(tmp_path, written, monkeypatch):
+    tensors = checkpoints.read_tensors()
+    load(tmp_path, model := checkpoints.write(tmp_path / "model", tensors=tensors))
+    tensors[f"{PREFIX}layers.0.mlp.up_proj.weight"][0, 0] = 9
+    checkpoints.write(model, tensors=tensors)
+    room = SimpleNamespace(free=files(tmp_path)["layer0"].stat().st_size)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: room)
+    written.clear()
+    load(tmp_path, model)
+    assert written == ["layer0"]
+
+
+@pytest.mark.parametrize("projections", ["int8", "int4"])
+def test_only_int8_starts_with_a_full_default_folder(tmp_path, monkeypatch, caplog, projections):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    private = rounder(TINY, projections)
+    start = partial(
+        rounded_weights, private, TINY, find_shelf(Settings(projections=projections), LOGGER)
+    )
+    if projections == "int8":
+        assert start(False) is private
+        assert re.search("No space left.*rounded into memory", caplog.text)
+    else:
+        with pytest.raises(K3Error, match="No space left"):
+            start(False)
+
+
+def test_a_shard_in_a_linked_folder_is_watched_too(tmp_path):
+    (model := tmp_path / "model").mkdir()
+    (shard := tmp_path / "drive" / "shards" / "a.safetensors").parent.mkdir(parents=True)
+    (model / "second").symlink_to(tmp_path / "drive")
+    shard.write_bytes(b"1")
+    before = file_stamps(model)
+    shard.write_bytes(b"22")
+    assert file_stamps(model) != before
+
+
+def test_a_damaged_file_in_a_read_only_folder_is_named(tmp_path):
+    folder = shutil.copytree(FIXTURES / "rounded-format-1", tmp_path / "kept")
+    (path := files(folder)["layer1"]).write_bytes(path.read_bytes()[:-100])
+    with read_only(folder), pytest.raises(K3Error, match=f"{path} is unreadable.* read-only"):
+        load(folder, TINY, "int4", Placement(range(1, 2)))
 
 
 def test_format_1_is_read_from_a_read_only_folder(tmp_path):

@@ -6,10 +6,10 @@ import shutil
 import pytest
 from huggingface_hub import constants
 
-from k3_plugin.checkpoint.rounded import file_bytes
 from k3_plugin.cli.plan import drive, rates
 from k3_plugin.model.config import K3Config
 from tests import checkpoints
+from tests.checkpoint.test_rounded_files import file_bytes
 from tests.checkpoints import TINY
 from tests.reference_data import reference_file
 

@@ -108,6 +108,7 @@ def test_the_caller_of_llm_gets_the_cause(tmp_path):
         "in AutoAWQ's own layout": written("awq", awq),
         "in MLX's format": written("mlx", checkpoints.read_config() | checkpoints.MLX),
         "in GGUF, llama.cpp's format": {"model": str(checkpoints.write_gguf(tmp_path / "a.gguf"))},
+        "are in GGUF": {"model": "nobody/Kimi-K3-GGUF:Q4_K_M"},
         "dsa_config is missing": written("dense", checkpoints.read_config() | k31.NAMES),
         "index_kpool is an option": written("pool", k31.config(index_kpool=4), k31.tensors()),
         "cannot run in float16": flags(dtype="float16"),

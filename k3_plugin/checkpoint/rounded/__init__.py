@@ -12,8 +12,7 @@ from k3_kernels.formats import Matrix
 from k3_kernels.kernel_set import KernelSet
 from k3_kernels.linear.rounded import ROUNDINGS, Rounded, Width
 from k3_kernels.pages import release
-from k3_plugin.checkpoint.layout import ROWS, TensorSlice, tensor_slices
-from k3_plugin.model.config import K3Config
+from k3_plugin.checkpoint.layout import TensorSlice
 
 Projections = Literal["exact", "int8", "int4"]
 
@@ -31,22 +30,11 @@ def width_of(projections: Projections, name: str, part: TensorSlice) -> Width | 
     return "int8" if _SENSITIVE.search(name) else projections
 
 
-def extent(part: TensorSlice) -> tuple[range, range]:
-    """Returns the rows and the columns of a matrix that a slice holds."""
-    rows, columns = map(range, part.shape)
-    return (part.span, columns) if part.dim == ROWS else (rows, part.span)
-
-
 def rounded_bytes(projections: Projections, name: str, part: TensorSlice) -> int:
     """Counts the bytes of a slice once it is rounded: none, if it stays as stored."""
     if not (width := width_of(projections, name, part)):
         return 0
-    return sum(array.nbytes for array in ROUNDINGS[width].arrays(*map(len, extent(part))).values())
-
-
-def file_bytes(config: K3Config, projections: Projections) -> int:
-    """Counts the disk that a whole model's rounded files take, less their small headers."""
-    return sum(rounded_bytes(projections, *named) for named in tensor_slices(config).items())
+    return sum(array.nbytes for array in ROUNDINGS[width].arrays(*map(len, part.extent)).values())
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -32,11 +32,12 @@ class DamagedFileError(K3Error):
 class Original(NamedTuple):
     """A whole weight of the checkpoint, and the width that it is rounded to."""
 
-    weight: Tensor
+    read: Callable[[], Tensor]  # for fp16 this makes a copy, so none is kept
+    shape: tuple[int, ...]
     width: Width
 
     def arrays(self) -> dict[str, Array]:
-        rows, columns = self.weight.shape
+        rows, columns = self.shape
         checksums = Array((-(-rows // _BLOCK_ROWS), _CHECKSUM_BYTES), torch.uint8)
         return {**ROUNDINGS[self.width].arrays(rows, columns), "checksums": checksums}
 
@@ -45,8 +46,8 @@ def key_of(originals: Mapping[str, Original]) -> str:
     """Hashes every byte of the weights, since a file must not outlive the smallest repair."""
 
     def digest(name: str) -> bytes:
-        weight, width = originals[name]
-        rows, columns = weight.shape
+        read, (rows, columns), width = originals[name]
+        weight = read()
         label = f"{name}\0{width}\0{DTYPE_NAMES[weight.dtype]}\0{rows},{columns}\0"
         return blake3(label.encode()).update(_bytes(weight)).digest()
 
@@ -61,13 +62,14 @@ def write(path: Path, key: str, originals: Mapping[str, Original], kernels: Kern
         file.write(header)
         for name, original in originals.items():
             fields, done = original.arrays(), dict.fromkeys(original.arrays(), 0)
-            for block, rows in enumerate(original.weight.split(_BLOCK_ROWS)):
+            weight = original.read()
+            for block, rows in enumerate(weight.split(_BLOCK_ROWS)):
                 arrays = list(map(_bytes, quantize(kernels, rows, original.width)[:-1]))
                 checksum = memoryview(_checksum(key, name, block, arrays))
                 for field, data in zip(fields, [*arrays, checksum], strict=True):
                     file.seek(starts[f"{name}.{field}"] + done[field])
                     done[field] += file.write(data)
-            release(original.weight)
+            release(weight)
         file.flush()
         os.fsync(file.fileno())
         # Pages that a rank reads in itself can be huge ones, and lie on its own NUMA node.
@@ -93,7 +95,7 @@ def read(
     weights, checksums = {}, {}
     for name, original in originals.items():
         *arrays, checksums[name] = (mapped(f"{name}.{f}", a) for f, a in original.arrays().items())
-        weights[name] = ROUNDINGS[original.width].weight(*arrays, original.weight.shape[1])
+        weights[name] = ROUNDINGS[original.width].weight(*arrays, original.shape[1])
 
     def check(name: str, block: int) -> None:
         part = cut(weights[name], range(block * _BLOCK_ROWS, (block + 1) * _BLOCK_ROWS))

@@ -12,8 +12,8 @@ import shutil
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from logging import Logger
 from pathlib import Path
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from blake3 import blake3
 from tqdm import tqdm
 
 from k3_kernels.linear.rounded import GROUP_SIZE, Rounded, cut
-from k3_plugin.checkpoint.rounded import Rounder, extent, file
+from k3_plugin.checkpoint.rounded import Rounder, file
 from k3_plugin.checkpoint.rounded.file import DamagedFileError, Original
 from k3_plugin.errors import K3Error
 from k3_plugin.system.private_files import make_private_folder, write_private_file
@@ -35,6 +35,7 @@ class Shelf(NamedTuple):
 
     folder: Path
     logger: Logger
+    is_optional: bool = False  # if it cannot keep them, the weights may go in memory
 
 
 class _Layer(NamedTuple):
@@ -56,20 +57,22 @@ class MappedWeights:
     stamps: str  # of the checkpoint's files
     shows_progress: bool = True
     _has_room: bool = False
+    _keys: dict[str, str] = field(default_factory=dict)  # by stem
 
     def __call__(self, name: str) -> Rounded | None:
         if not self.rounder.width(name):
             return None
-        rows, columns = extent(self.rounder.slices[name])
+        rows, columns = self.rounder.slices[name].extent
         if columns.start % GROUP_SIZE or not self._ends_a_group(name, columns):
-            return self.rounder(name)  # only a toy is split inside a group
-        return cut(self._weights[name], rows, columns)
+            return self.rounder(name)  # the file's groups cannot be cut; K3's widths never ask it
+        return cut(self.weights[name], rows, columns)
 
     def _ends_a_group(self, name: str, columns: range) -> bool:
         return columns.stop % GROUP_SIZE == 0 or columns.stop == self.rounder.slices[name].shape[1]
 
     @cached_property
-    def _weights(self) -> dict[str, Rounded]:
+    def weights(self) -> dict[str, Rounded]:
+        """The whole weights, mapped from their files, which are written if they are missing."""
         try:
             make_private_folder(self._folder / "seen")
         except OSError as error:
@@ -94,11 +97,12 @@ class MappedWeights:
     @cached_property
     def _layers(self) -> list[_Layer]:
         originals: dict[str, dict[str, Original]] = defaultdict(dict)
-        for name in self.rounder.slices:
+        for name, part in self.rounder.slices.items():
             if width := self.rounder.width(name):
                 number = re.match(r"layers\.(\d+)", name)
                 stem = f"{self.rounder.projections}-{f'layer{number[1]}' if number else 'head'}"
-                originals[stem][name] = Original(self.rounder.whole(name), width)
+                read = partial(self.rounder.whole, name)
+                originals[stem][name] = Original(read, part.shape, width)
 
         def memo(weights: dict[str, Original]) -> Path:
             widths = sorted((name, original.width) for name, original in weights.items())
@@ -131,29 +135,31 @@ class MappedWeights:
         if key := self._known(layer):
             return key
         if not os.access(self._folder, os.W_OK):  # it may still hold the files, as in an image
-            key = self._unremembered.get(layer.stem) or file.key_of(layer.originals)
-            if not self._path(layer, key).exists():
+            if not self._path(layer, key := self._key(layer)).exists():
                 raise OSError(errno.EACCES, f"it is read-only, and has no file for {layer.stem}")
-            return self._unremembered.setdefault(layer.stem, key)
+            return key
         with _locked(layer.memo, wait):
             if key := self._known(layer):
                 return key
-            key = file.key_of(layer.originals)
-            if not self._path(layer, key).exists():
+            if not self._path(layer, key := self._key(layer)).exists():
                 self._write(layer, key)
             write_private_file(layer.memo, key.encode())
             return key
 
-    @cached_property
-    def _unremembered(self) -> dict[str, str]:
-        return {}
+    def _key(self, layer: _Layer) -> str:
+        if layer.stem not in self._keys:
+            self._keys[layer.stem] = file.key_of(layer.originals)
+        return self._keys[layer.stem]
 
     def _open(self, layer: _Layer) -> dict[str, Rounded]:
         key = self._prepare(layer)
         path = self._path(layer, key)
-        rows = {name: extent(self.rounder.slices[name])[0] for name in layer.originals}
-        with suppress(DamagedFileError):
+        rows = {name: self.rounder.slices[name].extent[0] for name in layer.originals}
+        try:
             return file.read(path, key, layer.originals, rows)
+        except DamagedFileError as damage:
+            if not os.access(self._folder, os.W_OK):
+                raise K3Error(f"{damage}, and its folder is read-only. {_ELSEWHERE}") from None
         with _locked(layer.memo):
             try:  # another rank may have mended it by now
                 return file.read(path, key, layer.originals, rows)
@@ -189,8 +195,15 @@ class MappedWeights:
         return sum(
             layer.nbytes
             for layer in self._layers
-            if not layer.memo.with_suffix(".partial").exists() and not self._known(layer)
+            if not layer.memo.with_suffix(".partial").exists() and not self._has_file(layer)
         )
+
+    def _has_file(self, layer: _Layer) -> bool:
+        """Hashes the layer only if some file could be its own, as after a change to another."""
+        if self._known(layer):
+            return True
+        could = any(self._folder.glob(f"{layer.stem}-*"))
+        return could and self._path(layer, self._key(layer)).exists()
 
     def _failure(self, error: OSError) -> K3Error:
         what = f"The {self.rounder.projections} weights cannot be kept in {self.shelf.folder}"

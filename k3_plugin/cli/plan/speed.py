@@ -113,7 +113,7 @@ class Workload:
         head = "embed_tokens.weight" if self.config.tied_head else "lm_head.weight"
         weights: Counter[tuple[str, Kind]] = Counter()
         for name, part, _ in counted_slices(self.config, self._whole):
-            if self.config.moe_of(name) or (name == "embed_tokens.weight" != head):
+            if self.config.moe_of(name) or (name == "embed_tokens.weight" and name != head):
                 continue
             overlapped = "shared_experts" in name or "routed_expert_down_proj" in name
             role = "head" if name == head else "overlapped" if overlapped else "other"
