@@ -86,6 +86,7 @@ K3_INLINE void for_each_zeros(const Matrix& weight, Index row, Range slots, Inde
   const Items<4> words = {weight.zeros + (row >> 3) * weight.zero_stride,
                           later + 4 * weight.scales_a_row};
   words.for_each(slots, shift, [&](Index slot, const void* at) K3_INLINE_LAMBDA {
+    prefetch(at, weight.zero_stride);  // for the next eight rows
     body(slot, Bits(load(static_cast<const float*>(at))) >> nibble & 15);
   });
 }

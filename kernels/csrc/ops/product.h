@@ -97,6 +97,13 @@ inline Partition row_blocks(Index rows, int threads) {
 }
 inline Partition token_blocks(Index tokens) { return {tokens, kPanel, kMaxTokens}; }
 
+// How far ahead to fetch, so as to be at least `bytes` on. A rank's slice of columns has gaps that
+// hold other ranks' weights, so there it is the same column of a later row.
+inline Index fetch_distance(Index bytes, Index row_bytes, Index stride) {
+  const bool has_gaps = row_bytes > 0 && 2 * stride >= 3 * row_bytes;
+  return has_gaps ? ceil_div(bytes, row_bytes) * stride : bytes;
+}
+
 void round_token(const PackedTokens& x, Index token, const void* row, Dtype dtype);
 
 void multiply_integers(Product& out, const PackedTokens& x, const Matrix& weight, Range rows);

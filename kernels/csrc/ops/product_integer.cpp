@@ -246,6 +246,9 @@ void multiply_one_token(Product& out, const PackedTokens& x, const Matrix& weigh
   constexpr Index kScalesAhead = kValuesAhead / kGroupBytes * Span::kScaleBytes + kCacheLine;
   const Layout layout(x);
   const Matrix arrays = Span::arrays_of(weight);
+  const Index values_ahead = fetch_distance(kValuesAhead, x.groups() * kGroupBytes, arrays.stride);
+  const Index scales_ahead =
+      fetch_distance(kScalesAhead, x.groups() * Span::kScaleBytes, arrays.scale_stride);
   const TokenSpan* token = layout.at(0, 0);
   const Index run = ceil_div(block.size, kFewStreams);
   // A stream that has run out repeats the last row.
@@ -271,9 +274,9 @@ void multiply_one_token(Product& out, const PackedTokens& x, const Matrix& weigh
         const Byte* values = pinned(rows[s].values + group * kGroupBytes);
         const Byte* scales = rows[s].scales + group * Span::kScaleBytes;
         K3_UNROLL for (Index line = 0; line < kSpanBytes; line += kCacheLine) {
-          prefetch(values, kValuesAhead + line);
+          prefetch(values, values_ahead + line);
         }
-        prefetch(scales, kScalesAhead);
+        prefetch(scales, scales_ahead);
         Span weights;
         decode(weights, values, scales);
         Bits dots = Span::first_dots(inputs);

@@ -80,6 +80,7 @@ struct Chunk {
   Range groups;
   const float* x;
   Index bands, band_floats;
+  Index ahead;  // how far an unbroken stream fetches, in bytes
 };
 
 using Sums = Vec[kMaxStreams];  // of one token
@@ -113,7 +114,7 @@ K3_INLINE void add_group(Vec (&tile)[Rows][Tokens], const Row* rows, Index group
 // and moves on by `pace` bytes with each group.
 template <class Format, int Rows, int Tokens, Sharing How>
 K3_INLINE void add_tile(Sums* sums, int first_stream, const Stream* streams, Range groups,
-                        const float* x, Index fetched, Index pace) {
+                        const float* x, Index ahead, Index fetched, Index pace) {
   streams += first_stream;
   Row rows[Rows];
   Vec tile[Rows][Tokens];
@@ -130,7 +131,7 @@ K3_INLINE void add_tile(Sums* sums, int first_stream, const Stream* streams, Ran
       Row lines[Rows];
       K3_UNROLL for (int r = 0; r < Rows; ++r) {
         lines[r] = {rows[r].values + value_bytes, rows[r].scales + scale_bytes};
-        prefetch_to_l2(lines[r].values, kPrefetchBytes);
+        prefetch_to_l2(lines[r].values, ahead);
       }
       K3_UNROLL for (int i = 0; i < kLineGroups; ++i, x += Format::kWords) {
         add_group<Format>(tile, lines, i, x);
@@ -145,7 +146,7 @@ K3_INLINE void add_tile(Sums* sums, int first_stream, const Stream* streams, Ran
           if (!Format::kScaleBytes && is_skylake()) {
             prefetch(rows[r].values, here + kSkylakeBytes);
           } else {
-            prefetch_to_l2(rows[r].values, here + kPrefetchBytes);
+            prefetch_to_l2(rows[r].values, here + ahead);
           }
         } else {
           prefetch_to_l2(streams[r].upcoming, fetched + line);
@@ -177,7 +178,7 @@ __attribute__((noinline)) void add_chunk(Sums* sums, const Stream* streams, cons
   for (int stream = 0; stream < kStreams; stream += kRows) {
     for (Index band = 0; band < bands; ++band) {
       add_tile<Format, kRows, Tokens, How>(sums + band * Tokens, stream, streams, chunk.groups,
-                                           chunk.x + band * chunk.band_floats,
+                                           chunk.x + band * chunk.band_floats, chunk.ahead,
                                            band * pace * chunk.groups.size, pace);
     }
   }
@@ -231,6 +232,7 @@ void multiply_as(Product& out, const PackedTokens& x, const Matrix& weight, Rang
   const Index unit = x.tokens == 1 ? kLineGroups : 1;
   const Index chunk = groups ? round_up(ceil_div(groups, ceil_div(groups, limit)), unit) : 0;
   const Index scale_bytes = min(weight.scale_stride, groups * Format::kScaleBytes);
+  const Index ahead = fetch_distance(kPrefetchBytes, groups * Format::kGroupBytes, weight.stride);
 
   for (Index row = 0; row < rows.size; row += run) {
     prefetch_groups<Format>(weight.row(rows.start + row), 0, kPrefetchBytes / Format::kGroupBytes);
@@ -257,14 +259,14 @@ void multiply_as(Product& out, const PackedTokens& x, const Matrix& weight, Rang
         }
       }
       look_ahead<Format>(sharing, streams, count, part);
-      add(sums, streams, {part, x.band_at(group * kWords, 0), bands, band_floats});
+      add(sums, streams, {part, x.band_at(group * kWords, 0), bands, band_floats, ahead});
     }
     if (groups < x.groups()) {
       Remainder<Format> remainders[kMaxStreams];
       for (int s = 0; s < count; ++s) {
         streams[s] = {remainders[s].copy(streams[s].row, x.columns), remainders[s].values};
       }
-      add(sums, streams, {{0, 1}, x.band_at(groups * kWords, 0), bands, band_floats});
+      add(sums, streams, {{0, 1}, x.band_at(groups * kWords, 0), bands, band_floats, 0});
     }
 
     for (Index t = 0; t < x.tokens; ++t) {
