@@ -2,7 +2,7 @@ import torch
 import triton.language as tl
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from k3_vllm import compat
+from k3_vllm.compat import cpu as compat
 from k3_vllm.cpu.runner_ops import RUNNER_OPS
 from tests.interpreter import speed_up_interpreter
 from tests.races import check_every_launch

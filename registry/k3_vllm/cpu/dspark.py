@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu.spec_decode.dspark.utils import load_dspark_model
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import set_eagle3_aux_hidden_state_layers
 from vllm.v1.worker.gpu.spec_decode.utils import get_parallel_drafting_token_id
 
-from k3_vllm import compat
+from k3_vllm.compat import cpu as compat
 from k3_vllm.cpu.draft_layers import DRAFT_OPS, DraftAttention
 
 

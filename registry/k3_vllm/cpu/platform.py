@@ -8,7 +8,7 @@ from vllm.platforms.cpu import CpuPlatform
 from k3_plugin.errors import K3Error
 from k3_plugin.system.fork_safety import make_fork_safe
 from k3_plugin.system.machine import CPU_STEP_SECONDS
-from k3_vllm import compat
+from k3_vllm.compat import cpu as compat
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -30,6 +30,7 @@ class K3CpuPlatform(CpuPlatform):
         compat.bind_no_threads_by_default()
         compat.before_parallel_config(default_to_nodes)
         compat.wait_asleep()
+        compat.await_replies_asleep()
 
     def is_sleep_mode_available(self) -> bool:
         """Refuses the flag by name. vLLM asks only when it is given, and before any hook."""

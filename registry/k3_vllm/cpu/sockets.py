@@ -10,7 +10,7 @@ from k3_plugin.serving.sockets import bind_rank, choose_layout, threads_under_ho
 from k3_plugin.serving.support import ARCHITECTURES
 from k3_plugin.system.machine import thread_count
 from k3_vllm import logger
-from k3_vllm.compat import THREAD_BINDING
+from k3_vllm.compat.cpu import THREAD_BINDING
 from k3_vllm.plan import stored_model
 
 

@@ -10,7 +10,8 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from k3_plugin.serving.memory import LEAST_CONTEXT, cache_budget, count_weights, sequence_bytes
 from k3_plugin.serving.support import ARCHITECTURES, gpu_needed
 from k3_plugin.system.machine import available_bytes
-from k3_vllm import compat, logger
+from k3_vllm import logger
+from k3_vllm.compat import cpu as compat
 from k3_vllm.cpu.runner_ops import RUNNER_OPS
 from k3_vllm.cpu.sockets import bind_worker
 from k3_vllm.cpu.speculation import SpeculativeRunner

@@ -18,7 +18,7 @@ from vllm.v1.attention.ops import dcp
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from k3_vllm import compat
+from k3_vllm.compat import cpu as compat
 from k3_vllm.cpu.runner_ops import RUNNER_OPS
 from tests.interpreter import speed_up_interpreter
 from tests.vllm.own_k3 import ops
