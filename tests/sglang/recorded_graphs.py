@@ -14,6 +14,8 @@ from sglang.srt.model_executor.runner_backend.base_graph_backend import BaseGrap
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from k3_plugin.serving import recorded_steps
+
 READS_THE_DEVICE = ("aten::_local_scalar_dense", "aten::item", "aten::is_nonzero", "aten::nonzero")
 
 
@@ -49,7 +51,8 @@ class TapeBackend(BaseGraphBackend):
         return nullcontext()
 
     def capture_one(self, shape_key, forward_fn, **unused):
-        with Tape() as tape:
+        # A CPU's own recordings play inside C++, where a tape cannot see them. A GPU has none.
+        with patch.object(recorded_steps, "MOST_TOKENS", 0), Tape() as tape:
             self.tapes[shape_key] = tape, forward_fn()
 
     def can_run(self, forward_batch, shape_key):

@@ -85,13 +85,14 @@ def sockets(folder, cases):
     """Each case's layout, and the threads and CPUs of its last rank."""
     from sglang.srt.arg_groups.model_override_base import resolving_view
     from sglang.srt.plugins import load_plugins
-    from sglang.srt.runtime_context import SpawnRanks, publish
+    from sglang.srt.runtime_context import SpawnRanks, publish, reset_context
     from sglang.srt.server_args import ServerArgs
 
     from k3_sglang.cpu.sockets import bind_scheduler
     from tests.hosts.two_sockets import in_each_case
 
     def settle(**arguments):
+        reset_context()
         (server_args := ServerArgs(**arguments)).resolve_once()
         args = resolving_view(server_args)
         world = args.tp_size * args.pp_size
