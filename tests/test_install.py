@@ -72,6 +72,7 @@ def build_wheel(repository, folder, *options):
     return wheel
 
 
+@pytest.mark.exhaustive
 def test_the_source_distribution_and_its_wheel_are_whole(repository, tmp_path):
     """The wheel takes the C++ library that is already installed, as compiling takes a minute."""
     library = cpu_runtime._library()._name

@@ -101,16 +101,11 @@ def test_a_machine_that_drifts_between_rounds_leaves_the_ratio_alone():
     assert rounds.ratios("ours") == {"peer": {"median": 2, "least": 2, "most": 3}}
 
 
+@pytest.mark.exhaustive
+@pytest.mark.vllm
 @pytest.mark.sglang
-@pytest.mark.parametrize(
-    "names",
-    [
-        ["sglang"],
-        pytest.param(["vllm", "sglang"], marks=[pytest.mark.vllm, pytest.mark.exhaustive]),
-    ],
-    ids="+".join,
-)
-def test_a_report(k3, tmp_path, monkeypatch, names):
+def test_a_report(k3, tmp_path, monkeypatch):
+    names = ["vllm", "sglang"]
     monkeypatch.setattr(Limits, "measure", cache(Limits.measure))  # a reading takes seconds
     hosts = [quick_python(host).with_name(host) for host in names]
     cases = ["decode", "decode-8", "prefill-256", "divergence"]

@@ -109,6 +109,7 @@ def break_host(monkeypatch, folder, code):
 
 
 @pytest.mark.vllm
+@pytest.mark.exhaustive
 def test_a_trial_names_what_has_moved(k3, forked, untested, monkeypatch):
     moves = "import vllm.v1.worker.gpu_worker as w, vllm.reasoning as r\n"
     moves += "del w.Worker.reload_weights, r.ReasoningParserManager"

@@ -115,7 +115,7 @@ def test_a_restore_into_poisoned_pages(host, first_run):
 
 @pytest.mark.vllm
 @pytest.mark.sglang
-@pytest.mark.exhaustive_with(host="sglang")
+@pytest.mark.exhaustive
 def test_c2_from_the_other_hosts_pipeline_at_tp_2_with_drafts(host, model, first_run):
     writer = {"vllm": "sglang", "sglang": "vllm"}[host]
     with (

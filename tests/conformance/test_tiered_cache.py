@@ -193,7 +193,7 @@ class TestOnDisk:
         server.store(tokens(150, 9))
 
 
-@pytest.mark.exhaustive_with(host="sglang")
+@pytest.mark.exhaustive
 def test_a_remote_that_dies_and_comes_back_and_then_sigterm(host, tmp_path):
     first, during, after = (tokens(150, seed) for seed in range(3))
     env = {"K3_CACHE_TIMEOUT": "120"}

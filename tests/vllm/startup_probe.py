@@ -31,7 +31,9 @@ def moved_import():
 
 def refusals(cases):
     from vllm import LLM
+    from vllm.engine import arg_utils
 
+    arg_utils.get_model_path = lambda name, _: name  # as online, a hub name stays as it is
     messages = {}
     for name, arguments in json.loads(cases).items():
         try:

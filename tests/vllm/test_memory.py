@@ -7,6 +7,7 @@ from tests.hosts.expected import assert_right, tokens
 pytestmark = pytest.mark.vllm
 
 
+@pytest.mark.exhaustive
 def test_a_million_token_context_is_fitted_to_the_cache(tmp_path):
     config = checkpoints.read_config(max_position_embeddings=1 << 20)
     folder = checkpoints.write(tmp_path, config, checkpoints.read_tensors())

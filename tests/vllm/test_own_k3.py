@@ -48,6 +48,7 @@ def ask(engine, prompt, max_tokens=2, tolerance=1e-4, **sampling):
     return answer
 
 
+@exhaustive
 def test_each_class_reads_what_the_other_wrote_with_speculation(ours, theirs, tmp_path):
     from_ours, from_theirs = tokens(121, 1), tokens(70, 2)
     with ours() as plugin, theirs(**NGRAM) as engine:

@@ -9,9 +9,8 @@ from tests.hosts.server import Server
 pytestmark = pytest.mark.vllm
 
 
-@pytest.mark.parametrize(
-    "layout", [{"pp": 2}, pytest.param({"tp": 2}, marks=pytest.mark.exhaustive)], ids=["pp", "tp"]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("layout", [{"pp": 2}, {"tp": 2}], ids=["pp", "tp"])
 def test_two_nodes_on_loopback_with_a_cache_folder_each(tmp_path, layout):
     cluster = ["--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
     prompt, answers = tokens(200, 1), []
