@@ -104,7 +104,8 @@ class Plan(Choices):
         else:
             logger.info("%s", line)
         if formats := self.model.config.quantization.describe():
-            logger.info("%s", formats)
+            rounds = self.numerics.projections == "int4"
+            logger.info("%s%s", formats, " K3_PROJECTIONS=int4 rounds some to 8 bits." * rounds)
 
     @property
     def key_facts(self) -> dict[str, Any]:

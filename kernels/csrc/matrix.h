@@ -17,6 +17,7 @@ enum class Encoding : Index {
   // These meet activations that are rounded to 8 bits, in ops/product_integer.cpp.
   kIntegerMxfp4,
   kRoundedInt4,  // `zeros` holds each group's step and zero point, and `scales` each row's scale
+  kIntegerInt4,
 };
 
 K3_INLINE bool rounds_activations(Encoding encoding) { return encoding >= Encoding::kIntegerMxfp4; }

@@ -11,8 +11,10 @@ from k3_kernels.experts import Expert
 from k3_kernels.experts import cpu as cpu_experts
 from k3_kernels.experts import reference as reference_experts
 from k3_kernels.formats.cpu import Description, Encoding
+from k3_kernels.formats.mxfp4 import MXFP4
 from k3_kernels.kernel_set import KernelSet, KernelsUnavailableError
 from k3_kernels.linear import cpu as cpu_linear
+from k3_kernels.linear.int4 import has_integer_product
 from k3_kernels.linear.rounded import ROUNDINGS, Rounded, Width
 
 _INVARIANT_LINEAR = partial(cpu_linear.linear, invariant=True)
@@ -50,9 +52,9 @@ def quantize(kernels: KernelSet, weight: Tensor, width: Width) -> Rounded:
 
 
 def integer_experts(kernels: KernelSet) -> KernelSet:
-    """Returns kernels whose MXFP4 experts round their activations to 8 bits, as int4 products do.
+    """Returns kernels whose experts round their activations to 8 bits, as int4 products do.
 
-    A token's bits then never depend on its batch. Experts in other formats run as before.
+    A token's bits then never depend on its batch. Formats with no integer product run as before.
     """
     if kernels.name == "cpu":
         return replace(kernels, pack_experts=_pack_for_integers)
@@ -69,5 +71,11 @@ def _pack_for_integers(
 ) -> cpu_experts.PackedExperts:
     packed = cpu_experts.pack_experts(experts, device, total)
     encodings = packed.addresses[..., Description._fields.index("encoding")]
-    encodings[encodings == Encoding.MXFP4] = Encoding.INTEGER_MXFP4
+    scale_dtypes = packed.addresses[..., Description._fields.index("scale_dtype")]
+    if (scale_dtypes != scale_dtypes[0, [0, 0, 2]]).any():  # gates and ups share their inputs
+        raise ValueError("integer products need a layer's experts to have scales of one dtype")
+    for role, matrix in enumerate(experts[0]):
+        if has_integer_product(matrix):
+            is_mxfp4 = matrix.format == MXFP4
+            encodings[:, role] = Encoding.INTEGER_MXFP4 if is_mxfp4 else Encoding.INTEGER_INT4
     return packed

@@ -4,10 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks.packed import FORMATS, random_matrix
 from k3_kernels.activation import Activation
 from k3_kernels.cpu_options import integer_experts
 from k3_kernels.experts import Expert
 from k3_kernels.formats import Matrix
+from k3_kernels.formats.int4 import Int4
 from k3_kernels.formats.mxfp4 import MXFP4
 from k3_kernels.kernel_set import load_kernels
 from k3_kernels.linear import cpu, int4, int8, reference
@@ -140,11 +142,10 @@ def test_joined_products_give_the_bits_of_separate_ones(isa_kernels, dtype, set_
 
 
 @pytest.mark.parametrize(("width", "inner"), [(32, 96), (1056, 544)])
-def test_experts_with_rounded_activations(isa_kernels, dtype, width, inner):
+@pytest.mark.parametrize("format", [MXFP4, Int4(32)], ids=["mxfp4", "int4"])
+def test_experts_with_rounded_activations(isa_kernels, dtype, width, inner, format):
     def matrix(rows, columns):
-        values = torch.randint(256, (rows, columns // 2), dtype=torch.uint8)
-        scales = torch.randint(118, 124, (rows, columns // 32), dtype=torch.uint8)
-        return Matrix(fenced(values, CPU), fenced(scales, CPU), MXFP4)
+        return random_matrix(format, rows, columns).map(lambda part: fenced(part, CPU))
 
     stored = [
         Expert(matrix(inner, width), matrix(inner, width), matrix(width, inner)) for _ in "abc"
@@ -167,6 +168,26 @@ def test_experts_with_rounded_activations(isa_kernels, dtype, width, inner):
         # A hidden value that lies halfway may round either way, so the median is what agrees.
         errors = [(out - other).norm(dim=1).median() for other in (expected, unrounded)]
         assert errors[0] < 1e-3 * errors[1]
+
+
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"mxfp4", "int4"}))
+def test_other_formats_keep_exact_activations(name):
+    kernels = load_kernels("cpu", CPU)
+    stored = [Expert(*(random_matrix(FORMATS[name], 128, 128) for _ in range(3)))]
+    step = torch.zeros(3, 1).int(), torch.ones(3, 1), Activation(4, 25)
+    x = random(3, 128, device=CPU, dtype=torch.float32)
+    outs = (
+        k.run_experts(x, k.pack_experts(stored, CPU), *step)
+        for k in (kernels, integer_experts(kernels))
+    )
+    assert torch.equal(*outs)
+
+
+def test_experts_whose_scales_differ_in_dtype_are_refused():
+    gate, down = (random_matrix(Int4(32), 32, 32) for _ in range(2))
+    expert = Expert(gate, gate._replace(scales=gate.scales.half()), down)
+    with pytest.raises(ValueError, match="scales of one dtype"):
+        integer_experts(load_kernels("cpu", CPU)).pack_experts([expert], CPU)
 
 
 def test_a_weight_that_the_kernel_would_misread_is_refused():

@@ -144,6 +144,7 @@ K3_INLINE void with_format(Encoding encoding, [[maybe_unused]] bool paired, Body
       return body(ReorderedInt4Format{});
     case Encoding::kIntegerMxfp4:
     case Encoding::kRoundedInt4:
+    case Encoding::kIntegerInt4:
       return;
   }
 }

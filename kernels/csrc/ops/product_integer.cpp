@@ -61,22 +61,19 @@ struct Int4Span {
   }
 };
 
-struct Mxfp4Span {
-  static constexpr Index kScaleBytes = 1;
+// A format as a checkpoint stores it: weight = (level - Zero) · scale.
+template <Byte Zero>
+struct StoredSpan {
   Bits levels[8];
   Vec scale;
 
   static K3_INLINE Matrix arrays_of(const Matrix& weight) { return weight; }
 
-  static K3_INLINE Bits level_of(Bits codes) { return mxfp4_levels(codes); }
-
-  K3_INLINE void read_scales(const Byte* source) { scale = Vec(to_lanes(widen_u8(source)) << 23); }
-
   // Without this head start, a total would not fit in 16 bits.
   static K3_INLINE Bits offset_of(const TokenSpan& x) {
     Bits total = {};
     for (const Bits values : x.values) {
-      total = add_dots(total, kMxfp4Zero * kEveryByte + Bits{}, Bits(-Bytes(values)));
+      total = add_dots(total, Zero * kEveryByte + Bits{}, Bits(-Bytes(values)));
     }
     return total;
   }
@@ -84,8 +81,27 @@ struct Mxfp4Span {
   static K3_INLINE Bits first_dots(const TokenSpan& x) { return x.offset; }
 
   K3_INLINE Vec add(Vec sum, Vec dots, const TokenSpan&) const { return fma(scale, dots, sum); }
+};
+
+struct Mxfp4Span : StoredSpan<kMxfp4Zero> {
+  static constexpr Index kScaleBytes = 1;
+
+  static K3_INLINE Bits level_of(Bits codes) { return mxfp4_levels(codes); }
+
+  K3_INLINE void read_scales(const Byte* source) { scale = Vec(to_lanes(widen_u8(source)) << 23); }
 
   static K3_INLINE float scale_of(const Matrix&, Index) { return 0.5f; }
+};
+
+// Symmetric, with a bf16 scale for each 32 columns.
+struct StoredInt4Span : StoredSpan<8> {
+  static constexpr Index kScaleBytes = 2;
+
+  static K3_INLINE Bits level_of(Bits codes) { return codes; }
+
+  K3_INLINE void read_scales(const Byte* source) { scale = Vec(to_lanes(widen_u16(source)) << 16); }
+
+  static K3_INLINE float scale_of(const Matrix&, Index) { return 1; }
 };
 
 // The packed tokens are [span][token], and then each token's scale.
@@ -296,7 +312,8 @@ void multiply_one_token(Product& out, const PackedTokens& x, const Matrix& weigh
 
 template <class Body>
 K3_INLINE void with_span(const PackedTokens& x, Body body) {
-  x.encoding == Encoding::kIntegerMxfp4 ? body(Mxfp4Span{}) : body(Int4Span{});
+  if (x.encoding == Encoding::kIntegerMxfp4) return body(Mxfp4Span{});
+  x.encoding == Encoding::kIntegerInt4 ? body(StoredInt4Span{}) : body(Int4Span{});
 }
 
 }  // namespace

@@ -6,8 +6,7 @@ from torch import Tensor
 from k3_kernels.activation import Activation
 from k3_kernels.activation.reference import activate
 from k3_kernels.experts import Expert, Matrix
-from k3_kernels.formats.mxfp4 import MXFP4
-from k3_kernels.linear.int4 import round_activations
+from k3_kernels.linear.int4 import has_integer_product, round_activations
 from k3_kernels.linear.reference import linear
 
 
@@ -26,10 +25,10 @@ def run_experts(
     *,
     integer: bool = False,
 ) -> Tensor:
-    """Runs the experts. With `integer`, what an MXFP4 matrix multiplies is rounded to 8 bits."""
+    """Runs the experts. With `integer`, what some formats multiply is rounded to 8 bits."""
 
     def project(inputs: Tensor, matrix: Matrix, dtype: torch.dtype | None = None) -> Tensor:
-        rounds = integer and matrix.format == MXFP4
+        rounds = integer and has_integer_product(matrix)
         return linear(round_activations(inputs) if rounds else inputs, matrix, dtype)
 
     out = torch.zeros_like(x, dtype=torch.float32)

@@ -27,6 +27,7 @@ class Encoding(IntEnum):
     REORDERED_INT4 = 6
     INTEGER_MXFP4 = 7
     ROUNDED_INT4 = 8
+    INTEGER_INT4 = 9
 
 
 class Description(NamedTuple):

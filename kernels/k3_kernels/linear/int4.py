@@ -22,6 +22,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from k3_kernels.formats import Matrix
+from k3_kernels.formats.int4 import Int4
+from k3_kernels.formats.mxfp4 import MXFP4
+
 GROUP_SIZE = 32
 
 # A row's largest magnitude, in units of its scale. Times 15 and 32, it is still exact in fp32.
@@ -59,6 +63,13 @@ def decode(weight: Int4Weight) -> Tensor:
     grids = weight.grids.int()[..., None]
     units = (grids >> 7) * (8 * codes.unflatten(1, (-1, GROUP_SIZE)) - (grids & 127))
     return units.flatten(1)[:, : weight.columns] * weight.scales[:, None]
+
+
+def has_integer_product(matrix: Matrix) -> bool:
+    """Says whether a stored weight can meet rounded activations: MXFP4, or the commonest int4."""
+    if matrix.format == Int4(GROUP_SIZE):
+        return matrix.scales is not None and matrix.scales.dtype == torch.bfloat16
+    return matrix.format == MXFP4
 
 
 def round_activations(x: Tensor) -> Tensor:
