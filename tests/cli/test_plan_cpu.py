@@ -69,8 +69,7 @@ def test_a_prompt_reads_the_experts_once_for_each_chunk(k3, release):
     def seconds(prompt):
         flags = "--memory", "64GB", "--disk-speed", "1GB", "--context", 70_000, "--prompt", prompt
         int4 = k3("plan", release, *flags)[1]["cpu"]["modes"]["int4"]
-        once = (ALL_EXPERTS - int4["held_expert_bytes"]) / 1e9
-        return prompt / int4["prefill_tokens_per_second"] / once
+        return prompt / int4["prefill_tokens_per_second"] / (ALL_EXPERTS / 1e9)
 
     assert [seconds(n) for n in (8192, 70_000)] == pytest.approx([1, 3], rel=0.01)
 

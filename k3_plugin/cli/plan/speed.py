@@ -19,6 +19,8 @@ from k3_plugin.serving.numerics import Numerics
 _HOST_SECONDS, _LAYER_SECONDS = 2e-3, 1e-4
 # KDA passes over its state four times a token, at about half a product's efficiency.
 _KDA_PASSES = 8
+# A step that picks this share of the experts goes through them as the one before it did.
+_SWEEP = 0.9
 
 
 class _Experts(NamedTuple):
@@ -72,6 +74,8 @@ class Workload:
         """Counts the dense and the expert bytes that a step reads from disk."""
         missing = 1 - self.held_experts / max(self.weights.experts, 1)
         picked = sum(n * e.size * _picked(e, tokens) for e, n in self._experts.items())
+        if missing and picked > max(self.held_experts, _SWEEP * self.weights.experts):
+            missing = 1  # each expert is evicted just before the next step needs it
         return 0 if self.holds_dense else self.weights.dense, missing * picked
 
     def step(self, rates: Rates, tokens: int, sequences: int, context: int) -> Step:
