@@ -5,7 +5,7 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
@@ -239,7 +239,12 @@ class Suite:
 @contextmanager
 def holding_all_but(memory: int | None) -> Iterator[None]:
     spare = available_bytes() - memory if memory else 0
-    with mmap.mmap(-1, max(spare, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE):
+    with mmap.mmap(-1, max(spare, 1), flags=mmap.MAP_PRIVATE) as held:
+        # Small pages would leave the rest in fragments, unlike a smaller machine's memory.
+        with suppress(OSError):
+            held.madvise(mmap.MADV_HUGEPAGE)
+        for page in range(0, spare, mmap.PAGESIZE):
+            held[page] = 1
         yield
 
 

@@ -19,7 +19,7 @@ constexpr int kReaders = 8;
 constexpr Index kPieceBytes = 4 << 20;
 // A read cannot be called back, so this is all that a needed one can find ahead of it on a drive.
 constexpr int kGuessReaders = 2;
-constexpr Index kGuessPieceBytes = 1 << 20;
+constexpr Index kGuessPieceBytes = kHugePageBytes;
 // After this many steps with all its experts in memory, a layer wants no more guesses.
 constexpr Index kCalmSteps = 4;
 
@@ -143,9 +143,10 @@ void queue_reads(const JobPointer& job, Fetch& fetch, bool is_guess) {
   const Index step = is_guess ? kGuessPieceBytes : kPieceBytes;
   for (const Extent& extent : job->pager->extents[fetch.expert]) {
     Crew& readers = staff->readers_of(extent.drive);
-    for (Index start = extent.start; start < extent.end && readers.is_staffed(); start += step) {
+    const Index first = extent.start - extent.start % kHugePageBytes;
+    for (Index start = first; start < extent.end && readers.is_staffed(); start += step) {
       Extent piece = extent;
-      piece.start = start;
+      piece.start = std::max(start, extent.start);
       piece.end = std::min(start + step, extent.end);
       const auto read = [job, &fetch, piece, is_guess](Lock& lock) {
         if (job->is_over) return;

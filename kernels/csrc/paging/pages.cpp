@@ -23,6 +23,29 @@ void advise(Index start, Index end, int advice) {
   madvise(reinterpret_cast<void*>(start), end - start, advice);
 }
 
+// Starts reading small pages. Faults alone would keep only the disk's `read_ahead_kb` in flight,
+// and read past both ends.
+void request(Index start, Index end) {
+  for (Index at = start - start % kPage; at < end; at += kRequestBytes) {
+    advise(at, std::min(at + kRequestBytes, end), MADV_WILLNEED);
+  }
+}
+
+// Once memory is full, Linux takes longer to evict and replace small pages than a drive takes to
+// read them. Only a fault reads a huge page, and only under advice that would change how the
+// weights' own mapping is evicted. So the faults are taken in a second mapping of the same bytes.
+void read_huge_pages(Index start, Index end) {
+  const Index size = end - start;
+  void* twin = mremap(reinterpret_cast<void*>(start), 0, size, MREMAP_MAYMOVE);
+  if (twin == MAP_FAILED) return;
+  if (madvise(twin, size, MADV_HUGEPAGE) == 0 && madvise(twin, size, MADV_RANDOM) == 0) {
+    for (Index at = 0; at < size; at += kHugePageBytes) {
+      madvise(static_cast<char*>(twin) + at, kPage, kPopulateRead);
+    }
+  }
+  munmap(twin, size);
+}
+
 bool is_cached(Index first, Index pages) {
   constexpr Index kAtOnce = 1024;
   unsigned char flags[kAtOnce];
@@ -73,10 +96,14 @@ bool is_in_memory(const Extent& extent) {
 }
 
 void read_in(const Extent& extent) {
-  // Faults alone would keep only the disk's `read_ahead_kb` in flight, and read past both ends.
-  for (Index at = extent.start - extent.start % kPage; at < extent.end; at += kRequestBytes) {
-    advise(at, std::min(at + kRequestBytes, extent.end), MADV_WILLNEED);
+  const Index first = (extent.start + kHugePageBytes - 1) / kHugePageBytes * kHugePageBytes;
+  const Index last = extent.end / kHugePageBytes * kHugePageBytes;
+  if (first < last) {
+    request(extent.start, first);
+    request(last, extent.end);
+    read_huge_pages(first, last);
   }
+  request(extent.start, extent.end);  // whatever is still missing
   advise(extent.start, extent.end, kPopulateRead);
 }
 

@@ -8,6 +8,8 @@
 
 namespace k3::paging {
 
+constexpr Index kHugePageBytes = 2 << 20;
+
 // Consecutive addresses of a mapped file. Python packs these, as `Pager` in paging.py describes.
 struct Extent {
   Index start, end;
