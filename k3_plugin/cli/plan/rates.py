@@ -64,8 +64,8 @@ class MeasuredRates:
         tokens = min(product.tokens, MANY_TOKENS)
         if product.is_expert:
             # Only int4 changes how experts run.
-            projections = "int4" if numerics.projections == "int4" else "exact"
-            numerics = replace(numerics, projections=projections)
+            if numerics.projections != "int4":
+                numerics = replace(numerics, projections="exact")
             each = self._expert_seconds(product.kind, tokens, numerics)
         else:
             exact = replace(numerics, projections="exact")

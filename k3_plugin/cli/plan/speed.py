@@ -29,7 +29,7 @@ class _Experts(NamedTuple):
     kind: Kind
     weights: int
     size: int
-    count: int
+    experts: int
     top_k: int
 
 
@@ -140,6 +140,6 @@ class Workload:
         )
 
 
-def _picked(experts: _Experts, tokens: int) -> float:
+def _picked(matrix: _Experts, tokens: int) -> float:
     """Counts the experts of a layer that at least one token picks."""
-    return experts.count * (1 - (1 - experts.top_k / experts.count) ** tokens)
+    return matrix.experts * (1 - (1 - matrix.top_k / matrix.experts) ** tokens)
