@@ -135,7 +135,7 @@ class Sglang(Deployment):
         return self.concurrency * (ceil(length / self._PAGE) + 1) * self._PAGE
 
 
-HOSTS = {"vllm": Vllm, "sglang": Sglang}
+HOSTS: dict[str, type[Deployment]] = {"vllm": Vllm, "sglang": Sglang}
 
 
 def _deal(layers: list[int], group_size: int) -> list[list[int]]:
