@@ -5,6 +5,7 @@ import gc
 import mmap
 import os
 import re
+import resource
 import signal
 import sys
 import time
@@ -156,6 +157,21 @@ def test_only_the_chosen_experts_are_read_and_only_when_missing(stored):
     assert stored.run(int32([[9, 4, 7]], CPU)) == 1
     stored.evict()
     assert stored.run(int32([[9, 4, 7]], CPU)) == 3
+
+
+def test_a_large_expert_is_read_in_huge_pages_and_its_neighbours_are_not(tmp_path, monkeypatch):
+    sizes = {"COUNT": 3, "WIDTH": 2048, "INNER": 2048, "EXPERT_BYTES": 3 * 2048**2 * 17 // 32}
+    for name, size in sizes.items():
+        monkeypatch.setitem(globals(), name, size)
+    stored = Stored(tmp_path / "experts.safetensors")
+    (mapping,) = (m for m in pages.mapped_files() if stored.starts[0] in m.span)
+    if mapping.span.start % 2**21 or not Path("/sys/kernel/mm/transparent_hugepage").exists():
+        pytest.skip("this system does not map files for huge pages")
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+    assert stored.run(int32([[1]], CPU)) == 1
+    assert stored.cached() == [1]
+    # Small pages are requested ahead, so only a huge one is read by a fault.
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_majflt - before >= 2
 
 
 def test_pages_are_read_with_no_kernel_touching_them(stored):
