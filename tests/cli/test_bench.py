@@ -45,7 +45,8 @@ def test_speculation_is_timed_in_both_hosts(k3):
     hosts = [quick_python(host).with_name(host) for host in ("vllm", "sglang")]
     status, report = k3("bench", WIDE, "--hosts", *hosts, "--cases", "speculation", "--threads", 1)
     assert status == 0, report
-    assert all(result["speculation"]["tokens_a_step"] > 2 for result in report["engines"].values())
+    steps = {name: got["speculation"]["tokens_a_step"] for name, got in report["engines"].items()}
+    assert min(steps.values()) > 2, steps
     assert "sglang: verifying four drafts costs" in "\n".join(lines(report))
 
 

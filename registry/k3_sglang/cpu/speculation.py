@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from sglang.srt.environ import envs
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.layers.sampler import Sampler
 from sglang.srt.mem_cache.allocation import get_last_loc_torch
@@ -126,5 +127,5 @@ def _accept_by_drawing(_: Any) -> Any:
 
 def _simulated_drafts(width: int) -> int:
     """Returns how many drafts `SGLANG_SIMULATE_ACC_LEN` lets through unchecked, for timing."""
-    mean, method = spec_utils.SIMULATE_ACC_LEN, spec_utils.SIMULATE_ACC_METHOD
+    mean, method = envs.SGLANG_SIMULATE_ACC_LEN.get(), envs.SGLANG_SIMULATE_ACC_METHOD.get()
     return spec_utils.sample_simulated_acc_len(mean, method, width) - 1 if mean > 0 else 0
