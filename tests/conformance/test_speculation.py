@@ -71,7 +71,9 @@ class TestDeterministic:
         assert [answer[:2] for answer in answers] == [answer[:2] for answer in undrafted]
         assert bool(counts.accepted) == (pattern is not NONE)
         assert counts.rejected or pattern is ALL
-        assert counts.accepted >= 8 * len(cases) or pattern is not ALL
+        # A case's first token comes from its prefill, and some cases have no other.
+        least = sum(min(8, len(case.tokens) - 1) for case in cases)
+        assert counts.accepted >= least or pattern is not ALL
 
     @pytest.mark.parametrize("method", ["generate", "generate_with_preemption"])
     def test_in_a_mixed_batch_and_after_a_hit(self, engine, method):
