@@ -1,3 +1,4 @@
+import itertools
 import multiprocessing
 import os
 import random
@@ -76,15 +77,19 @@ def test_a_prefix_larger_than_the_budget_evicts_nothing(tmp_path):
         assert node.resume(prompt(1)) == 1
 
 
-def random_prompt(rng):
-    return prompt(rng.randrange(12), *(rng.randrange(2) for _ in range(rng.randrange(5))))
+PROMPTS = [
+    prompt(first, *rest)
+    for first in range(12)
+    for more in range(4)
+    for rest in itertools.product(range(2), repeat=more)
+]
 
 
 def write_for_ever(folder, seed, started):
     rng = random.Random(seed)
     with Node(folder, disk_bytes=BUDGET) as node:
         while True:
-            node.save(random_prompt(rng), ranks_of(tp=rng.choice([1, 2])), flush=False)
+            node.save(rng.choice(PROMPTS), ranks_of(tp=rng.choice([1, 2])), flush=False)
             started.set()
             node.store.flush()
 
@@ -122,15 +127,19 @@ def test_c6_the_budget_holds_for_two_servers_that_write_ten_times_as_much(tmp_pa
 
 @pytest.mark.parametrize("kills", [16, pytest.param(200, marks=pytest.mark.exhaustive)])
 def test_c6_kills_leave_no_wrong_restore_and_no_leak(tmp_path, kills):
-    rng, restored = random.Random(0), 0
+    rng = random.Random(0)
     for round_ in range(kills // 2):
+        # However little the writers get done, they find the cache full, and leave some of it.
+        with Node(tmp_path, disk_bytes=BUDGET) as node:
+            for hashes in rng.sample(PROMPTS, 4 if round_ else 20):
+                node.save(hashes)
         kill_writers(tmp_path, 2 * round_, writers=2, after=rng.uniform(0, 0.02))
         with Node(tmp_path, disk_bytes=BUDGET) as node:
             assert_no_leak(node)
             assert folder_bytes(tmp_path / "v1" / "records") <= BUDGET
-            restored += sum(node.resume(random_prompt(rng)) for _ in range(6))
+            tips = [hashes for hashes in PROMPTS if node.find(hashes).restorable == len(hashes)]
+            assert sum(node.resume(hashes) == len(hashes) for hashes in tips) >= 3
             assert not node.faults() - {("disk", "gone")}
-    assert restored > kills // 2
 
 
 class StoreMachine(RuleBasedStateMachine):
