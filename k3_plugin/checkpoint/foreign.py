@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from k3_plugin.model.quantization import unreadable
+from k3_plugin.model.quantization_config import unreadable
 
 # A GGUF file begins with its architecture's name.
 _ARCHITECTURE_BYTES = 256

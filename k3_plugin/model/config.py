@@ -10,7 +10,8 @@ from k3_kernels.formats import COLUMN_UNIT, Format
 from k3_kernels.routing import Routing
 from k3_plugin.model.fields import Fields
 from k3_plugin.model.indexer_config import IndexerConfig, read_indexer
-from k3_plugin.model.quantization import Quantization, read_quantization
+from k3_plugin.model.quantization import Quantization
+from k3_plugin.model.quantization_config import read_quantization
 from k3_plugin.model.transformers_dialect import in_released_spelling
 
 

@@ -25,7 +25,8 @@ from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
 from k3_plugin.serving.plan import Plan, StoredModel
 
-_CACHE_SCALE = re.compile(r"\.(k|kv)_scale$|\.k_proj\.output_scale$")
+# The names under which a host's own model finds the scales of an fp8 cache.
+_HOST_CACHE_SCALE = re.compile(r"\.(k|kv)_scale$|\.k_proj\.output_scale$")
 # The fields of a config that call for sparse attention.
 _SPARSE_FIELDS = ("dsa_config", "index_topk", "architectures", "model_type")
 
@@ -143,7 +144,7 @@ def _has_cache_scales(model: StoredModel) -> bool:
         return True
     folder = model.folder
     names = read_index(folder) if (folder / INDEX).exists() else open_shards(folder)
-    return any(_CACHE_SCALE.search(name) for name in names if ".self_attn." in name)
+    return any(_HOST_CACHE_SCALE.search(name) for name in names if ".self_attn." in name)
 
 
 def _fingerprint(checkpoint: Path, cache: Path, url: str | None = None) -> str:

@@ -49,12 +49,11 @@ def rounded_weights(
         return None
     if shelf:
         from k3_plugin.checkpoint.fingerprint import file_stamps
-        from k3_plugin.checkpoint.rounded.folder import MappedWeights
+        from k3_plugin.checkpoint.rounded.folder import RoundedFiles
 
-        mapped = MappedWeights(rounder, shelf, file_stamps(checkpoint), shows_progress)
+        files = RoundedFiles(rounder, shelf, file_stamps(checkpoint), shows_progress)
         try:
-            mapped.weights  # noqa: B018
-            return mapped
+            return files.open()
         except K3Error as error:
             if not shelf.is_optional:
                 raise

@@ -23,7 +23,7 @@ from k3_plugin.checkpoint.folder import read_json
 from k3_plugin.checkpoint.layout import tensor_slices
 from k3_plugin.checkpoint.reader import Checkpoint
 from k3_plugin.checkpoint.rounded import Rounder, file, rounded_bytes
-from k3_plugin.checkpoint.rounded.folder import MappedWeights, Shelf
+from k3_plugin.checkpoint.rounded.folder import RoundedFiles, Shelf
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import GroupRank, Placement
 from k3_plugin.serving.rounding import find_shelf, rounded_weights
@@ -47,7 +47,7 @@ def rounder(model=TINY, projections="int4", placement=None):
 def load(folder, model=TINY, *options):
     """Maps a rank's weights, and checks them against those that it would round by itself."""
     private = rounder(model, *options)
-    mapped = MappedWeights(private, Shelf(folder, LOGGER), file_stamps(model))
+    mapped = RoundedFiles(private, Shelf(folder, LOGGER), file_stamps(model)).open()
     weights = {name: mapped(name) for name in private.slices if private.width(name)}
     for name, weight in weights.items():
         whole = Rounder(**vars(private) | {"read": lambda name, _: private.whole(name)})(name)
@@ -128,7 +128,7 @@ def test_a_slice_that_splits_a_group_is_rounded_in_memory(tmp_path):
     private = rounder(TINY, "int8", Placement(range(1), GroupRank(1, 2)))
     name = "layers.0.mlp.down_proj.weight"
     assert private.slices[name].span == range(80, 160)
-    weight = MappedWeights(private, Shelf(tmp_path, LOGGER), file_stamps(TINY))(name)
+    weight = RoundedFiles(private, Shelf(tmp_path, LOGGER), file_stamps(TINY)).open()(name)
     assert decode(weight).equal(decode(private(name)))
 
 
@@ -190,7 +190,7 @@ def test_a_rank_checks_every_row_that_it_uses(tmp_path, written):
     for placement, expected in zip(last, ([], ["head"]), strict=True):
         written.clear()
         private = rounder(TINY, "int4", placement)
-        MappedWeights(private, Shelf(tmp_path, LOGGER), file_stamps(TINY))("lm_head.weight")
+        RoundedFiles(private, Shelf(tmp_path, LOGGER), file_stamps(TINY)).open()
         assert written == expected
 
 
@@ -200,7 +200,7 @@ def test_a_full_disk_is_named_and_loses_nothing(tmp_path, written, monkeypatch, 
         load(tmp_path, TINY, "int4", Placement(range(4)))
         written.clear()
         if not foreseen:  # as when something else fills it meanwhile
-            monkeypatch.setattr(MappedWeights, "_check_room", lambda _: None)
+            monkeypatch.setattr(RoundedFiles, "_check_room", lambda _: None)
         message = (
             rf"in {tmp_path}: No space left.* need 0.2 MB more.* 0.0 MB is free.*K3_ROUNDED_DIR"
         )

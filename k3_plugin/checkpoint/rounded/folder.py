@@ -48,9 +48,27 @@ class _Layer(NamedTuple):
         return sum(a.nbytes for o in self.originals.values() for a in o.arrays().values())
 
 
-@dataclass
+@dataclass(frozen=True)
 class MappedWeights:
-    """Maps one rank's slice of a rounded weight, when called with its name."""
+    """Gives one rank's slice of a rounded weight, when called with its name."""
+
+    rounder: Rounder
+    wholes: dict[str, Rounded]
+
+    def __call__(self, name: str) -> Rounded | None:
+        if name not in self.wholes:
+            return None
+        part = self.rounder.slices[name]
+        rows, columns = part.extent
+        ends_a_group = columns.stop % GROUP_SIZE == 0 or columns.stop == part.shape[1]
+        if columns.start % GROUP_SIZE or not ends_a_group:
+            return self.rounder(name)  # the file's groups cannot be cut; K3's widths never ask it
+        return cut(self.wholes[name], rows, columns)
+
+
+@dataclass
+class RoundedFiles:
+    """The files that hold one rank's layers."""
 
     rounder: Rounder
     shelf: Shelf
@@ -59,20 +77,8 @@ class MappedWeights:
     _has_room: bool = False
     _keys: dict[str, str] = field(default_factory=dict)  # by stem
 
-    def __call__(self, name: str) -> Rounded | None:
-        if not self.rounder.width(name):
-            return None
-        rows, columns = self.rounder.slices[name].extent
-        if columns.start % GROUP_SIZE or not self._ends_a_group(name, columns):
-            return self.rounder(name)  # the file's groups cannot be cut; K3's widths never ask it
-        return cut(self.weights[name], rows, columns)
-
-    def _ends_a_group(self, name: str, columns: range) -> bool:
-        return columns.stop % GROUP_SIZE == 0 or columns.stop == self.rounder.slices[name].shape[1]
-
-    @cached_property
-    def weights(self) -> dict[str, Rounded]:
-        """The whole weights, mapped from their files, which are written if they are missing."""
+    def open(self) -> MappedWeights:
+        """Writes the files that are missing, and checks and maps them all."""
         try:
             make_private_folder(self._folder / "seen")
         except OSError as error:
@@ -80,13 +86,14 @@ class MappedWeights:
                 raise self._failure(error) from None
         try:
             # Ranks pass over a layer that another is rounding, and wait for it only afterwards.
-            for layer in self._progress(
-                [x for x in self._layers if not self._known(x)], "Rounding"
-            ):
+            missing = [layer for layer in self._layers if not self._known(layer)]
+            for layer in self._progress(missing, "Rounding"):
                 with suppress(BlockingIOError):
                     self._prepare(layer, wait=False)
-            opened = map(self._open, self._progress(self._layers, "Checking"))
-            return {name: weight for weights in opened for name, weight in weights.items()}
+            wholes: dict[str, Rounded] = {}
+            for layer in self._progress(self._layers, "Checking"):
+                wholes |= self._read(layer)
+            return MappedWeights(self.rounder, wholes)
         except OSError as error:
             raise self._failure(error) from None
 
@@ -151,7 +158,7 @@ class MappedWeights:
             self._keys[layer.stem] = file.key_of(layer.originals)
         return self._keys[layer.stem]
 
-    def _open(self, layer: _Layer) -> dict[str, Rounded]:
+    def _read(self, layer: _Layer) -> dict[str, Rounded]:
         key = self._prepare(layer)
         path = self._path(layer, key)
         rows = {name: self.rounder.slices[name].extent[0] for name in layer.originals}

@@ -155,6 +155,23 @@ K3_INLINE void decode(Span& span, const Byte* codes, const Byte* scales) {
   span.read_scales(scales);
 }
 
+// Adds each row's span times one token's to that row's sum. The rows' chains of sums interleave.
+template <int Rows, class Span>
+K3_INLINE void add_products(Vec* sums, const Span* weights, const TokenSpan& x) {
+  Bits dots[Rows];
+  K3_UNROLL for (int r = 0; r < Rows; ++r) dots[r] = Span::first_dots(x);
+  K3_UNROLL for (int v = 0; v < 8; ++v) {
+    K3_UNROLL for (int r = 0; r < Rows; ++r) {
+      dots[r] = pinned(add_dots(dots[r], weights[r].levels[v], x.values[v]));
+    }
+  }
+  Vec totals[Rows];
+  K3_UNROLL for (int r = 0; r < Rows; ++r) {
+    totals[r] = weights[r].add(sums[r], scale_dots(dots[r], x.factor), x);
+  }
+  K3_UNROLL for (int r = 0; r < Rows; ++r) sums[r] = totals[r];
+}
+
 using Sums = Vec[kStreams];  // of one token
 
 // Where a stream is, from the start of its row.
@@ -177,20 +194,7 @@ __attribute__((noinline)) void add_span(Sums* sums, const Row* rows, Index strea
       prefetch(row.scales, ahead.scales + kCacheLine);
       decode(weights[r], pinned(row.values + place.values), row.scales + place.scales);
     }
-    for (Index t = 0; t < tokens; ++t) {
-      Bits dots[kRows];
-      K3_UNROLL for (int r = 0; r < kRows; ++r) dots[r] = Span::first_dots(x[t]);
-      K3_UNROLL for (int v = 0; v < 8; ++v) {
-        K3_UNROLL for (int r = 0; r < kRows; ++r) {
-          dots[r] = pinned(add_dots(dots[r], weights[r].levels[v], x[t].values[v]));
-        }
-      }
-      Vec totals[kRows];
-      K3_UNROLL for (int r = 0; r < kRows; ++r) {
-        totals[r] = weights[r].add(sums[t][s + r], scale_dots(dots[r], x[t].factor), x[t]);
-      }
-      K3_UNROLL for (int r = 0; r < kRows; ++r) sums[t][s + r] = totals[r];
-    }
+    for (Index t = 0; t < tokens; ++t) add_products<kRows>(sums[t] + s, weights, x[t]);
   }
 }
 
@@ -285,7 +289,6 @@ void multiply_one_token(Product& out, const PackedTokens& x, const Matrix& weigh
     }
     for (Index span = 0; span < layout.spans(); ++span) {
       const Index group = layout.first_group(span);
-      const TokenSpan& inputs = token[span];
       K3_UNROLL for (int s = 0; s < kFewStreams; ++s) {
         const Byte* values = pinned(rows[s].values + group * kGroupBytes);
         const Byte* scales = rows[s].scales + group * Span::kScaleBytes;
@@ -295,11 +298,7 @@ void multiply_one_token(Product& out, const PackedTokens& x, const Matrix& weigh
         prefetch(scales, scales_ahead);
         Span weights;
         decode(weights, values, scales);
-        Bits dots = Span::first_dots(inputs);
-        K3_UNROLL for (int v = 0; v < 8; ++v) {
-          dots = pinned(add_dots(dots, weights.levels[v], inputs.values[v]));
-        }
-        sums[s] = weights.add(sums[s], scale_dots(dots, inputs.factor), inputs);
+        add_products<1>(sums + s, &weights, token[span]);
       }
     }
     const Quad totals = sum_four(sums) * layout.scale(0);
