@@ -159,10 +159,42 @@ def test_only_the_chosen_experts_are_read_and_only_when_missing(stored):
     assert stored.run(int32([[9, 4, 7]], CPU)) == 3
 
 
-def test_a_large_expert_is_read_in_huge_pages_and_its_neighbours_are_not(tmp_path, monkeypatch):
-    sizes = {"COUNT": 3, "WIDTH": 2048, "INNER": 2048, "EXPERT_BYTES": 3 * 2048**2 * 17 // 32}
-    for name, size in sizes.items():
+def resize_experts(monkeypatch, count, width):
+    sizes = {"COUNT": count, "WIDTH": width, "INNER": width}
+    for name, size in (sizes | {"EXPERT_BYTES": 3 * width**2 * 17 // 32}).items():
         monkeypatch.setitem(globals(), name, size)
+
+
+def test_a_sweep_drops_the_experts_that_were_evicted_before_and_spares_the_rest(
+    tmp_path, monkeypatch
+):
+    resize_experts(monkeypatch, count=8, width=1024)
+    stored = Stored(tmp_path / "experts.safetensors")
+    sweep = int32([range(8)], CPU)
+
+    def mostly_cached():
+        """Linux may not give up the last few pages that a core has read."""
+        wait_for_the_pager()
+        offsets = range(0, EXPERT_BYTES, mmap.PAGESIZE)
+        counts = [sum(is_cached(start + at) for at in offsets) for start in stored.starts]
+        return {expert for expert, count in enumerate(counts) if 2 * count > len(offsets)}
+
+    assert stored.run(sweep) == 8
+    assert mostly_cached() == set(range(8))
+
+    stored.evict()
+    assert stored.run(int32([[0, 1, 2]], CPU)) == 3
+    assert mostly_cached() == {0, 1, 2}
+
+    # One more stays after each sweep, so a model that fits ends up in memory.
+    for kept in (6, 5, 4, 3):
+        held = mostly_cached()
+        assert stored.run(sweep) == 8 - len(held)
+        assert mostly_cached() == held | {kept}
+
+
+def test_a_large_expert_is_read_in_huge_pages_and_its_neighbours_are_not(tmp_path, monkeypatch):
+    resize_experts(monkeypatch, count=3, width=2048)
     stored = Stored(tmp_path / "experts.safetensors")
     (mapping,) = (m for m in pages.mapped_files() if stored.starts[0] in m.span)
     if mapping.span.start % 2**21 or not Path("/sys/kernel/mm/transparent_hugepage").exists():

@@ -22,6 +22,7 @@ constexpr int kGuessReaders = 2;
 constexpr Index kGuessPieceBytes = kHugePageBytes;
 // After this many steps with all its experts in memory, a layer wants no more guesses.
 constexpr Index kCalmSteps = 4;
+constexpr Index kSweepsPerChance = 8;
 
 // Guards everything in this file. Nobody holds it during a read, a look-up or advice.
 std::mutex mutex;
@@ -82,7 +83,7 @@ using JobPointer = std::shared_ptr<Job>;
 
 struct Pager : std::enable_shared_from_this<Pager> {
   std::vector<std::vector<Extent>> extents;  // of each expert
-  std::vector<Index> seen_in;                // the era in which each was last found in memory
+  std::vector<Index> seen_in;                // the era in which each last ran, or 0
   // A long prompt may pick more experts than memory holds. Reading them all at once would evict the
   // first ones unused, so reading stays only this far ahead.
   Index window_bytes;
@@ -92,6 +93,7 @@ struct Pager : std::enable_shared_from_this<Pager> {
   std::vector<Index> chosen;
   JobPointer needed, guessed;
   Index calm_steps = kCalmSteps;
+  Index sweeps = 0;
   GuessScores scores;
   Counts counts = {};
 };
@@ -161,11 +163,25 @@ void queue_reads(const JobPointer& job, Fetch& fetch, bool is_guess) {
   }
 }
 
+// A sweep is a step that picks most of a layer's experts, as a prefill does.
+bool is_sweep(const Pager& pager) { return 2 * pager.chosen.size() > pager.extents.size(); }
+
+// Linux evicts the oldest pages. Where the experts do not fit, those are the ones that a sweep
+// needs next, so it would find none in memory. Instead, an expert that has been evicted before
+// makes room for the next one itself. Each gets a chance now and then, in case memory is free again.
+bool leaves_at_once(const Pager& pager, Index expert) {
+  const bool has_chance = (expert + pager.sweeps) % kSweepsPerChance == 0;
+  return is_sweep(pager) && pager.seen_in[expert] > 0 && !has_chance;
+}
+
 // An expert has to be picked again to earn its place beside the dense weights.
-void queue_cooling(Pager& pager, Index expert) {
-  staff->checker.add_spare([pager = pager.shared_from_this(), expert](Lock& lock) {
+void queue_eviction(Pager& pager, Index expert, bool at_once) {
+  staff->checker.add_spare([pager = pager.shared_from_this(), expert, at_once](Lock& lock) {
     unlocked(lock, [&] {
-      for (const Extent& extent : pager->extents[expert]) evict_first(extent);
+      for (const Extent& extent : pager->extents[expert]) {
+        if (at_once) evict_now(extent);
+        evict_first(extent);
+      }
     });
   });
 }
@@ -231,7 +247,7 @@ void settle_guess(Pager& pager) {
       if (right && pager.needed) {
         pager.needed->fetches[place_of(*pager.needed, fetch.expert)].is_new = true;
       } else {
-        queue_cooling(pager, fetch.expert);
+        queue_eviction(pager, fetch.expert, false);
       }
     }
   }
@@ -248,7 +264,8 @@ void release(const JobPointer& job, std::size_t place) {
   for (; job->released < std::min(place, job->checked); ++job->released) {
     const Fetch& fetch = job->fetches[job->released];
     job->held_bytes -= fetch.bytes;
-    if (fetch.is_new) queue_cooling(*job->pager, fetch.expert);
+    Pager& pager = *job->pager;
+    if (fetch.is_new) queue_eviction(pager, fetch.expert, leaves_at_once(pager, fetch.expert));
   }
   queue_checks(job);
 }
@@ -277,6 +294,7 @@ void begin(Pager* pager, const Tensor& ids) {
   if (pager->has_begun && chosen == pager->chosen) return;
   pager->has_begun = true;
   pager->chosen = chosen;
+  pager->sweeps += is_sweep(*pager);
   era += has_faulted();
   end(pager->needed);
   const auto is_known = [&](Index expert) { return pager->seen_in[expert] == era; };

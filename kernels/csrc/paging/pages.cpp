@@ -11,7 +11,7 @@
 namespace k3::paging {
 namespace {
 
-constexpr int kCold = 20, kPopulateRead = 22;  // older headers lack these
+constexpr int kCold = 20, kPageOut = 21, kPopulateRead = 22;  // older headers lack these
 // Linux cuts a `MADV_WILLNEED` to the read-ahead or transfer size of the disk, which may be this.
 constexpr Index kRequestBytes = 128 << 10;
 constexpr Index kSamples = 8;
@@ -108,6 +108,11 @@ void read_in(const Extent& extent) {
 }
 
 void evict_first(const Extent& extent) { advise(extent.start, extent.end, kCold); }
+
+void evict_now(const Extent& extent) {
+  const Index first = (extent.start + kPage - 1) / kPage * kPage, last = extent.end / kPage * kPage;
+  if (first < last) advise(first, last, kPageOut);
+}
 
 bool has_faulted() {
   thread_local long faults = 0;

@@ -30,6 +30,10 @@ void read_in(const Extent& extent);
 // Linux then evicts these pages before others, unless they are used again.
 void evict_first(const Extent& extent);
 
+// Spares pages that hold other bytes too, or that another process maps. Linux allows this only
+// where it `reveals_cache`.
+void evict_now(const Extent& extent);
+
 // Says whether this thread has had to wait for a page from disk since it last asked.
 bool has_faulted();
 
