@@ -18,6 +18,7 @@ FORMATS: dict[str, Format] = {
     "int4-128-zeros": Int4(128, zero_points=True),
     "int4-rows-zeros": Int4(None, zero_points=True),
     "int4-reordered": Int4(32, zero_points=True, reordered=True),
+    "int4-128-reordered": Int4(128, reordered=True),
 }
 
 

@@ -106,6 +106,19 @@ def test_any_shape_and_slice(isa_kernels, name, scale_dtype, tokens, rows, group
 
 
 @on_every_isa
+@pytest.mark.parametrize("zero_points", [False, True])
+@pytest.mark.parametrize("groups", [1, 17, 32, 33, 112, 128, 129])
+def test_a_reordered_column_finds_its_scale_among_any_number(isa_kernels, zero_points, groups):
+    """One token's scales are picked from registers, of which there are one or four pairs."""
+    format = Int4(32, zero_points, reordered=True)
+    parts = random_parts(format, 7, 32 * groups)
+    matrix, weight = whole(format, parts), oracle(format, parts)
+    for column in parts["g_idx"].argsort()[::32]:  # one of each group
+        x = torch.zeros(1, 32 * groups).index_fill(1, column, 1)
+        assert torch.equal(isa_kernels.linear(x, matrix)[0].double(), weight[:, column])
+
+
+@on_every_isa
 @pytest.mark.parametrize("tokens", [1, 4, 32])
 def test_every_nvfp4_code_and_scale_is_exact(isa_kernels, tokens):
     parts = {

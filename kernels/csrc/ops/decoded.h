@@ -12,8 +12,10 @@ template <bool Paired>
 struct Decoded {
   static constexpr bool kPaired = Paired;
   static constexpr int kWords = Paired ? kGroup / 2 : kGroup, kParts = kWords / kLanes;
-  // Whether the streamed product is compiled for it. If not, the buffered one stands in.
-  static constexpr bool kStreams = true;
+  // Whether only one token is streamed. For a few more, the buffered product then stands in.
+  static constexpr bool kStreamsOnlyOne = false;
+  // Whether `decode` accepts a Row whose two pointers were moved on by some groups.
+  static constexpr bool kRowsMove = true;
 
   // Opens a run of up to kMaxRun of a row's groups. The result lasts until the next is opened.
   static constexpr Index kMaxRun = Index(1) << 40;

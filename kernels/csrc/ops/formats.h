@@ -141,7 +141,7 @@ K3_INLINE void with_format(Encoding encoding, [[maybe_unused]] bool paired, Body
     case Encoding::kInt4:
       return body(Int4Format<>{});
     case Encoding::kReorderedInt4:
-      return body(ReorderedInt4Format{});
+      return body(ReorderedInt4Format<>{});
     case Encoding::kIntegerMxfp4:
     case Encoding::kRoundedInt4:
     case Encoding::kIntegerInt4:

@@ -168,11 +168,13 @@ struct Int4Format : Decoded<false> {
   }
 };
 
-// Any column may belong to any group, so each weight fetches its own scale.
+// Any column may belong to any group, so each weight fetches its own scale. The variants read up to
+// 32 · Pairs groups from pairs of registers, and know whether there are zero points.
+template <int Pairs = 0, Zeros How = Zeros::kAny>
 struct ReorderedInt4Format : Decoded<false> {
   static constexpr Index kGroupBytes = kGroup / 2, kScaleBytes = sizeof(Bf16);
-  static constexpr bool kSharesDecoding = false, kStreams = false;
-  static constexpr Index kMaxScales = 2048;
+  static constexpr bool kSharesDecoding = false, kStreamsOnlyOne = true, kRowsMove = false;
+  static constexpr Index kMaxScales = Pairs ? 2 * kLanes * Pairs : 2048;
 
   struct Reader {
     alignas(kCacheLine) float scales[kMaxScales], zeros[kMaxScales];
@@ -197,14 +199,19 @@ struct ReorderedInt4Format : Decoded<false> {
     // A few shuffles are faster than a load for each lane. No index can reach past the table.
     K3_INLINE Vec fetch(const float* table, Bits indices) const {
       Vec found = {};
-      if (groups > 8 * kLanes) {
+      if constexpr (Pairs > 0) {
+        K3_UNROLL for (std::uint32_t first = 0; first < kMaxScales; first += 2 * kLanes) {
+          const Vec some = pick(load(table + first), load(table + first + kLanes), Vec(indices));
+          found = indices >= first ? some : found;
+        }
+      } else if (groups > 8 * kLanes) {
         for (int lane = 0; lane < kLanes; ++lane) {
           found[lane] = table[min(indices[lane], groups - 1)];
         }
-        return found;
-      }
-      for (std::uint32_t first = 0; first < groups; first += kLanes) {
-        found = indices >= first ? pick(load(table + first), Vec(indices)) : found;
+      } else {
+        for (std::uint32_t first = 0; first < groups; first += kLanes) {
+          found = indices >= first ? pick(load(table + first), Vec(indices)) : found;
+        }
       }
       return found;
     }
@@ -217,12 +224,29 @@ struct ReorderedInt4Format : Decoded<false> {
     const float* eights = reinterpret_cast<const float*>(row.values) + column / 8;
     const Bits lanes = lane_numbers();
     const Bits words = Bits(lanes < 8 ? splat_bits(eights) : splat_bits(eights + kLanes / 16));
-    const Bits codes = words >> ((lanes + part * kLanes) % 8 * 4) & 15;
+    const Bits codes = words >> ((lanes + part * kLanes) % 8 * 4);
+    const Vec scales = reader.fetch(reader.scales, indices);
+    if constexpr (How == Zeros::kNone) return pick(as_floats(lanes) - 8, Vec(codes)) * scales;
     const Vec zeros = reader.centred ? splat(8) : reader.fetch(reader.zeros, indices);
-    return (as_floats(codes) - zeros) * reader.fetch(reader.scales, indices);
+    return (as_floats(codes & 15) - zeros) * scales;
   }
 
   static constexpr int column(int place) { return place; }
+
+  template <class Body>
+  static K3_INLINE bool with_variant(const Matrix& weight, Body body) {
+    const auto with_pairs = [&](auto centred, auto with_zeros) {
+      weight.zeros ? body(with_zeros) : body(centred);
+    };
+    if (weight.scales_a_row <= 2 * kLanes) {
+      with_pairs(ReorderedInt4Format<1, Zeros::kNone>{}, ReorderedInt4Format<1>{});
+    } else if (weight.scales_a_row <= 8 * kLanes) {
+      with_pairs(ReorderedInt4Format<4, Zeros::kNone>{}, ReorderedInt4Format<4>{});
+    } else {
+      return false;
+    }
+    return true;
+  }
 };
 
 }  // namespace k3::K3_ISA

@@ -67,13 +67,13 @@ PackedTokens PackedTokens::plan(float* data, Index tokens, Index columns, Dtype 
     return PackedTokens{data, tokens, columns, encoding, paired, method, band};
   };
   if (rounds_activations(encoding)) return with(Method::kInteger, 1);
-  bool scaled = false, streams = false;
+  bool scaled = false, only_one = false;
   with_format(encoding, paired, [&](auto format) {
     scaled = format.kScaleBytes > 0;
-    streams = format.kStreams;
+    only_one = format.kStreamsOnlyOne;
   });
   if (tokens <= (scaled ? 2 * kMaxBand : kMaxStreamedTokens)) {
-    if (!streams) return with(Method::kBuffered, kBufferedBand);
+    if (only_one && tokens > 1) return with(Method::kBuffered, kBufferedBand);
     return with(Method::kStreamed, streamed_band(tokens, scaled));
   }
   return invariant ? with(Method::kBuffered, kBufferedBand) : with(Method::kBlocked, kPanel);

@@ -17,7 +17,8 @@ constexpr Index kShortTurnBytes = 512, kNearBytes = 256;
 // time, which needs a quarter of the prefetches and of the arithmetic on addresses.
 constexpr Index kLineGroups = 4;
 template <class Format>
-constexpr bool kGoesByLines = kLanes == 16 && Format::kGroupBytes * kLineGroups == kCacheLine;
+constexpr bool kGoesByLines =
+    kLanes == 16 && Format::kRowsMove && Format::kGroupBytes * kLineGroups == kCacheLine;
 
 // As many rows as leave registers for decoding.
 template <class Format>
@@ -214,14 +215,8 @@ K3_INLINE void look_ahead(Sharing sharing, Stream* streams, int count, Range gro
   }
 }
 
-template <class Format, int MostTokens = kMaxBand>
+template <class Format, int MostTokens>
 void multiply_as(Product& out, const PackedTokens& x, const Matrix& weight, Range rows) {
-  if constexpr (kGoesByLines<Format> && MostTokens > 1) {
-    const auto multiply = [&](auto variant) {
-      multiply_as<decltype(variant), 1>(out, x, weight, rows);
-    };
-    if (x.tokens == 1 && Format::with_variant(weight, multiply)) return;
-  }
   constexpr Index kWords = Format::kWords;
   const auto add = chunk_adder<Format, MostTokens>(x);
   const Sharing sharing = sharing_for(x.band, x.bands());
@@ -283,7 +278,13 @@ void multiply_as(Product& out, const PackedTokens& x, const Matrix& weight, Rang
 void multiply_streamed(Product& out, const PackedTokens& x, const Matrix& weight, Range rows) {
   with_format(x.encoding, x.paired, [&](auto format) {
     using Format = decltype(format);
-    if constexpr (Format::kStreams) multiply_as<Format>(out, x, weight, rows);
+    if constexpr (kLanes == 16) {
+      const auto multiply_one = [&](auto variant) {
+        multiply_as<decltype(variant), 1>(out, x, weight, rows);
+      };
+      if (x.tokens == 1 && Format::with_variant(weight, multiply_one)) return;
+    }
+    multiply_as<Format, Format::kStreamsOnlyOne ? 1 : kMaxBand>(out, x, weight, rows);
   });
 }
 

@@ -28,6 +28,10 @@ K3_INLINE Vec pick(Vec values, Vec indices) {
   return _mm512_permutexvar_ps(__m512i(indices), values);
 }
 
+K3_INLINE Vec pick(Vec low, Vec high, Vec indices) {
+  return _mm512_permutex2var_ps(low, __m512i(indices), high);
+}
+
 constexpr int kPaletteBytes = 64;
 
 // A palette fills one register, and the permute reads only an index's low four bits.

@@ -37,7 +37,9 @@ constexpr bool kHasPairs = false;
 void add_pair_products(Vec& total, Vec a, Vec b);  // named only in branches that are discarded
 #endif
 
-Vec nibbles_of(const Byte* codes, int part);  // defined, and used, only with 16 lanes
+// These are defined, and used, only with 16 lanes.
+Vec nibbles_of(const Byte* codes, int part);
+Vec pick(Vec low, Vec high, Vec indices);  // from 2 · kLanes values
 
 constexpr Index kCacheLine = 64;
 constexpr float kInfinity = __builtin_inff();
