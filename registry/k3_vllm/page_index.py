@@ -5,6 +5,7 @@ from typing import Any
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.request import Request
 
+from k3_vllm import compat
 from k3_vllm.replies import keep_replies
 
 
@@ -17,7 +18,9 @@ class MlaPageManager(FullAttentionManager):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        keep_replies(self.block_pool)  # no other code of our model runs in the scheduler
+        # No other code of our model runs in the scheduler.
+        keep_replies(self.block_pool)
+        compat.split_prefills_by_state_blocks()
 
     def cache_blocks(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super().cache_blocks(request, *args, **kwargs)

@@ -77,11 +77,11 @@ class TestEachFormat:
         scope="class",
         params=[
             # Each host's recipe names one format.
-            case("vllm", "speculators", chunk=128),
+            case("vllm", "speculators", chunk=256),
             case("sglang", "plain", chunk=128),
             case("vllm", "plain", SLOW, env={"VLLM_KIMI_K3_AUX_ATTN_RES_STREAM": "1"}),
             case("sglang", "speculators", SLOW),
-            case("vllm", "speculators", SLOW, tp=2),
+            case("vllm", "speculators", SLOW, tp=2, chunk=128),
             case("sglang", "plain", SLOW, tp=2),
         ],
     )
@@ -100,6 +100,13 @@ class TestEachFormat:
             ask_and_check_drafts(engine, prompts[1:2])
         with accepting_and_rejecting(engine):
             assert all(answer.cached >= 128 for answer in ask_and_check_drafts(engine, prompts))
+
+    def test_a_prompt_that_spans_only_the_drafts_blocks_leaves_a_snapshot(self, engine):
+        """In vLLM the model's blocks hold 256 tokens here, and the draft's 128."""
+        prompts = questions(3)[:1]
+        engine.forget()
+        engine.generate(prompts, 1)
+        assert ask_and_check_drafts(engine, prompts)[0].cached >= 192
 
     def test_a_next_turn_drafts_from_the_rows_that_decoding_stored(self, engine):
         prompt = questions(1)[0]

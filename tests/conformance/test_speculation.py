@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -83,10 +84,10 @@ class TestDeterministic:
             golden_scripts(cases, SOME, NO_DRAFT, ALL, NONE),
         )
         engine.forget()
-        for _ in range(2):
-            answers, counts = scripted(
-                engine, scripts, lambda: getattr(engine, method)(prompts, STEPS)
-            )
+        # vLLM preempts by emptying its prefix cache, so a plain round fills that again.
+        for name in (method, "generate", method):
+            ask = partial(getattr(engine, name), prompts, STEPS)
+            answers, counts = scripted(engine, scripts, ask)
             assert_golden(cases, answers)
             assert all(counts)
         assert max(answer.cached for answer in answers) >= 64

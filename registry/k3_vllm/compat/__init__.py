@@ -4,6 +4,7 @@ vLLM is imported inside each function, as one of them runs before vLLM knows its
 """
 
 from collections.abc import Callable
+from copy import copy
 from functools import cache, partial
 from typing import Any
 
@@ -178,6 +179,20 @@ def watch_scheduler(watcher_for: Callable[[Any], Any]) -> None:
 
     Scheduler.schedule, Scheduler.update_from_output = watched_schedule, watched_update
     Scheduler._free_request_blocks = watched_free
+
+
+@cache
+@patches("vllm.v1.core.sched.scheduler:Scheduler._mamba_block_aligned_split")
+def split_prefills_by_state_blocks(split: Any) -> Any:
+    """vLLM cuts a prefill by the shortest block. If that is a draft's, snapshots are missed."""
+
+    def split_by_longest_block(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+        if scheduler.cache_config.block_size != scheduler.block_size:
+            scheduler.cache_config = copy(scheduler.cache_config)  # a worker may share it
+            scheduler.cache_config.block_size = scheduler.block_size
+        return split(scheduler, *args, **kwargs)
+
+    return split_by_longest_block
 
 
 @cache
