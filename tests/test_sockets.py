@@ -228,6 +228,13 @@ def test_own_pages_are_moved_and_shared_ones_copied(
     assert not placed
 
 
+def test_a_replica_makes_no_copy_of_a_head_that_it_rounds(on_node_one, monkeypatch):
+    monkeypatch.setenv("K3_PROJECTIONS", "int4")
+    head = load(ranks_here=2).head
+    assert mapped_file(head.stored)
+    assert not mapped_file(head.multiplier.values)
+
+
 def test_replicas_copy_their_dense_weights_and_leave_the_experts(on_node_one, placed):
     model = load(ranks_here=2)
     assert not mapped_file(placed["layers.1.self_attn.q_proj.weight"])

@@ -5,14 +5,13 @@ from dataclasses import replace
 from functools import partial
 from logging import Logger
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
 from k3_kernels.kernel_set import KernelSet
 from k3_plugin.checkpoint.index import forget_index
 from k3_plugin.checkpoint.reader import Checkpoint
-from k3_plugin.checkpoint.rounded import Rounder
+from k3_plugin.checkpoint.rounded import Rounder, Shelf
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import Collectives, Placement, check_degrees
@@ -24,9 +23,6 @@ from k3_plugin.serving.plan import Plan
 from k3_plugin.serving.recorded_steps import RecordingModel
 from k3_plugin.serving.rounding import find_shelf, rounded_weights
 from k3_plugin.serving.vision import ImageEncoder, Vision, load_image_encoder
-
-if TYPE_CHECKING:
-    from k3_plugin.checkpoint.rounded.folder import Shelf
 
 
 def load_rank(
@@ -50,7 +46,7 @@ def load_rank(
         placement,
         collectives,
         plan.numerics,
-        lambda source: build(local.under(source) if local else source),
+        lambda source: build(local.under(source, plan.numerics) if local else source),
         find_shelf(plan.settings, logger),
     )
     if local:
@@ -79,7 +75,7 @@ def load_model(
     collectives: Collectives | None = None,
     numerics: Numerics | None = None,
     build: Callable[[Source], K3Model] = K3Model,
-    shelf: "Shelf | None" = None,
+    shelf: Shelf | None = None,
 ) -> K3Model:
     """Loads a rank's model. With no `shelf`, weights that are rounded take private memory."""
     placement = placement or Placement(range(config.num_layers))

@@ -7,7 +7,7 @@ them, so each takes a private copy of its own part.
 """
 
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from logging import Logger
 from typing import Any
@@ -19,6 +19,7 @@ from k3_kernels.pages import prefer_huge_pages, release, reveals_cache
 from k3_plugin.model.parallel import Placement
 from k3_plugin.model.source import Source
 from k3_plugin.serving.memory import count_weights, counted_slices
+from k3_plugin.serving.numerics import Numerics
 from k3_plugin.serving.plan import Plan
 from k3_plugin.system import numa
 from k3_plugin.system.machine import available_bytes
@@ -39,17 +40,23 @@ class LocalWeights:
         self._moves_experts = self._can_move and sees_cache and not replicated
         self.dense_bytes = self.copied_bytes = self.far_bytes = 0
 
-    def under(self, source: Source) -> Source:
+    def under(self, source: Source, numerics: Numerics) -> Source:
         """Returns a source that brings each weight here before it hands it out."""
         slices = counted_slices(source.config, source.placement)
         whole = {name for name, part, _ in slices if len(part.span) == part.shape[part.dim]}
         read_by_all = whole if source.placement.tensor.ranks > 1 else set()
 
-        def placing(read: Callable[[str], Any]) -> Callable[[str], Any]:
-            return lambda name: self._place(name, read(name), name in read_by_all)
+        # A token reads one row of the embedding, and none of a weight that has been rounded.
+        unread = {name for name, part, _ in slices if numerics.rounded_bytes(name, part)}
+        unread.add("embed_tokens.weight")
+
+        def placing(read: Callable[[str], Any], but: Container[str] = ()) -> Callable[[str], Any]:
+            return lambda name: (
+                read(name) if name in but else self._place(name, read(name), name in read_by_all)
+            )
 
         rounded = source.rounded and placing(source.rounded)
-        return replace(source, read=placing(source.read), rounded=rounded)
+        return replace(source, read=placing(source.read, but=unread), rounded=rounded)
 
     def report(self, logger: Logger) -> None:
         home, near = numa.describe(self._home), 1 - self.far_bytes / max(self.dense_bytes, 1)
@@ -70,10 +77,9 @@ class LocalWeights:
             return type(weight)(*(self._place(name, part, read_by_all) for part in weight))
         if not isinstance(weight, Tensor) or weight.nbytes < LEAST_BYTES:
             return weight
-        if ".experts." in name:
-            self._move_if_cached(weight)
-        elif name != "embed_tokens.weight":  # of which a token reads one row
+        if ".experts." not in name:
             return self._bring(weight, read_by_all)
+        self._move_if_cached(weight)
         return weight
 
     def _bring(self, tensor: Tensor, read_by_all: bool) -> Tensor:

@@ -39,11 +39,14 @@ class _FirstExpertOnly(Placement):
     experts = GroupRank(0, 2**31)
 
 
-def counted_slices(config: K3Config, placement: Placement) -> list[tuple[str, TensorSlice, int]]:
+def counted_slices(
+    config: K3Config, placement: Placement | None = None
+) -> list[tuple[str, TensorSlice, int]]:
     """Lists a rank's slices, with one expert a layer and the number that it stands for.
 
     K3 has half a million tensors, but a layer's experts are all alike.
     """
+    placement = placement or Placement(range(config.num_layers))
 
     def count(name: str) -> int:
         moe = config.moe_of(name)

@@ -8,29 +8,29 @@ import os
 from collections.abc import Callable
 from logging import Logger
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from k3_kernels.linear.rounded import Rounded
-from k3_plugin.checkpoint.rounded import Rounder, rounded_bytes
+from k3_plugin.checkpoint.rounded import Rounder, Shelf, rounded_bytes
 from k3_plugin.errors import K3Error
 from k3_plugin.serving.settings import Settings
 from k3_plugin.system.machine import available_bytes
 from k3_plugin.system.private_files import make_private_folder, user_cache_folder
 
-if TYPE_CHECKING:
-    from k3_plugin.checkpoint.rounded.folder import Shelf
+
+def rounded_folder(settings: Settings) -> Path:
+    named = settings.rounded_dir
+    return Path(named).expanduser() if named else user_cache_folder() / "rounded"
 
 
-def find_shelf(settings: Settings, logger: Logger) -> "Shelf | None":
+def find_shelf(settings: Settings, logger: Logger) -> Shelf | None:
     """Returns where the settings keep rounded weights, unless that is in memory."""
-    if settings.projections == "exact" or settings.rounded_dir.lower() == "off":
+    if settings.projections == "exact" or settings.rounds_into_memory:
         return None
-    from k3_plugin.checkpoint.rounded.folder import Shelf
-
     try:
+        folder = rounded_folder(settings)
         if settings.rounded_dir:
-            return Shelf(Path(settings.rounded_dir).expanduser(), logger)
-        make_private_folder(folder := user_cache_folder() / "rounded")
+            return Shelf(folder, logger)
+        make_private_folder(folder)
         if os.access(folder, os.W_OK):
             # int8 must start wherever it would with no files.
             return Shelf(folder, logger, is_optional=settings.projections == "int8")
@@ -43,7 +43,7 @@ def find_shelf(settings: Settings, logger: Logger) -> "Shelf | None":
 
 
 def rounded_weights(
-    rounder: Rounder, checkpoint: Path, shelf: "Shelf | None", shows_progress: bool
+    rounder: Rounder, checkpoint: Path, shelf: Shelf | None, shows_progress: bool
 ) -> Callable[[str], Rounded | None] | None:
     if rounder.projections == "exact":
         return None

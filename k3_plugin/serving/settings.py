@@ -18,6 +18,10 @@ class Settings:
     projections: Projections = "exact"
     rounded_dir: str = ""  # a folder, "off", or nothing for the default
 
+    @property
+    def rounds_into_memory(self) -> bool:
+        return self.rounded_dir.lower() == "off"
+
     @classmethod
     def from_environment(cls) -> "Settings":
         return cls(
@@ -31,6 +35,10 @@ class Settings:
 def plugin_mode() -> str:
     """Returns `K3_PLUGIN` unchecked, so that `off` works whatever the other variables hold."""
     return _text("K3_PLUGIN").lower()
+
+
+def is_set(variable: str) -> bool:
+    return bool(_text(variable))
 
 
 def _text(variable: str) -> str:

@@ -22,8 +22,8 @@ from k3_plugin.checkpoint.fingerprint import file_stamps, fingerprint
 from k3_plugin.checkpoint.folder import read_json
 from k3_plugin.checkpoint.layout import tensor_slices
 from k3_plugin.checkpoint.reader import Checkpoint
-from k3_plugin.checkpoint.rounded import Rounder, file, rounded_bytes
-from k3_plugin.checkpoint.rounded.folder import RoundedFiles, Shelf
+from k3_plugin.checkpoint.rounded import Rounder, Shelf, file, rounded_bytes
+from k3_plugin.checkpoint.rounded.folder import RoundedFiles
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import GroupRank, Placement
 from k3_plugin.serving.rounding import find_shelf, rounded_weights
@@ -211,6 +211,27 @@ def test_a_full_disk_is_named_and_loses_nothing(tmp_path, written, monkeypatch, 
         written.clear()
         load(tmp_path)
         assert sorted(written) == sorted(EVERY_LAYER[4:])
+
+
+def test_a_full_disk_that_holds_every_layer_serves_a_copied_checkpoint(tmp_path, written):
+    copy = shutil.copytree(TINY, tmp_path / "copy")
+    (folder := tmp_path / "disk").mkdir()
+    with small_disk(folder, 2) as full:
+        load(folder)
+        written.clear()
+        with full():
+            load(folder, copy)
+        assert not written
+
+
+def test_another_checkpoint_is_rounded_as_it_is_hashed(tmp_path, written, monkeypatch):
+    load(tmp_path)
+    other = {name: tensor.flip(0) for name, tensor in checkpoints.read_tensors().items()}
+    model, key_of = checkpoints.write(tmp_path / "other", tensors=other), file.key_of
+    monkeypatch.setattr(file, "key_of", lambda weights: written.append("hash") or key_of(weights))
+    written.clear()
+    load(tmp_path, model)
+    assert (set(written[::2]), sorted(written[1::2])) == ({"hash"}, sorted(EVERY_LAYER))
 
 
 def test_a_repair_needs_room_for_its_own_layer_only(tmp_path, written, monkeypatch):

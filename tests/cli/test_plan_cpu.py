@@ -6,11 +6,12 @@ import shutil
 import pytest
 from huggingface_hub import constants
 
+from k3_plugin.checkpoint.folder import read_json
 from k3_plugin.cli.plan import drive, rates
 from k3_plugin.model.config import K3Config
 from tests import checkpoints
 from tests.checkpoint.test_rounded_files import file_bytes
-from tests.checkpoints import TINY
+from tests.checkpoints import FIXTURES, TINY
 from tests.reference_data import reference_file
 
 pytestmark = pytest.mark.cpu_kernels
@@ -53,6 +54,52 @@ def test_256_gb_runs_the_release_though_it_does_not_fit(k3, release):
     assert (status, text.count("DOES NOT FIT")) == (1, 2)
 
 
+def test_memory_alone_may_be_a_gpus_so_the_status_says_whether_it_fits(k3, release, monkeypatch):
+    monkeypatch.setattr(drive.Drive, "measure", lambda _: 150e9)
+    status, text = k3("plan", release, "--memory", "256GB", as_json=False)
+    assert (status, "runs this model" in text, "reads 150 GB/s" in text) == (1, True, True)
+    assert "A GPU with that memory could not hold the model" in text
+    status, text = k3("plan", release, "--memory", "256GB", "--device", "cpu", as_json=False)
+    assert (status, "GPU" in text) == (0, False)
+
+
+def test_the_rounded_files_need_room_too(k3, release, tmp_path, monkeypatch):
+    def plan(free):
+        monkeypatch.setattr(drive.Drive, "free_bytes", free)
+        return k3("plan", release, "--disk-speed", "7GB/s", as_json=False)
+
+    monkeypatch.setattr("k3_plugin.cli.probing.device.available_bytes", lambda: 60 * 10**9)
+    monkeypatch.setattr(drive.Drive, "is_same", lambda *_: True)
+    monkeypatch.setenv("K3_ROUNDED_DIR", str(tmp_path))
+    download, rounded = 1_560_860_324_864, 31.5e9  # docs/rounding.md
+    status, text = plan(int(download + 0.99 * rounded))
+    assert (status, text.count("NOT ENOUGH"), "Set K3_ROUNDED_DIR" in text) == (1, 1, True)
+    assert plan(int(download + 1.01 * rounded))[0] == 0
+
+    (tmp_path / "v1").mkdir()
+    with (tmp_path / "v1/int4-layer0-0.safetensors").open("wb") as finished:
+        finished.truncate(10**9)
+    assert plan(int(download + 0.99 * rounded))[0] == 0
+
+
+def test_a_mode_that_is_asked_for_is_kept(k3, release, monkeypatch):
+    monkeypatch.setenv("K3_PROJECTIONS", "exact")
+    cpu = k3("plan", release, "--memory", "64GB", "--disk-speed", "7GB")[1]["cpu"]
+    assert (cpu["mode"], cpu["rounded_disk"]) == ("exact", None)
+
+
+@pytest.mark.parametrize("name", ["linear-gptq-reordered", "k3-nvfp4"])
+def test_a_checkpoint_is_timed_in_its_own_format(k3, monkeypatch, name):
+    timed, weight, folder = set(), rates._weight, FIXTURES / "llmcompressor" / name
+    monkeypatch.setattr(
+        rates, "_weight", lambda kind, *size, **how: timed.add(kind) or weight(kind, *size, **how)
+    )
+    cpu = k3("plan", folder, "--memory", "8GB")[1]["cpu"]
+    quantization = K3Config.from_dict(read_json(folder / "config.json")).quantization
+    assert timed - {"bf16", "int8", "int4"} == {format for _, format in quantization.targets}
+    assert cpu["notes"] == [quantization.describe()]
+
+
 @pytest.mark.parametrize(
     ("memory", "holds", "chosen"),
     [("96GB", [False, True, True], "int8"), ("64GB", [False, False, True], "int4")],
@@ -65,11 +112,12 @@ def test_the_widest_mode_whose_dense_weights_fit_is_chosen(k3, release, memory, 
     assert exact["disk_bytes_a_token"] == pytest.approx(exact["dense_bytes"] + A_TOKEN)
 
 
-def test_a_prompt_reads_the_experts_once_for_each_chunk(k3, release):
+def test_a_prompt_reads_the_missing_experts_once_for_each_chunk(k3, release):
     def seconds(prompt):
         flags = "--memory", "64GB", "--disk-speed", "1GB", "--context", 70_000, "--prompt", prompt
         int4 = k3("plan", release, *flags)[1]["cpu"]["modes"]["int4"]
-        return prompt / int4["prefill_tokens_per_second"] / (ALL_EXPERTS / 1e9)
+        missing = ALL_EXPERTS - int4["held_expert_bytes"]
+        return prompt / int4["prefill_tokens_per_second"] / (missing / 1e9)
 
     assert [seconds(n) for n in (8192, 70_000)] == pytest.approx([1, 3], rel=0.01)
 
@@ -90,6 +138,9 @@ def test_more_than_one_request_gets_a_cache_of_its_size(k3, release):
     assert "--max-num-seqs 8 --kv-cache-memory-bytes " in commands["vllm"]
     # A memory fraction would have to cover every weight.
     assert commands["sglang"].endswith("--max-mamba-cache-size 40")
+    server = "--cores", 128, "--bandwidth", "800GB"
+    assert "NUMA" in k3("plan", release, *flags, *server)[1]["cpu"]["notes"][0]
+    assert not k3("plan", release, *flags, *server, "--tp", 2)[1]["cpu"]["notes"]
 
 
 def test_with_no_flags_it_looks_at_this_machine_and_downloads_no_weights(
@@ -119,7 +170,7 @@ def test_with_no_flags_it_looks_at_this_machine_and_downloads_no_weights(
 
 
 def test_the_real_kernels_are_timed_in_each_mode(k3):
-    status, plan = k3("plan", TINY)
+    status, plan = k3("plan", TINY, "--memory", "8GB")
     cpu, config = plan["cpu"], K3Config.from_dict(checkpoints.read_config())
     assert (status, cpu["mode"], cpu["disk"]["missing_bytes"]) == (0, "exact", 0)
     assert list(cpu["modes"]) == ["exact", "int8", "int4"]
@@ -127,7 +178,7 @@ def test_the_real_kernels_are_timed_in_each_mode(k3):
         assert mode["rounded_file_bytes"] == file_bytes(config, name)
         assert min(mode["decode_tokens_per_second"], mode["prefill_tokens_per_second"]) > 0
         assert mode["disk_bytes_a_token"] == 0
-    assert "runs this model, from memory" in k3("plan", TINY, as_json=False)[1]
+    assert "runs this model, from memory" in k3("plan", TINY, "--memory", "8GB", as_json=False)[1]
 
 
 def test_a_drive_that_cannot_be_timed_is_named(k3, release, tmp_path, monkeypatch):
@@ -136,7 +187,7 @@ def test_a_drive_that_cannot_be_timed_is_named(k3, release, tmp_path, monkeypatc
 
     shutil.copy(release / "config.json", tmp_path)
     monkeypatch.setattr(drive.tempfile, "TemporaryFile", refuse)
-    status, text = k3("plan", tmp_path, "--memory", "256GB", as_json=False)
+    status, text = k3("plan", tmp_path, "--memory", "256GB", "--device", "cpu", as_json=False)
     assert (status, text.count("unknown")) == (0, 6)
     assert f"{tmp_path} could not be timed (Permission denied). Give --disk-speed." in text
 

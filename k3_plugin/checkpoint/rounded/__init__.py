@@ -3,7 +3,9 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from logging import Logger
+from pathlib import Path
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
@@ -21,7 +23,15 @@ _STAYS_EXACT = re.compile(r"embed_tokens|_res_proj|kv_b_proj|\.gate\.|\.experts\
 _SENSITIVE = re.compile(r"\.([fg]_[ab]|b)_proj\.|kv_a_proj|\.indexer\.")
 
 
-def width_of(projections: Projections, name: str, part: TensorSlice) -> Width | None:
+class Shelf(NamedTuple):
+    """Where rounded weights are kept, and who is told of a damaged file."""
+
+    folder: Path
+    logger: Logger
+    is_optional: bool = False  # if it cannot keep them, the weights may go in memory
+
+
+def width_for(projections: Projections, name: str, part: TensorSlice) -> Width | None:
     """Returns the width that a tensor is rounded to, or None if it stays as stored."""
     if projections == "exact" or part.format or len(part.shape) != 2 or _STAYS_EXACT.search(name):
         return None
@@ -32,7 +42,7 @@ def width_of(projections: Projections, name: str, part: TensorSlice) -> Width | 
 
 def rounded_bytes(projections: Projections, name: str, part: TensorSlice) -> int:
     """Counts the bytes of a slice once it is rounded: none, if it stays as stored."""
-    if not (width := width_of(projections, name, part)):
+    if not (width := width_for(projections, name, part)):
         return 0
     return sum(array.nbytes for array in ROUNDINGS[width].arrays(*map(len, part.extent)).values())
 
@@ -55,7 +65,7 @@ class Rounder:
         return rounded
 
     def width(self, name: str) -> Width | None:
-        return width_of(self.projections, name, self.slices[name])
+        return width_for(self.projections, name, self.slices[name])
 
     def whole(self, name: str) -> Tensor:
         """Returns the stored weight with every rank's slice."""

@@ -49,7 +49,9 @@ def key_of(originals: Mapping[str, Original]) -> str:
         read, (rows, columns), width = originals[name]
         weight = read()
         label = f"{name}\0{width}\0{DTYPE_NAMES[weight.dtype]}\0{rows},{columns}\0"
-        return blake3(label.encode()).update(_bytes(weight)).digest()
+        hashed = blake3(label.encode()).update(_bytes(weight))
+        release(weight)
+        return hashed.digest()
 
     with _threads() as threads:
         return blake3(b"".join(threads.map(digest, sorted(originals)))).hexdigest(16)

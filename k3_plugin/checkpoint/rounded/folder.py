@@ -14,7 +14,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from logging import Logger
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,20 +21,12 @@ from blake3 import blake3
 from tqdm import tqdm
 
 from k3_kernels.linear.rounded import GROUP_SIZE, Rounded, cut
-from k3_plugin.checkpoint.rounded import Rounder, file
+from k3_plugin.checkpoint.rounded import Rounder, Shelf, file
 from k3_plugin.checkpoint.rounded.file import DamagedFileError, Original
 from k3_plugin.errors import K3Error
 from k3_plugin.system.private_files import make_private_folder, write_private_file
 
 _ELSEWHERE = "Point K3_ROUNDED_DIR at another folder, or set it to off to round into memory."
-
-
-class Shelf(NamedTuple):
-    """Where the files are kept, and who is told of a damaged one."""
-
-    folder: Path
-    logger: Logger
-    is_optional: bool = False  # if it cannot keep them, the weights may go in memory
 
 
 class _Layer(NamedTuple):
@@ -150,7 +141,8 @@ class RoundedFiles:
                 return key
             if not self._path(layer, key := self._key(layer)).exists():
                 self._write(layer, key)
-            write_private_file(layer.memo, key.encode())
+            with suppress(OSError):  # it only saves time, and a full disk may hold every layer
+                write_private_file(layer.memo, key.encode())
             return key
 
     def _key(self, layer: _Layer) -> str:
@@ -172,6 +164,7 @@ class RoundedFiles:
                 return file.read(path, key, layer.originals, rows)
             except DamagedFileError as damage:
                 self.shelf.logger.warning("%s, so it is rounded again.", damage)
+            path.unlink(missing_ok=True)  # its room may be all that the disk has
             self._write(layer, key)
         try:
             return file.read(path, key, layer.originals, rows)
@@ -193,7 +186,11 @@ class RoundedFiles:
 
     def _check_room(self) -> None:
         """Fails before the first write, and not after minutes of filling the disk."""
-        if not self._has_room and self._missing_bytes() > shutil.disk_usage(self._folder).free:
+        if self._has_room:
+            return
+        # The exact count may hash every layer, so an upper bound comes first.
+        free = shutil.disk_usage(self._folder).free
+        if sum(layer.nbytes for layer in self._layers) > free and self._missing_bytes() > free:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         self._has_room = True
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from k3_plugin.cache.settings import parse_size
 from k3_plugin.cli.arguments import add_deterministic_argument, count
+from k3_plugin.cli.plan.cpu_text import has_room
 from k3_plugin.errors import K3Error
 
 _MODEL, _CONTEXT, _PROMPT = "moonshotai/Kimi-K3", 32768, 2048
@@ -84,7 +85,7 @@ def run(args: argparse.Namespace) -> int:
 def _size(text: str | None, flag: str, example: str) -> int | None:
     if text is None:
         return None
-    if (size := parse_size(text, flag)) < 64_000:
+    if (size := parse_size(text.removesuffix("/s"), flag)) < 64_000:
         raise K3Error(f"{flag} {text} is only {size} bytes. Give a unit, as in {example}.")
     return size
 
@@ -95,7 +96,7 @@ def _plans_for_cpu(args: argparse.Namespace, has_gpu: bool) -> bool:
     if args.cores or args.disk_speed or args.prompt:
         if args.device == "gpu" or args.nodes > 1:
             raise K3Error("Speeds are estimated only for one CPU machine, not for GPUs or --nodes.")
-        return True
+        args.device = "cpu"
     if args.nodes > 1:
         return False
     if args.device:
@@ -105,7 +106,8 @@ def _plans_for_cpu(args: argparse.Namespace, has_gpu: bool) -> bool:
 
 
 def _runs_from_disk(cpu: dict[str, Any] | None, args: argparse.Namespace) -> bool:
-    """With --memory, the plan may be for another machine, so this one's disk does not count."""
     if not (cpu and cpu["runs"]):
         return False
-    return bool(args.memory) or cpu["disk"]["missing_bytes"] <= cpu["disk"]["free_bytes"]
+    if args.memory:  # it may be a GPU's, or another machine's, whose disk is not known
+        return bool(args.device == "cpu")
+    return all(has_room(cpu[drive]) for drive in ("disk", "rounded_disk") if cpu[drive])

@@ -14,14 +14,21 @@ from k3_plugin.cli.plan.footprint import Footprint
 from k3_plugin.cli.plan.hosts import HOSTS
 from k3_plugin.cli.plan.rates import MeasuredRates, Rates, ScaledRates
 from k3_plugin.cli.plan.speed import Step, Workload
-from k3_plugin.model.parallel import Placement
 from k3_plugin.serving.choices import choose_kernels
 from k3_plugin.serving.memory import counted_slices, prefill_chunk
+from k3_plugin.serving.rounding import rounded_folder
+from k3_plugin.serving.settings import Settings, is_set
+from k3_plugin.serving.sockets import PROCESS_BYTES
+from k3_plugin.system import numa
 from k3_plugin.system.machine import thread_count
 
-# A host's processes, apart from weights and caches: with one rank, and for each further one.
-HOST_BYTES, RANK_BYTES = 2_200_000_000, 2**31
-_HOSTS_CHUNK = 2048
+# A host's processes with one rank, apart from weights and caches.
+HOST_BYTES = 2_200_000_000
+_VLLMS_CHUNK = 2048
+_ON_SEVERAL_NODES = (
+    "With a cache of this size vLLM runs one rank, which is slow across NUMA nodes. If there are "
+    "several, plan again with --ep, and with their number as --tp."
+)
 
 
 def plan_for_cpu(model: Footprint, rank_memory: int, args: Namespace) -> dict[str, Any]:
@@ -30,7 +37,7 @@ def plan_for_cpu(model: Footprint, rank_memory: int, args: Namespace) -> dict[st
     wanted = (model, rank_memory, args.context, args.concurrency, *layout)
     hosts = {name: host(*wanted, on_cpu=True) for name, host in HOSTS.items()}
     caches = args.tp * min(sum(map(sum, host.pools())) for host in hosts.values())
-    reserved = HOST_BYTES + (ranks - 1) * RANK_BYTES + caches
+    reserved = HOST_BYTES + (ranks - 1) * PROCESS_BYTES + caches
     reserved += args.tp * model.draft_weight_bytes(args.tp)
     workloads = {
         mode: Workload(model.config, replace(model.numerics, projections=mode), memory - reserved)
@@ -41,6 +48,10 @@ def plan_for_cpu(model: Footprint, rank_memory: int, args: Namespace) -> dict[st
         return {"runs": False, "memory_bytes": memory, "least_memory_bytes": least}
 
     drive, notes = Drive.of(model.name), list[str]()
+    if formats := model.config.quantization.describe():
+        notes.append(formats)
+    if ranks == 1 and hosts["vllm"].sizes_cache and (args.cores or len(numa.nodes()) > 1):
+        notes.append(_ON_SEVERAL_NODES)
     rates, disk_speed = _rates(model, args, notes), args.disk_speed
     if not disk_speed and any(any(work.disk_bytes(1)) for work in workloads.values()):
         try:
@@ -51,7 +62,7 @@ def plan_for_cpu(model: Footprint, rank_memory: int, args: Namespace) -> dict[st
 
     def describe(work: Workload) -> dict[str, Any]:
         chunk = prefill_chunk(model.config, work.numerics, model.torch_dtype, memory, ranks)
-        chunk = max(chunk, _HOSTS_CHUNK)
+        chunk = max(chunk, _VLLMS_CHUNK)
         decode = prefill = None
         if rates and (disk_speed or not any(work.disk_bytes(1))):
             speed = disk_speed or math.inf
@@ -72,7 +83,7 @@ def plan_for_cpu(model: Footprint, rank_memory: int, args: Namespace) -> dict[st
 
     modes = {mode: describe(work) for mode, work in workloads.items()}
     chosen = model.numerics.projections
-    if chosen == "exact":  # the first mode whose dense weights fit, or else the smallest
+    if not is_set("K3_PROJECTIONS"):  # the first mode whose dense weights fit, or else the smallest
         smallest = min(workloads, key=lambda mode: workloads[mode].weights.dense)
         chosen = next((mode for mode, work in workloads.items() if work.holds_dense), smallest)
     checkpoint = model.checkpoint_bytes()
@@ -90,6 +101,7 @@ def plan_for_cpu(model: Footprint, rank_memory: int, args: Namespace) -> dict[st
             "free_bytes": drive.free_bytes,
             "bytes_per_second": disk_speed,
         },
+        "rounded_disk": _rounded_disk(workloads[chosen], drive, missing),
         "modes": modes,
         "mode": chosen,
         "commands": {name: host.shell_command(0, chosen) for name, host in hosts.items()},
@@ -112,6 +124,19 @@ def _chunks(work: Workload, rates: Rates, prompt: int, size: int) -> list[Step]:
     return [work.step(rates, len(chunk), 1, (chunk.start + chunk.stop) // 2) for chunk in chunks]
 
 
+def _rounded_disk(work: Workload, checkpoint: Drive, download: int) -> dict[str, Any] | None:
+    """Finds the room for a mode's rounded files. Any that are there count as this model's."""
+    settings = Settings.from_environment()
+    if not work.numerics.rounds_weights or settings.rounds_into_memory:
+        return None
+    drive = Drive.under(rounded_folder(settings), f"*/{work.numerics.projections}-*")
+    return {
+        "folder": str(drive.folder),
+        "missing_bytes": max(0, _rounded_bytes(work) - drive.stored_bytes),
+        "free_bytes": max(0, drive.free_bytes - (download if drive.is_same(checkpoint) else 0)),
+    }
+
+
 def _rounded_bytes(work: Workload) -> int:
-    slices = counted_slices(work.config, Placement(range(work.config.num_layers)))
+    slices = counted_slices(work.config)
     return sum(work.numerics.rounded_bytes(name, part) for name, part, _ in slices)

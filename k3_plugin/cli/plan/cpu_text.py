@@ -13,8 +13,13 @@ _HEADINGS = [
 ]
 
 
+def has_room(disk: Mapping[str, Any]) -> bool:
+    return bool(disk["missing_bytes"] <= disk["free_bytes"])
+
+
 def cpu_as_text(cpu: Mapping[str, Any], args: Namespace) -> Iterator[str]:
-    memory = size(cpu["memory_bytes"])
+    memory, ranks = size(cpu["memory_bytes"]), args.tp * args.pp
+    memory += f" (--memory for each of {ranks} ranks)" * bool(args.memory and ranks > 1)
     if not cpu["runs"]:
         yield f"On a CPU, {memory} is too little: it takes {size(cpu['least_memory_bytes'])}."
         return
@@ -34,21 +39,33 @@ def cpu_as_text(cpu: Mapping[str, Any], args: Namespace) -> Iterator[str]:
     yield from cpu["notes"]
     if cpu["mode"] != "exact":
         yield f"{cpu['mode']} rounds the dense weights once, and changes the output a little."
+    if (disk := cpu["rounded_disk"]) and disk["missing_bytes"]:
+        yield f"It needs {size(disk['missing_bytes'])} for them. {_room(disk)}"
+        if not has_room(disk):
+            yield "Set K3_ROUNDED_DIR to a folder that has room."
     yield "\nServe it with either of:"
     yield from (f"  {command}" for command in cpu["commands"].values())
 
 
 def _disk_as_text(disk: Mapping[str, Any]) -> Iterator[str]:
-    total, missing, free = (disk[f"{key}_bytes"] for key in ("checkpoint", "missing", "free"))
+    total, missing = disk["checkpoint_bytes"], disk["missing_bytes"]
     if not missing:
         yield f"The checkpoint's {size(total)} is in {disk['folder']}."
     else:
         part = f", of which {size(missing)} is not there yet" * (missing < total)
-        verdict = ", which is NOT ENOUGH" * (free < missing)
         yield f"The checkpoint takes {size(total)} of disk{part}."
-        yield f"{disk['folder']} has {size(free)} free{verdict}."
+        yield _room(disk)
     if speed := disk["bytes_per_second"]:
-        yield f"The drive reads {speed / 1e9:.2g} GB/s."
+        yield f"The drive reads {_two_digits(speed / 1e9)} GB/s."
+
+
+def _room(disk: Mapping[str, Any]) -> str:
+    verdict = "" if has_room(disk) else ", which is NOT ENOUGH"
+    return f"{disk['folder']} has {size(disk['free_bytes'])} free{verdict}."
+
+
+def _two_digits(number: float) -> str:
+    return f"{float(f'{number:.2g}'):,g}"
 
 
 def _row(name: str, mode: Mapping[str, Any]) -> list[str]:
@@ -61,5 +78,5 @@ def _row(name: str, mode: Mapping[str, Any]) -> list[str]:
         "yes" if mode["holds_dense"] else "NO",
         "all" if held == experts else f"{100 * held // experts}%",
         size(mode["disk_bytes_a_token"]) if mode["disk_bytes_a_token"] else "nothing",
-        *("unknown" if speed is None else f"{float(f'{speed:.2g}'):,g}" for speed in speeds),
+        *("unknown" if speed is None else _two_digits(speed) for speed in speeds),
     ]

@@ -25,12 +25,13 @@ class Drive:
     @classmethod
     def of(cls, model: str) -> "Drive":
         """Takes a folder, or a hub name, whose files go to Hugging Face's cache."""
-        folder, pattern = Path(model), "*.safetensors"
-        if not folder.is_dir():
-            folder = Path(
-                constants.HF_HUB_CACHE, repo_folder_name(repo_id=model, repo_type="model")
-            )
-            pattern = f"snapshots/*/{pattern}"
+        if Path(model).is_dir():
+            return cls.under(Path(model), "*.safetensors")
+        repository = repo_folder_name(repo_id=model, repo_type="model")
+        return cls.under(Path(constants.HF_HUB_CACHE, repository), "snapshots/*/*.safetensors")
+
+    @classmethod
+    def under(cls, folder: Path, pattern: str) -> "Drive":
         # Revisions share their files, and a link may have lost its target.
         shards = {path.resolve() for path in folder.glob(pattern) if path.is_file()}
         folder = folder.absolute()
@@ -43,6 +44,9 @@ class Drive:
     @property
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.folder).free
+
+    def is_same(self, other: "Drive") -> bool:
+        return self.folder.stat().st_dev == other.folder.stat().st_dev
 
     def measure(self) -> float:
         """Returns the bytes a second that parallel direct reads get. Raises OSError if it cannot.

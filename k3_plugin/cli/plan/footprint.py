@@ -64,7 +64,7 @@ class Footprint:
 
     def checkpoint_bytes(self) -> int:
         """Counts the weights on disk, if those that are not packed have the released dtypes."""
-        slices = counted_slices(self.config, Placement(range(self.config.num_layers)))
+        slices = counted_slices(self.config)
         return 2 * self._vision_values + sum(
             count * taken.stored_bytes * (2 if name.endswith(STORED_IN_FP32) else 1)
             for name, taken, count in slices

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from k3_kernels.experts import Expert
-from k3_kernels.formats import COLUMN_UNIT, Matrix
-from k3_kernels.formats.mxfp4 import MXFP4
+from k3_kernels.formats import COLUMN_UNIT, Format, Matrix
 from k3_kernels.kernel_set import KernelSet
 from k3_kernels.linear.rounded import ROUNDINGS, Rounded
 from k3_kernels.pages import prefer_huge_pages
@@ -21,9 +20,7 @@ from k3_plugin.model.config import K3Config
 from k3_plugin.serving.numerics import Numerics
 from k3_plugin.system.machine import available_bytes
 
-# MXFP4 stands in for every packed format.
-Kind = Literal["bf16", "int8", "int4", "packed"]
-BYTES_A_WEIGHT: dict[Kind, float] = {"bf16": 2, "int8": 34 / 32, "int4": 18 / 32, "packed": 17 / 32}
+Kind = Literal["bf16", "int8", "int4"] | Format
 
 # A product is no more efficient with more tokens than this.
 MANY_TOKENS = 256
@@ -111,7 +108,7 @@ class MeasuredRates:
     def _sample_weights(self, kind: Kind, tokens: int) -> int:
         """With many tokens the arithmetic decides, and a smaller sample shows that as well."""
         size = min(_SAMPLE_BYTES + self.threads * _SAMPLE_BYTES_A_THREAD, available_bytes() // 4)
-        return int(size / BYTES_A_WEIGHT[kind] / max(tokens / 4, 1))
+        return int(size / _bytes_a_weight(kind) / max(tokens / 4, 1))
 
     def _time(self, run: Callable[[], object]) -> float:
         def once() -> float:
@@ -132,7 +129,9 @@ class ScaledRates(NamedTuple):
     bandwidth: int  # as rated, in bytes a second
 
     def seconds(self, product: Product, numerics: Numerics) -> float:
-        reading = product.weights * BYTES_A_WEIGHT[product.kind] / self.bandwidth / _BANDWIDTH_SHARE
+        reading = (
+            product.weights * _bytes_a_weight(product.kind) / self.bandwidth / _BANDWIDTH_SHARE
+        )
         return max(self.one_core.seconds(product, numerics) / self.cores, reading)
 
     def attention_seconds(self, multiplications: float) -> float:
@@ -147,6 +146,14 @@ def _threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def _bytes_a_weight(kind: Kind) -> float:
+    side = 4096
+    if kind == "bf16":
+        return 2
+    parts = kind.parts if isinstance(kind, Format) else ROUNDINGS[kind].arrays
+    return sum(part.nbytes for part in parts(side, side).values()) / side**2
 
 
 def _whole_groups(columns: int) -> int:
@@ -166,9 +173,10 @@ def _weight(kind: Kind, rows: int, columns: int, huge: bool) -> Tensor | Matrix 
 
     if kind == "bf16":
         return filled((rows, columns), torch.bfloat16)
-    if kind == "packed":
-        parts = MXFP4.parts(rows, columns).values()
-        values, scales = (filled(part.shape, part.dtypes[0]) for part in parts)
-        return Matrix(values, scales, MXFP4)
+    if isinstance(kind, Format):
+        parts = kind.parts(rows, columns)
+        stored = {name: filled(part.shape, part.dtypes[0]) for name, part in parts.items()}
+        stored["g_idx"] = torch.zeros(columns, dtype=torch.int32)  # which must name a group
+        return kind.view(stored.__getitem__, range(rows), range(columns))
     arrays = ROUNDINGS[kind].arrays(rows, columns).values()
     return ROUNDINGS[kind].weight(*(filled(*array) for array in arrays), columns)

@@ -19,6 +19,10 @@ _COLUMNS = {
     "speculation": "speculation",
     "total": "total",
 }
+_IF_A_GPU = (
+    "A GPU with that memory could not hold the model, so the exit status is 1.\n"
+    "Give --device cpu to plan for a CPU alone, or --device gpu for a layout that fits."
+)
 
 
 def make_report(model: Footprint, memory: int, on_cpu: bool, args: Namespace) -> dict[str, Any]:
@@ -47,10 +51,14 @@ def make_report(model: Footprint, memory: int, on_cpu: bool, args: Namespace) ->
 def as_text(report: Mapping[str, Any], args: Namespace) -> Iterator[str]:
     if cpu := report["cpu"]:
         yield from cpu_as_text(cpu, args)
-        if cpu["runs"] and not report["fits"]:
-            yield "\nGPUs must hold every weight in memory. To plan for them, give --device gpu."
+        if not cpu["runs"] or report["fits"]:
+            yield "\nOr, with caches of a fixed size:\n" if cpu["runs"] else "\nOn a GPU:\n"
+        else:
+            if args.memory and not args.device:
+                yield f"\n{_IF_A_GPU}"
             return
-        yield "\nOr, with caches of a fixed size:\n" if cpu["runs"] else ""
+    elif args.device == "cpu":
+        yield "On several machines, this plans only for weights that all stay in memory.\n"
     yield from _ranks_as_text(report, args)
 
 

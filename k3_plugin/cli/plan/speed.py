@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from k3_plugin.checkpoint.rounded import width_of
+from k3_plugin.checkpoint.rounded import width_for
 from k3_plugin.cli.plan.rates import Kind, Product, Rates
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.parallel import Placement
@@ -19,8 +19,6 @@ from k3_plugin.serving.numerics import Numerics
 _HOST_SECONDS, _LAYER_SECONDS = 2e-3, 1e-4
 # KDA passes over its state four times a token, at about half a product's efficiency.
 _KDA_PASSES = 8
-# A step that picks this share of the experts goes through them as the one before it did.
-_SWEEP = 0.9
 
 
 class _Experts(NamedTuple):
@@ -39,10 +37,6 @@ class Step(NamedTuple):
     dense_bytes: float  # from disk
     expert_bytes: float
 
-    @property
-    def disk_bytes(self) -> float:
-        return self.dense_bytes + self.expert_bytes
-
     def seconds(self, disk_speed: float) -> float:
         return max(self.arithmetic, self.dense_bytes / disk_speed) + max(
             self.overlapped, self.expert_bytes / disk_speed
@@ -59,7 +53,7 @@ class Workload:
 
     @cached_property
     def weights(self) -> Weights:
-        return count_weights(self.config, self._whole, self.numerics)
+        return count_weights(self.config, Placement(range(self.config.num_layers)), self.numerics)
 
     @property
     def holds_dense(self) -> bool:
@@ -74,8 +68,6 @@ class Workload:
         """Counts the dense and the expert bytes that a step reads from disk."""
         missing = 1 - self.held_experts / max(self.weights.experts, 1)
         picked = sum(n * e.size * _picked(e, tokens) for e, n in self._experts.items())
-        if missing and picked > max(self.held_experts, _SWEEP * self.weights.experts):
-            missing = 1  # each expert is evicted just before the next step needs it
         return 0 if self.holds_dense else self.weights.dense, missing * picked
 
     def step(self, rates: Rates, tokens: int, sequences: int, context: int) -> Step:
@@ -108,34 +100,30 @@ class Workload:
         in_kda = _KDA_PASSES * kda.heads * kda.head_size**2
         return self.config.num_mla_layers * in_mla + len(self.config.kda_layers) * in_kda
 
-    @property
-    def _whole(self) -> Placement:
-        return Placement(range(self.config.num_layers))
-
     @cached_property
     def _dense(self) -> Counter[tuple[str, Kind]]:
         head = "embed_tokens.weight" if self.config.tied_head else "lm_head.weight"
         weights: Counter[tuple[str, Kind]] = Counter()
-        for name, part, _ in counted_slices(self.config, self._whole):
+        for name, part, _ in counted_slices(self.config):
             if self.config.moe_of(name) or (name == "embed_tokens.weight" and name != head):
                 continue
             overlapped = "shared_experts" in name or "routed_expert_down_proj" in name
             role = "head" if name == head else "overlapped" if overlapped else "other"
-            width = width_of(self.numerics.projections, name, part)
-            weights[role, width or ("packed" if part.format else "bf16")] += part.held
+            width = width_for(self.numerics.projections, name, part)
+            weights[role, width or part.format or "bf16"] += part.held
         return weights
 
     @cached_property
     def _experts(self) -> Counter[_Experts]:
         return Counter(
             _Experts(
-                "packed" if part.format else "bf16",
+                part.format or "bf16",
                 part.held,
                 part.stored_bytes,
                 count,
                 moe.routing.top_k,
             )
-            for name, part, count in counted_slices(self.config, self._whole)
+            for name, part, count in counted_slices(self.config)
             if (moe := self.config.moe_of(name))
         )
 
