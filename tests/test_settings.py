@@ -1,5 +1,7 @@
+import mmap
 import multiprocessing
 
+import psutil
 import pytest
 import torch
 
@@ -70,6 +72,15 @@ def test_container_limits_bound_threads_and_memory(tmp_path, monkeypatch):
     assert (machine.thread_count(), machine.available_bytes()) == (1, 0)
     monkeypatch.setenv("OMP_NUM_THREADS", "5")
     assert machine.thread_count(ranks=2) == 5
+
+
+def test_in_a_container_mapped_weights_still_count_as_available(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "memory_limit", lambda: psutil.Process().memory_info().rss)
+    size, before = 2**26, machine.available_bytes()
+    (tmp_path / "weights").write_bytes(bytes(size))
+    with (tmp_path / "weights").open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        assert not any(mapped[:: mmap.PAGESIZE])
+        assert machine.available_bytes() - before == pytest.approx(size, rel=0.2)
 
 
 def test_a_forked_child_can_use_threads():

@@ -40,7 +40,8 @@ def available_bytes() -> int:
     """Returns the memory that can still be used. That includes the system's page cache."""
     available = psutil.virtual_memory().available
     if (limit := memory_limit()) is not None:
-        available = min(available, limit - psutil.Process().memory_info().rss)
+        held = psutil.Process().memory_info()
+        available = min(available, limit - (held.rss - held.shared))  # mapped files can be evicted
     return max(0, available)
 
 
