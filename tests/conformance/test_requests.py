@@ -186,6 +186,7 @@ REFUSED = {
         (COMPLETIONS, {"logit_bias": dict.fromkeys(range(1025), 1)}, "at most 1024"),
         (COMPLETIONS, {"allowed_token_ids": list(range(1025))}, "at most 1024"),
         (COMPLETIONS, {"stop_token_ids": list(range(128)), "min_tokens": 1}, "at most 120"),
+        (COMPLETIONS, {"stop_token_ids": list(range(128))}, "the model's end tokens"),
         (CHAT, {"stop": "\ud800"}, "surrogates"),
     ],
     "sglang": [

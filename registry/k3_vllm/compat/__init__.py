@@ -114,11 +114,17 @@ def refuse_unsendable_requests(add: Any) -> Any:
 @patches("vllm.sampling_params:SamplingParams.update_from_generation_config")
 def stop_at(update: Any, ids: frozenset[int]) -> Any:
     """Ends a reply at these tokens too. vLLM reads its list only from the checkpoint's files."""
+    from vllm import envs
+    from vllm.exceptions import VLLMValidationError
 
     def update_with_ids(params: Any, config: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         stored = config.get("eos_token_id") or ()
         every = [*ids, *([stored] if isinstance(stored, int) else stored)]
         update(params, config | {"eos_token_id": every}, *args, **kwargs)
+        # The engine counts them again, and an error there ends the thread that reads requests.
+        if len(params.stop_token_ids) > (most := envs.VLLM_MAX_STOP_TOKEN_IDS):
+            problem = f"stop_token_ids may hold at most {most} ids, with the model's end tokens."
+            raise VLLMValidationError(problem, parameter="stop_token_ids")
 
     return update_with_ids
 
