@@ -95,9 +95,10 @@ def test_a_rank_on_each_node_restores_what_one_rank_stored(host, tmp_path):
 
 @pytest.mark.exhaustive
 @pytest.mark.vllm
-def test_a_worker_that_fails_and_lives_leaves_no_other_waiting():
+@pytest.mark.parametrize("part", ["sites", "head"])
+def test_a_worker_that_fails_and_lives_leaves_no_other_waiting(part):
     with Engine("vllm", WIDE, tp=2) as engine:
-        engine.call("on_workers", method="break_rank", args=[1])
+        engine.call("on_workers", method="break_rank", args=[1, part])
         with pytest.raises(EngineDiedError):
             engine.generate([[1, 2, 3]], 2)
         assert "rank 1 has left after an error" in engine.log

@@ -91,10 +91,10 @@ class Probe:
         buffers = {"cache": runner.kv_caches[0], "token table": runner.req_states.all_token_ids}
         return [name for name, data in buffers.items() if not data.untyped_storage().resizable()]
 
-    def break_rank(self, rank):
-        """Makes that rank's next forward pass raise an error."""
+    def break_rank(self, rank, part):
+        """Makes that rank raise an error when it next uses a part of the model."""
         if self.rank == rank:
-            self.model_runner.get_model().core.sites = None
+            setattr(self.model_runner.get_model().core, part, None)
 
     def describe(self):
         import torch

@@ -1,5 +1,7 @@
 """vLLM's CPU worker, given its share of the machine's cores and memory."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -44,9 +46,18 @@ class K3CpuWorker(CPUWorker):
         compat.commit_memory_on_use(self.model_runner)
 
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
-        """Tells the other ranks of an error. vLLM would only log it, and leave them waiting."""
-        try:
+        with self._telling_other_ranks():
             return super().execute_model(*args, **kwargs)
+
+    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        with self._telling_other_ranks():  # the head gathers its logits from them
+            return super().sample_tokens(*args, **kwargs)
+
+    @contextmanager
+    def _telling_other_ranks(self) -> Iterator[None]:
+        """Passes on an error. vLLM would only log it, and leave the other ranks waiting."""
+        try:
+            yield
         except Exception:
             if shared := self.model_runner.get_model().collectives.shared:
                 shared.leave()
