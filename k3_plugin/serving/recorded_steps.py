@@ -76,7 +76,7 @@ class RecordingModel(K3Model):
 
     def _report(self, recording: Recording) -> None:
         if call := recording.spoiled_by:
-            log, line = self._logger.warning, f"A decode step runs slowly, as it calls {call}."
+            log, line = self._logger.warning, f"A decode step runs slowly, as it uses {call}."
         else:
             calls = f"{recording.launches} calls in C++ and {recording.python_calls} in Python"
             log, line = self._logger.info, f"Recorded a decode step: {calls}."

@@ -10,7 +10,7 @@ from torch import Tensor
 from k3_kernels.kda import KdaCache
 from k3_kernels.mla import MlaCache
 from k3_kernels.sequences import Sequences
-from k3_plugin.checkpoint.folder import locate, read_json
+from k3_plugin.checkpoint.folder import locate_readable, read_json
 from k3_plugin.errors import K3Error
 from k3_plugin.model.config import K3Config
 from k3_plugin.model.stack import K3Model
@@ -28,7 +28,7 @@ def open_model(
     device: torch.device | str = "cpu",
     numerics: Numerics | None = None,
 ) -> K3Model:
-    folder, device = locate(model), torch.device(device)
+    folder, device = locate_readable(model), torch.device(device)
     config = K3Config.from_dict(read_json(folder / "config.json"))
     chosen = choose_kernels(kernels, device).kernels
     return load_model(folder, config, chosen, device, dtype, numerics=numerics)

@@ -31,9 +31,8 @@ _ALLOCATIONS = {"empty", "empty_like", "new_empty"}
 # `__get__` stands for every property.
 _DESCRIPTIONS = {"__get__", "__len__", "data_ptr", "dim", "element_size", "is_contiguous", "numel"}
 _DESCRIPTIONS |= {"size", "stride", "untyped_storage"}
-# Some of these copy when they must.
-_VIEWS = {"__getitem__", "chunk", "contiguous", "expand", "flatten", "float", "narrow", "reshape"}
-_VIEWS |= {"split", "to", "unbind", "unflatten", "view"}
+# The views that return several tensors, and those that may return their argument itself.
+_VIEWS = {"chunk", "contiguous", "flatten", "float", "split", "to", "unbind"}
 
 
 def in_python(function: Callable[Params, Result]) -> Callable[Params, Result]:
@@ -75,7 +74,7 @@ class Recording:
 
     def play(self) -> None:
         if self.spoiled_by:
-            raise RuntimeError(f"a recording that called {self.spoiled_by} cannot be played")
+            raise RuntimeError(f"a recording that used {self.spoiled_by} cannot be played")
         for part in self._parts:
             part()
 
@@ -101,7 +100,9 @@ class _Recorder(TorchFunctionMode):
         result = func(*args, **kwargs)
         if name in _DESCRIPTIONS or launch_observer.get() is not self:
             return result
-        if getattr(func, "namespace", None) == "k3" or (name in _VIEWS and _views(result, args[0])):
+        if name == "__getitem__" and _holds_a_number(args[1]):
+            self.spoiled_by = self.spoiled_by or "an index from a tensor"
+        if getattr(func, "namespace", None) == "k3" or _is_view(name, result, args):
             return result
         if name in _ALLOCATIONS:
             return self._pool.like(result)
@@ -184,8 +185,19 @@ def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _views(result: Tensor | Sequence[Tensor], source: Tensor) -> bool:
-    return not isinstance(result, Tensor) or _address(result) == _address(source)
+def _is_view(name: str, result: Any, args: Sequence[Any]) -> bool:
+    if not isinstance(result, Tensor):
+        return name in _VIEWS
+    if not args or not isinstance(source := args[0], Tensor):
+        return False
+    # A change in place returns its argument too.
+    return _address(result) == _address(source) and (result is not source or name in _VIEWS)
+
+
+def _holds_a_number(index: Any) -> bool:
+    """Torch reads a tensor with no dimensions as a plain number, and then returns a view."""
+    parts = index if isinstance(index, tuple) else (index,)
+    return any(isinstance(part, Tensor) and not part.dim() for part in parts)
 
 
 def _terms(

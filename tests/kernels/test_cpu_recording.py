@@ -58,6 +58,25 @@ def test_other_torch_calls_are_played_from_python():
     assert check_plays(function, torch.randn(4, 3)).python_calls == 5
 
 
+@pytest.mark.parametrize(
+    "view",
+    [lambda y: y.transpose(0, 1), lambda y: y.unsqueeze(0), lambda y: y.diagonal(), lambda y: y[:]],
+)
+def test_a_write_through_any_view_reaches_its_tensor(view):
+    def function(x):
+        view(y := x + x).mul_(3)
+        return y
+
+    assert check_plays(function, torch.randn(4, 3)).python_calls == 1
+
+
+def test_an_index_that_is_read_from_a_tensor_spoils_the_recording():
+    recording, x, row = Recording(), torch.ones(3, 2), torch.tensor(1)
+    with recording.record():
+        x[row, :]
+    assert recording.spoiled_by == "an index from a tensor"
+
+
 def test_a_marked_function_may_read_values():
     @in_python
     def largest_first(x):

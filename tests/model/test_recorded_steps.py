@@ -124,4 +124,4 @@ def test_a_step_that_cannot_be_played_says_so_and_stays_right(caplog):
         return torch.tensor(ids.tolist(), dtype=ids.dtype), weights
 
     assert check_traffic(*load_pair(TINY, route=route), steps=5) == 0
-    assert caplog.messages == ["A decode step runs slowly, as it calls tolist."]
+    assert caplog.messages == ["A decode step runs slowly, as it uses tolist."]
