@@ -7,6 +7,7 @@ from typing import Any
 
 from k3_plugin.checkpoint.foreign import refuse_gguf
 from k3_plugin.errors import K3Error
+from k3_plugin.model.config import K3Config
 
 INDEX = "model.safetensors.index.json"
 CHAT_TEMPLATE = "chat_template.jinja"
@@ -41,6 +42,13 @@ def locate(
         raise K3Error(
             f"{model} is not a folder, and the Hugging Face Hub did not supply it: {error}"
         ) from error
+
+
+def locate_readable(model: str | Path) -> Path:
+    """As `locate`, but downloads no weights unless the model accepts their config."""
+    if not Path(model).is_dir():
+        K3Config.from_dict(read_json(locate(model, weights=False) / "config.json"))
+    return locate(model)
 
 
 def lacks_tokenizer(model: str | Path) -> bool:

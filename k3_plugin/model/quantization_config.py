@@ -46,6 +46,8 @@ def read_quantization(outer: Fields, text: Fields) -> Quantization:
         raise unreadable("MLX's format")
     if "quant_method" not in config and "quant_algo" in config:
         raise unreadable(_OTHER_METHODS["modelopt"])
+    if "quant_method" not in config and {"load_in_4bit", "load_in_8bit"} & config.values.keys():
+        raise unreadable("bitsandbytes' layout")
     if (method := str(config.get("quant_method"))) not in ("compressed-tensors", "mxfp4"):
         name = _OTHER_METHODS.get(method, "another program's scheme")
         raise unreadable(f"{name} (quant_method {method!r})")

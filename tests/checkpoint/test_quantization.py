@@ -15,7 +15,7 @@ from k3_kernels.formats.mxfp4 import MXFP4
 from k3_kernels.formats.nvfp4 import NVFP4
 from k3_plugin import K3Error
 from k3_plugin.checkpoint.fingerprint import fingerprint
-from k3_plugin.checkpoint.folder import locate, read_json
+from k3_plugin.checkpoint.folder import locate, locate_readable, read_json
 from k3_plugin.checkpoint.foreign import refuse_kimi_gguf
 from k3_plugin.checkpoint.layout import stored_tensors, tensor_slices
 from k3_plugin.checkpoint.reader import Checkpoint
@@ -130,6 +130,7 @@ def test_the_real_builds_have_their_published_sizes(model, published):
         ({"quant_method": "awq", "bits": 4}, "AutoAWQ's own layout"),
         ({"quant_method": "gptq", "bits": 4}, "AutoGPTQ's own layout"),
         ({"quant_method": "fp8"}, "fp8"),
+        ({"load_in_4bit": True}, "bitsandbytes' layout"),
         ({"quant_method": "modelopt_mixed"}, "NVIDIA ModelOpt's layout"),
         ({"quant_algo": "NVFP4"}, "NVIDIA ModelOpt's layout"),
         ({"quant_method": "exl9"}, "another program's scheme (quant_method 'exl9')"),
@@ -192,6 +193,22 @@ def test_gguf_is_refused_as_a_file_a_folder_or_a_hub_name(tmp_path):
     # A host may serve another model's, and a GGUF beside the safetensors does no harm.
     refuse_kimi_gguf(str(checkpoints.write_gguf(tmp_path / "llama.gguf", "llama")))
     assert locate(checkpoints.write(tmp_path)) == tmp_path
+
+
+def test_another_scheme_on_the_hub_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch):
+    raw = checkpoints.read_config() | {"quantization": {"bits": 4}}
+    (tmp_path / "config.json").write_text(json.dumps(raw))
+    asked = []
+
+    def download(name, allow_patterns, **_):
+        asked.extend(allow_patterns)
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    with pytest.raises(K3Error, match="MLX's format"):
+        locate_readable("someone/Kimi-K3-mlx")
+    assert "config.json" in asked
+    assert "*.safetensors" not in asked
 
 
 def test_scales_for_an_fp8_cache_are_set_aside_if_the_config_has_them(tmp_path):

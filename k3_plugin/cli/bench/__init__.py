@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     memory = parse_size(args.memory, "--memory") if args.memory else None
     _check(args, list(files.values()), memory)
 
-    from k3_plugin.checkpoint.folder import locate
+    from k3_plugin.checkpoint.folder import locate_readable
     from k3_plugin.cli.bench.llama import Llama
     from k3_plugin.cli.bench.report import lines, plot
     from k3_plugin.cli.bench.suite import Suite
@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
     from k3_plugin.system.machine import thread_count
 
     hosts = list(map(find_host, args.hosts or [next(filter(find_spec, HOSTS), HOSTS[0])]))
-    threads, model = args.threads or thread_count(), locate(args.model).absolute()
+    threads, model = args.threads or thread_count(), locate_readable(args.model).absolute()
     peers = {name: Llama(args.llama_cpp, path, threads) for name, path in files.items()}
     suite = Suite(model, hosts, args.modes, args.cases, peers, threads, args.repeats, memory)
     try:

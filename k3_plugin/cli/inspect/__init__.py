@@ -23,13 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from k3_plugin.checkpoint.folder import locate
+    from k3_plugin.checkpoint.folder import locate_readable
     from k3_plugin.cli.inspect.figures import draw
     from k3_plugin.cli.inspect.observe import observe
     from k3_plugin.cli.probing.layerwise import open_source
     from k3_plugin.serving.choices import choose
 
-    folder, choices = locate(args.model), choose("cpu", args.deterministic)
+    folder, choices = locate_readable(args.model), choose("cpu", args.deterministic)
     source = open_source(folder, choices)
     if args.tokens:
         tokens, texts = args.tokens, [f"{token} " for token in args.tokens]

@@ -61,16 +61,15 @@ def _kda(layers: Records) -> Iterator[HeatMap]:
 
 
 def _experts(layers: Records) -> HeatMap:
-    most, widest = (
-        max(max(layer["load"]) for layer in layers),
-        max((layer["load"] for layer in layers), key=len),
-    )
-    even = fmean(widest)
+    loads = [layer["load"] for layer in layers]
+    most, widest = max(map(max, loads)), max(loads, key=len)
+    evens = sorted(map(fmean, loads))  # they differ if layers were pruned
+    even = " to ".join(dict.fromkeys(f"{load:.3g}" for load in (evens[0], evens[-1])))
     rows = {
         f"layer {layer['layer']}": [Cell(n / most, str(n), " tokens") for n in layer["load"]]
         for layer in layers
     }
-    note = f"Tokens sent to each expert. An even load would be {even:.3g}, and the most is {most}."
+    note = f"Tokens sent to each expert. An even load would be {even}, and the most is {most}."
     return HeatMap("Expert load", note, range(len(widest)), rows, "expert")
 
 

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     if not args.model and (args.against or not args.url):
         raise K3Error(f"Name a checkpoint{' for --against' if args.against else ', or a --url'}.")
 
-    from k3_plugin.checkpoint.folder import locate
+    from k3_plugin.checkpoint.folder import locate_readable
     from k3_plugin.cli.probing.server import Server
     from k3_plugin.cli.verify.earlier import EarlierReport
     from k3_plugin.cli.verify.report import Report
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
         with closing(Server(args.url, args.served_model_name)) as server:
             report.check_server(server, args.length, args.tolerance)
     if args.model:
-        report.check_checkpoint(locate(args.model), earlier)
+        report.check_checkpoint(locate_readable(args.model), earlier)
     result = report.as_dict()
     print(json.dumps(result) if args.json else "\n".join(lines(report.checks)))
     if args.output:
