@@ -173,8 +173,9 @@ def test_a_read_only_folder_still_serves(tmp_path, caplog):
 
 
 def test_a_stuck_server_blocks_writes_but_not_reads(tmp_path):
-    with Node(tmp_path, timeout=0.5) as node:
+    with Node(tmp_path) as node:
         node.save(A)
+        node.store.disk.folder._lock_timeout = 0.5  # the setting would hurry the reads too
         with (tmp_path / "v1" / "lock").open() as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             assert node.resume(A) == 3

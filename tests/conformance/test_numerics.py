@@ -37,7 +37,7 @@ class DeterministicServer(TieredServer):
         """Asks while the host's own count shows that others are decoding, and more arrive."""
         with ExitStack() as streams, ThreadPoolExecutor(len(MATES)) as clients:
             for mate in MATES[:3]:
-                streams.enter_context(self.api.stream(mate, 1500))
+                streams.enter_context(self.api.stream(mate, 4000))  # all that fit
             wait_for(lambda: self.api.running() == 3, "three running requests")
             others = [clients.submit(self.api.complete, mate, 4, "mates") for mate in MATES]
             answer = ask()

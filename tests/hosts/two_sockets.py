@@ -38,6 +38,8 @@ def variables(folder):
 
 def pretend(folder=None):
     from k3_plugin.serving import local_weights, sockets
+    from k3_plugin.system import machine
 
-    topologies.look_at(Path(folder or os.environ[_FOLDER]))
+    topologies.look_at(root := Path(folder or os.environ[_FOLDER]))
+    sockets._SHARED_MEMORY, machine._CGROUPS = root, root  # with room, and with no quota
     sockets.LEAST_DENSE_BYTES, local_weights.LEAST_BYTES = 0, 1

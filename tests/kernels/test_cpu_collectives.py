@@ -107,7 +107,8 @@ def test_a_long_wait_takes_no_core_and_the_memory_has_no_name(tmp_path):
 def lose_a_rank(rank, ranks, barrier, folder, fate, lost, message):
     patience = {"patience_seconds": 0.3} if fate == "hangs" else {}
     group, x = join(rank, ranks, barrier, folder, **patience), torch.ones(2, 8)
-    group.all_reduce(x)
+    if not patience:  # a busy machine could outlast it
+        group.all_reduce(x)
     if rank != lost:
         with pytest.raises(RuntimeError, match=f"all_reduce: .*{message}"):
             group.all_reduce(x)
