@@ -10,6 +10,8 @@
 #include <string>
 #include <thread>
 
+#include "relax.h"
+
 #ifdef __linux__
 #include <linux/futex.h>
 #include <sys/syscall.h>
@@ -41,14 +43,6 @@ Page& page(const Group& group, Index rank) { return *group.memory.at<Page>(rank)
 
 double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
-}
-
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
 }
 
 // Python shares memory only on Linux.

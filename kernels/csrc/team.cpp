@@ -6,6 +6,8 @@
 #include <thread>
 #include <vector>
 
+#include "relax.h"
+
 #ifdef _OPENMP
 #include <omp.h>
 #endif
@@ -23,9 +25,7 @@ void wait_until(Done done) {
     } else if (tries >= kSpins) {
       std::this_thread::yield();
     } else {
-#ifdef __x86_64__
-      __builtin_ia32_pause();
-#endif
+      relax();
     }
   }
 }
