@@ -110,6 +110,8 @@ class Generator:
         body = copy.deepcopy(self.plain[request.route])
         for path, value in request.changes.items():
             (body[path[0]] if len(path) > 1 else body)[path[-1]] = value
+        if request.route == "/abort_request" and body.get("rid") in TEXTS[1:]:
+            body["rid"] += " alone"  # SGLang keeps the abort for a later request with that id
         return body
 
     def _resolve(self, schema):
