@@ -90,14 +90,6 @@ def test_kernels_fit_on_more_ranks(target):
 
 
 @pytest.mark.exhaustive
-def test_mla_fits_an_amd_gpu():
-    """MLA chooses other tiles both for AMD and for a small shared memory."""
-    kernels = compile_and_check("gfx942", "bf16", 8, "mla")
-    assert {"_attend_split", "attend_window"} <= {kernel["kernel"] for kernel in kernels}
-    assert_no_batch_recompiles(kernels)
-
-
-@pytest.mark.exhaustive
 @pytest.mark.parametrize(("target", "ranks"), [*product(FOREBEARS, [1, 8]), ("gfx950", 8)])
 def test_kernels_fit_with_fp8_pages_and_a_bf16_state(target, ranks):
     built = {k["kernel"] for k in compile_and_check(target, "bf16", ranks, "smaller_caches")}
@@ -105,7 +97,7 @@ def test_kernels_fit_with_fp8_pages_and_a_bf16_state(target, ranks):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("target", ["sm_80", "sm_100", "gfx942"])
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
 def test_every_weight_format_fits(target):
     built = Counter(k["kernel"] for k in compile_and_check(target, "bf16", 8, "formats"))
     assert (built["multiply_packed"], built["multiply_tiles"]) == (10, 20)

@@ -22,7 +22,7 @@ from benchmarks.gpu.workloads import Shapes, Workloads
 from k3_kernels.attn_res import triton as attn_res
 from k3_kernels.experts.triton_loading import load_stack
 from k3_kernels.experts.triton_matmul import multiply_tiles
-from k3_kernels.experts.triton_sort import Tiles
+from k3_kernels.experts.triton_sort import SortedChoices
 from k3_kernels.formats.triton import arguments, flatten
 from k3_kernels.triton_layout import rows
 
@@ -107,7 +107,7 @@ def test_m6_experts(device, make, form):
     weights = torch.empty(choice + 1, device=device)
     x[choice], weights[choice] = make.activations(128), 0.5
 
-    tiles = Tiles(*(int32(v, device) for v in ([[choice] + [-1] * 15], [expert], [1])))
+    tiles = SortedChoices(*(int32(v, device) for v in ([[choice] + [-1] * 15], [expert], [1])))
     multiply_tiles[(1,)](
         out=out,
         x=rows(x),

@@ -159,6 +159,14 @@ def test_mla_folds_a_few_new_tokens(kernels, device, launches):
     assert "attend_window" not in launches
 
 
+def test_mla_folds_many_drafts_a_slice_at_a_time(kernels, device, monkeypatch, launches):
+    monkeypatch.setattr(mla, "_MOST_FOLDED_TOKENS", 4)
+    new, past = [3, 0, 5, 1], [40, 0, 3, 9]  # the first slice ends inside a sequence
+    check_step(kernels, device, torch.float32, SMALL | {"heads": 1}, new, past, 7)
+    assert launches.count("_attend_split") >= 3
+    assert "attend_window" not in launches
+
+
 def test_mla_merges_more_splits_than_one_block(kernels, device, monkeypatch):
     pretend(monkeypatch, processors=132)
     check_step(kernels, device, torch.bfloat16, SMALL, [1], [33 * 256], 640)

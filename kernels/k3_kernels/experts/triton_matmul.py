@@ -14,7 +14,7 @@ from k3_kernels.experts.triton_mxfp4 import (
     load_narrow_panel,
     load_panel,
 )
-from k3_kernels.experts.triton_sort import Tiles
+from k3_kernels.experts.triton_sort import SortedChoices
 from k3_kernels.formats.triton import load_block
 from k3_kernels.triton_layout import Rows
 from k3_kernels.triton_numerics import dot, narrow, store
@@ -29,7 +29,7 @@ def multiply_tiles(
     zeros: tl.tensor,
     column_groups: tl.tensor,
     divisors: tl.tensor,
-    tiles: Tiles,
+    tiles: SortedChoices,
     choice_weights: tl.tensor,
     DECODER: tl.constexpr,
     GROUP_SIZE: tl.constexpr,

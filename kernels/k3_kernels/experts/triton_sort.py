@@ -14,17 +14,17 @@ from triton import next_power_of_2
 _EXPERTS_PER_COUNTER = tl.constexpr(8)
 
 
-class Tiles(NamedTuple):
+class SortedChoices(NamedTuple):
     choices: Tensor  # int32 [tiles, size]; -1 fills an expert's last tile
     experts: Tensor  # int32 [tiles]
     used: Tensor  # int32 [1]; the tiles from here on are undefined
 
 
-def sort_choices(ids: Tensor, experts: int, tile_size: int) -> Tiles:
+def sort_choices(ids: Tensor, experts: int, tile_size: int) -> SortedChoices:
     """Sorts a contiguous `ids` into tiles, and leaves out the ids outside `range(experts)`."""
     total = ids.numel()
     most = min(total, total // tile_size + experts)
-    tiles = Tiles(ids.new_empty(most, tile_size), ids.new_empty(most), ids.new_empty(1))
+    tiles = SortedChoices(ids.new_empty(most, tile_size), ids.new_empty(most), ids.new_empty(1))
     shared = {"counts": ids.new_empty(experts), "ids": ids, "total": total, "EXPERTS": experts}
     _count_choices[(triton.cdiv(experts, _EXPERTS_PER_COUNTER.value),)](**shared, BLOCK=512)
     _place_choices[(experts,)](**shared, tiles=tiles, TILE=tile_size, BLOCK=1024)
@@ -45,7 +45,7 @@ def _count_choices(
 
 @triton.jit(do_not_specialize=["total"])
 def _place_choices(
-    tiles: Tiles,
+    tiles: SortedChoices,
     counts: tl.tensor,
     ids: tl.tensor,
     total: tl.int32,

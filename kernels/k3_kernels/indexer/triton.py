@@ -63,7 +63,7 @@ def _launch(
         ranks = picked.new_empty(step, -(-longest // 16) * 16)
         for start in range(first, end, step):
             part = slice(start, min(start + step, end))
-            batch = whole if step == len(rows) else _only(whole, part)
+            batch = whole if step == len(rows) else whole.only(part)
             if longest > top_k:
                 rank_keys(ranks, query[part], weights[part], keys, batch, top_k, decoding)
             pick(Selection(picked[part], counts[part]), ranks, slots, pages.shape[1], batch, top_k)
@@ -76,10 +76,3 @@ def _launch(
     select_among(0, prefills.first_token, longest, decoding=True)
     select_among(prefills.first_token, after, max(prefills.longest, 1), decoding=False)
     select_among(after, min(after + len(lengths) - prefills.end_row, len(rows)), longest, True)
-
-
-def _only(batch: Batch, tokens: slice) -> Batch:
-    """Cuts a batch down to the given tokens, as if the step had no others."""
-    starts = (batch.query_start - tokens.start).clamp(0, tokens.stop - tokens.start)
-    later = (batch.query_start[1:] - tokens.stop).clamp(min=0)
-    return Batch(batch.page_table, starts, batch.lengths - later)

@@ -77,8 +77,10 @@ def _launch(
             gates = None if gate is None else gate[tokens]
             attend_folded(out[tokens], queries, kv_b, gates, pages, batch)
 
-    if max_query_len <= FOLDED_UP_TO and len(query) <= _MOST_FOLDED_TOKENS:
-        fold(whole, slice(None))
+    if max_query_len <= FOLDED_UP_TO:
+        for start in range(0, len(query), _MOST_FOLDED_TOKENS):
+            part = slice(start, min(start + _MOST_FOLDED_TOKENS, len(query)))
+            fold(whole if len(query) <= _MOST_FOLDED_TOKENS else whole.only(part), part)
         return
     # A decoding row has at most one token. vLLM puts those rows first, and SGLang last.
     first, end, after = prefills.first_row, prefills.end_row, prefills.end_token

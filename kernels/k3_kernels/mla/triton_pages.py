@@ -28,6 +28,12 @@ class Batch(NamedTuple):
         starts = self.query_start[first : end + 1]
         return Batch(self.page_table[first:end], starts, self.lengths[first:end])
 
+    def only(self, tokens: slice) -> "Batch":
+        """Cuts the batch down to the given tokens, as if the step had no others."""
+        starts = (self.query_start - tokens.start).clamp(0, tokens.stop - tokens.start)
+        later = (self.query_start[1:] - tokens.stop).clamp(min=0)
+        return Batch(self.page_table, starts, self.lengths - later)
+
     def arguments(self) -> dict[str, Any]:
         """Returns the kernel arguments that `PER_STEP` names."""
         sizes = {"table_stride": self.page_table.stride(0), "sequences": len(self.lengths)}
