@@ -5,11 +5,13 @@ import shutil
 import subprocess
 import sys
 import time
+from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from benchmarks.gpu import ROOT
+from benchmarks.gpu import ROOT, runner
 from benchmarks.gpu import __main__ as command
 from benchmarks.gpu.report import COPY, OURS, WHOLE_STAGE, Outcome, Report, ReportError
 from benchmarks.gpu.runner import STAGES, run_stages
@@ -42,9 +44,9 @@ def new_report(folder, stages=("sweep",), **changes):
     return Report.create(folder / "report.jsonl", HEADER | {"stages": list(stages)} | changes)
 
 
-def run(folder, items, seconds=600, stages=None):
+def run(folder, items, stages=None):
     report = new_report(folder, stages or items, items=items)
-    run_stages(report, time.monotonic() + seconds, [sys.executable, "-c", WORKER])
+    run_stages(report, time.monotonic() + 600, [sys.executable, "-c", WORKER])
     return Report(report.path)
 
 
@@ -71,10 +73,16 @@ def test_a_stage_that_cannot_start_says_why_and_the_next_one_runs(tmp_path):
 
 
 @pytest.mark.parametrize(("stage", "fails"), [("graphs", True), ("sweep", False)])
-def test_a_hang_ends_with_its_stage(tmp_path, stage, fails):
-    report = run(tmp_path, {stage: ["hang", "never"]}, seconds=0.5)
-    assert set(statuses(report, stage).values()) == {"unfinished"}
-    assert "never" not in statuses(report, stage)
+def test_a_hang_ends_with_its_stage(tmp_path, monkeypatch, stage, fails):
+    def late_once_it_hangs():
+        return 10**6 * ('"hang", "process"' in (tmp_path / "report.jsonl").read_text())
+
+    monkeypatch.setattr(
+        runner, "time", SimpleNamespace(monotonic=late_once_it_hangs, sleep=time.sleep)
+    )
+    report = new_report(tmp_path, [stage], items={stage: ["hang", "never"]})
+    run_stages(report, 1, [sys.executable, "-c", WORKER])
+    assert statuses(report, stage) == {"hang": "unfinished", WHOLE_STAGE: "unfinished"}
     assert bool(problems(report)) == fails
 
 
@@ -147,6 +155,44 @@ def test_the_summary_gives_rates_and_names_absent_and_wrong_peers(tmp_path):
     assert "ours is 3.00x as fast" in lines["slow"]
     assert "skipped" in lines["absent"]
     assert [record.item for record in problems(report)] == ["wrong", "nan"]
+
+
+def test_one_wrong_token_of_thousands_fails_and_so_does_a_wrong_expert(monkeypatch):
+    pytest.importorskip("triton")
+    from benchmarks.gpu import experts, suite
+    from benchmarks.gpu.case import Case, Trial
+    from benchmarks.gpu.measure import Contest
+
+    right = torch.randn(8192, 64)
+    results = iter([right, right.index_fill(0, torch.tensor(5), 0)])
+    assert Contest(Case("op", lambda: Trial(results.__next__)), 0).ours().status == "failed"
+
+    build, run = suite.tiny_cases(torch.device("cpu"))["experts"][0], experts.run_experts
+    assert Contest(build(), 0).ours().status == "passed"
+    monkeypatch.setattr(experts, "run_experts", lambda x, w, ids, *rest: run(x, w, ids ^ 1, *rest))
+    assert "differs from the reference" in Contest(build(), 0).ours().detail
+
+
+def test_no_peer_is_blamed_for_a_crash_of_ours(tmp_path):
+    pytest.importorskip("triton")
+    from benchmarks.gpu.measure import _without_crashes
+    from benchmarks.gpu.worker import Item
+
+    report = new_report(tmp_path, ["compile", "timing"])
+    for case, item in [("first", OURS), ("second", "peer")]:
+        report.add("compile", case, item, Outcome("crashed"))
+    names = product(["first", "second"], [OURS, "peer"])
+    items = _without_crashes((Item(*name, lambda: Outcome("passed")) for name in names), report)
+    assert [item.run().status for item in items] == ["skipped", "skipped", "passed", "skipped"]
+
+
+def test_a_choice_of_no_test_fails(tmp_path):
+    report = new_report(tmp_path, ["tests", "graphs"], tests="misspelt")
+    for stage in ("tests", "graphs"):
+        report.add(stage, "", WHOLE_STAGE, Outcome("passed"))
+    assert "--tests chose no test" in summarize(report)
+    report.add("graphs", "file", "a test", Outcome("passed"))
+    assert not problems(report)
 
 
 def test_a_case_that_cannot_be_built_costs_only_itself(tmp_path, monkeypatch):

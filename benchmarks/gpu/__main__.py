@@ -62,6 +62,8 @@ def _run(options: argparse.Namespace) -> Report:
     began, minutes = time.monotonic(), options.minutes
     if minutes is not None and not minutes > 0:
         raise ReportError("--minutes must be more than 0.")
+    if absent := [folder for folder in options.peers if not Path(folder).is_dir()]:
+        raise ReportError(f"--peers {absent[0]} is not a folder.")
     header = examine_machine(options.tiny) | {
         "rehearsal": options.tiny,
         "stages": [stage for stage in STAGES if stage in options.stages],

@@ -96,6 +96,6 @@ def all_sites(make: Workloads, tokens: int, swept: tuple[str, ...] = ()) -> Case
         ours,
         {"vLLM": vllm, "SGLang": sglang, "fla": fla},
         bytes_moved=sum(4 + banked for banked in sites.banked[:-1]) * embedding.nbytes,
-        in_graph=tokens <= 64,
+        in_graph=tokens <= 512,
         swept=swept,
     )

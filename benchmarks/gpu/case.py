@@ -25,6 +25,7 @@ class Case:
     name: str
     ours: Callable[[], Trial]
     peers: dict[str, Callable[[], Trial]] = field(default_factory=dict)
+    reference: Callable[[], Tensor] | None = None  # the right result, for an op with no peer
     bytes_moved: int = 0  # the same count for every contender
     flops: int = 0
     in_graph: bool = False
@@ -34,3 +35,10 @@ class Case:
 def difference(result: Tensor, ours: Tensor) -> float:
     ours = ours.flatten().float()
     return float((result.flatten().float() - ours).norm() / ours.norm())
+
+
+def worst_row_difference(result: Tensor, ours: Tensor) -> float:
+    """A race spoils few tokens, which `difference` would lose among thousands."""
+    ours = ours.float().reshape(-1, ours.shape[-1])
+    errors, sizes = (result.float().reshape(ours.shape) - ours).norm(dim=1), ours.norm(dim=1)
+    return float((errors / sizes.maximum(sizes.mean())).max())

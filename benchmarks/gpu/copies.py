@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from itertools import chain
 from unittest import mock
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from benchmarks.gpu.report import OURS, Outcome
 from benchmarks.gpu.timers import wall_seconds
@@ -19,6 +21,7 @@ _RECORDS = {
     "a page": [((24, 1, 64, 576), torch.int16)],
 }
 _HEADER_BYTES = 256  # any room before the arrays will do
+_BUSY_CYCLES = 2 * 10**8  # about a tenth of a second
 
 
 def run(work: Work) -> None:
@@ -40,15 +43,30 @@ def _items(work: Work, name: str) -> Iterator[Item]:
         seconds = wall_seconds(call, repeats)
         return Outcome("passed", figures={"seconds": seconds, "bytes": payload.nbytes})
 
+    def behind_the_model(layers: list[list[Tensor]], factor: int) -> None:
+        """Queues a late write on the model's stream. A copy that does not wait for it is wrong."""
+        values = [array.to(device) * factor for array in arrays]
+        for layer in chain(*layers):
+            layer.fill_(1)
+        if not work.rehearsal:
+            torch.cuda._sleep(_BUSY_CYCLES)
+        for layer, value in zip(chain(*layers), chain(*values), strict=True):
+            layer.copy_(value)
+
     def save() -> Outcome:
         def call() -> np.ndarray:
             return copies.copy_out(sources, _HEADER_BYTES + payload.nbytes)()
 
+        call()  # the first allocation of pinned memory waits for the GPU, which would hide a fault
+        behind_the_model(sources, 1)
         return timed(call, np.array_equal(call()[_HEADER_BYTES:], payload))
 
     def restore() -> Outcome:
-        copies.restore_after_host()
         call = partial(copies.copy_in, targets, [array.numpy() for array in arrays])
+        copies.restore_after_host()
+        call()
+        behind_the_model(targets, 0)
+        copies.restore_after_host()
         call()
         arrived = [torch.stack(layers).cpu() for layers in targets]
         return timed(call, all(map(torch.equal, arrived, arrays)))

@@ -14,9 +14,9 @@ import torch
 import triton
 from torch import Tensor
 
-from benchmarks.gpu.case import Case, Trial, difference
+from benchmarks.gpu.case import Case, Trial, difference, worst_row_difference
 from benchmarks.gpu.peers import MissingPeerError
-from benchmarks.gpu.report import COPY, OURS, Outcome
+from benchmarks.gpu.report import COPY, OURS, Outcome, Report
 from benchmarks.gpu.suite import real_cases, tiny_cases
 from benchmarks.gpu.tiles import neighbours
 from benchmarks.gpu.timers import gpu_seconds
@@ -34,14 +34,17 @@ def run(work: Work) -> None:
         # Peers tune by timing on a GPU. Here any one configuration will do.
         triton.runtime.Autotuner.prune_configs = lambda self, kwargs: self.configs[:1]
         triton.runtime.Autotuner._bench = lambda *args, **kwargs: [0.0] * 3
-    # An item that crashed or hung while it was compiled is not tried again.
-    spoilt = {
-        (record.case, record.item)
-        for record in work.report.records("compile")
-        if record.outcome.status == "crashed"
-    }
     with torch.no_grad():
-        work.do(item for item in _items(work) if (item.case, item.name) not in spoilt)
+        work.do(_without_crashes(_items(work), work.report))
+
+
+def _without_crashes(items: Iterator[Item], report: Report) -> Iterator[Item]:
+    """Skips what crashed or hung before. Every item of a case also runs ours, to compare with."""
+    crashed = {(r.case, r.item) for r in report.records() if r.outcome.status == "crashed"}
+    skipped = Outcome("skipped", "It crashed earlier, or ours did.")
+    for item in items:
+        is_safe = crashed.isdisjoint({(item.case, item.name), (item.case, OURS)})
+        yield item if is_safe else item._replace(run=lambda: skipped)
 
 
 def _items(work: Work) -> Iterator[Item]:
@@ -94,6 +97,10 @@ class Contest:
 
     def ours(self) -> Outcome:
         """Runs ours twice on the same input, so a result that changes shows a race."""
+        if self.case.reference:
+            error = worst_row_difference(self._expected, self.case.reference())
+            if not error <= _AGREEMENT:
+                return Outcome("failed", f"It differs from the reference kernels by {error:.1e}.")
         return self._enter(self.case.ours)
 
     def rival(self, build: Callable[[], Trial]) -> Outcome:
@@ -112,7 +119,8 @@ class Contest:
 
     def _enter(self, build: Callable[[], Trial]) -> Outcome:
         case, trial = self.case, build()
-        error = difference(trial.result(), self._expected)
+        compare = worst_row_difference if build is case.ours else difference
+        error = compare(trial.result(), self._expected)
         if not error <= _AGREEMENT:
             return Outcome("failed", f"It differs from the first run of ours by {error:.1e}.")
         figures = {"difference": error, "bytes": case.bytes_moved, "flops": case.flops}

@@ -20,6 +20,9 @@ def problems(report: Report) -> list[Record]:
         for stage in report.header["stages"]
         if stage not in ended
     ]
+    tested = [record for record in records if record.stage in ("tests", "graphs")]
+    if report.header.get("tests") and tested and all(r.item == WHOLE_STAGE for r in tested):
+        records.append(tested[0]._replace(outcome=Outcome("failed", "--tests chose no test.")))
     return [
         record
         for record in records

@@ -135,6 +135,7 @@ class Workloads:
     def packed_experts(
         self, ranks: int = 1, dense: bool = False, format: Format = MXFP4
     ) -> PackedExperts:
+        """Repeats one expert, which is enough to compile for."""
         count, width = self.shapes.experts, self.shapes.expert_width
         inner = self.shapes.expert_inner // ranks
 

@@ -22,8 +22,14 @@ class Cuda:
     The tensors stay on the CPU, whose device stands for the rank's GPU.
     """
 
-    def __init__(self):
+    def __init__(self, monkeypatch):
         self.touched, self._thread = set(), threading.local()
+        self.log, self._names = [], iter(["saves", "restores"])
+        for name in ("set_device", "Stream", "current_stream", "stream"):
+            monkeypatch.setattr(torch.cuda, name, getattr(self, name))
+        monkeypatch.setattr(
+            torch.Tensor, "record_stream", lambda _, to: self.log.append(f"{to.name} borrows")
+        )
 
     def touch(self):
         self.touched.add(getattr(self._thread, "device", "GPU 0"))
@@ -32,42 +38,46 @@ class Cuda:
         self._thread.device = device
 
     def Stream(self, device):
-        flowing = threading.Event()
+        name, flowing = next(self._names), threading.Event()
         flowing.set()
 
         def synchronize():
             self.touch()
             assert flowing.wait(60)
+            self.log.append(f"{name} is done")
+
+        def record_event():
+            self.log.append(f"{name} is marked")
+            return SimpleNamespace(synchronize=synchronize)
 
         return SimpleNamespace(
+            name=name,
             flowing=flowing,
-            synchronize=synchronize,
-            wait_stream=lambda other: None,
-            record_event=lambda: SimpleNamespace(synchronize=synchronize),
+            wait_stream=lambda other: self.log.append(f"{name} waits for {other.name}"),
+            record_event=record_event,
         )
 
-    current_stream = Stream
+    def current_stream(self, device):
+        return SimpleNamespace(name="the model")
 
     @contextmanager
     def stream(self, stream):
         self.touch()
         self.last_used = stream
+        self.log.append(f"{stream.name} copies")
         yield
 
 
 @pytest.fixture
 def cuda(node, monkeypatch):
-    cuda, device, empty = Cuda(), torch.device("cpu"), torch.empty
+    cuda, device, empty = Cuda(monkeypatch), torch.device("cpu"), torch.empty
 
     def allocate(*arguments, pin_memory=False, **options):
         if pin_memory:
             cuda.touch()
         return empty(*arguments, **options)
 
-    for name in ("set_device", "Stream", "current_stream", "stream"):
-        monkeypatch.setattr(torch.cuda, name, getattr(cuda, name))
     monkeypatch.setattr(torch, "empty", allocate)
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
     cuda.set_device(device)  # as the host does, on its own thread
     node.on()._memory._gpu = GpuCopies(device)
     return cuda
@@ -77,6 +87,21 @@ def test_no_thread_touches_another_gpu(node, cuda):
     node.save(A)
     assert node.resume(A) == 3
     assert cuda.touched == {torch.device("cpu")}
+
+
+def test_a_copy_starts_after_the_models_work_and_ends_before_it_is_used(node, cuda):
+    node.save(prompt(1), state=False)
+    steps = ["waits for the model", "copies", "borrows", "is marked", "is done"]
+    assert cuda.log == [f"saves {step}" for step in steps]
+
+    node.save(prompt(1))
+    cuda.log.clear()
+    assert node.start_restore(prompt(1))[0].wait()
+    first, *others = cuda.log
+    assert first == "restores waits for the model"
+    # The page and the snapshot are read on different threads.
+    steps = ["copies", "is marked", "is done"]
+    assert sorted(others) == sorted(2 * [f"restores {step}" for step in steps])
 
 
 def test_a_restore_does_not_wait_for_a_save(node, cuda):
@@ -98,10 +123,7 @@ def test_a_k3_rank_copies_each_array_once_through_pinned_memory(monkeypatch):
     pytest.importorskip("triton")
     from tests.fake_gpu import DEVICE, fake_gpu
 
-    cuda, layout = Cuda(), k3_sized(mla_layers=2, kda_layers=3)
-    for name in ("set_device", "Stream", "current_stream", "stream"):
-        monkeypatch.setattr(torch.cuda, name, getattr(cuda, name))
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
+    cuda, layout = Cuda(monkeypatch), k3_sized(mla_layers=2, kda_layers=3)
     cuda.set_device(DEVICE)
     share = Share(layout, range(5), rank=7, ranks=8)
     with fake_gpu() as gpu:
