@@ -70,7 +70,8 @@ class Source:
             prefer_huge_pages(weight.values if isinstance(weight, Matrix) else weight)
             return weight
         if isinstance(weight, Matrix):
-            return weight.map(lambda part: part.to(self.device).contiguous())
+            # Triton's interpreter writes every argument back, which a mapped one would not survive.
+            return weight.map(lambda part: part.to(self.device, copy=True).contiguous())
         return self._placed(weight)
 
     def weight(self, name: str) -> Weight:

@@ -134,7 +134,7 @@ def test_a_slice_that_splits_a_group_is_rounded_in_memory(tmp_path):
 
 def die_in_layer_3(folder):
     def release(weight, seen=[]):  # noqa: B006
-        if "layer2" in files(folder):
+        if "layer2" in files(folder) and any(folder.rglob("*.partial")):
             seen.append(weight)
         if len(seen) == 5:
             os.kill(os.getpid(), signal.SIGKILL)

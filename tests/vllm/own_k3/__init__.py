@@ -27,7 +27,8 @@ OPTIONS = {
 def environment(folder):
     entry_points = f"[vllm.platform_plugins]\nown = {__name__}:offer_platform"
     interpreted = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "VLLM_KIMI_K3_GEMM_AR": "0"}
-    return plugins.install(folder, "own", entry_points=entry_points) | interpreted
+    unbound = {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}  # or each rank would need a NUMA node
+    return plugins.install(folder, "own", entry_points=entry_points) | interpreted | unbound
 
 
 def offer_platform():
