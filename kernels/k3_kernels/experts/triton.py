@@ -13,7 +13,7 @@ from k3_kernels.experts import Expert, Matrix
 from k3_kernels.experts.triton_loading import load_stack
 from k3_kernels.experts.triton_matmul import multiply_tiles
 from k3_kernels.experts.triton_sort import sort_choices
-from k3_kernels.formats.triton import arguments, flatten
+from k3_kernels.formats.triton import arguments, block_columns, flatten
 from k3_kernels.library import library_op
 from k3_kernels.triton_layout import rows
 from k3_kernels.triton_numerics import store
@@ -97,7 +97,7 @@ def _launch(
             K=source.shape[1],
             TILE=sizes["tokens"],
             BLOCK_N=sizes["outputs"],
-            BLOCK_K=sizes["inputs"],
+            BLOCK_K=block_columns(weight, sizes["inputs"]),
             num_warps=sizes["warps"],
             num_stages=sizes["stages"],
         )

@@ -42,6 +42,11 @@ def arguments(parts: Sequence[Tensor | None], decoder: str, group_size: int) -> 
     return {**named, "DECODER": decoder, "GROUP_SIZE": group_size, "GROUPS": groups}
 
 
+def block_columns(weight: dict[str, Any], wanted: int) -> int:
+    """Narrows a block of a weight in activation order, whose many scales would spill registers."""
+    return wanted if weight["column_groups"] is None else min(wanted, 16)
+
+
 @triton.jit
 def load_block(
     values: tl.tensor,

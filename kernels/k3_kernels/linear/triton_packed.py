@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from k3_kernels.formats import Matrix
-from k3_kernels.formats.triton import arguments, flatten, load_block
+from k3_kernels.formats.triton import arguments, block_columns, flatten, load_block
 from k3_kernels.library import library_op
 from k3_kernels.triton_layout import Rows, rows
 from k3_kernels.triton_numerics import dot, store
@@ -35,8 +35,9 @@ def _launch(
         return
     sizes = current_gpu().tiles("experts_few" if tokens <= _FEW_TOKENS else "experts_many", x.dtype)
     grid = triton.cdiv(tokens, sizes["tokens"]), triton.cdiv(outputs, sizes["outputs"])
+    weight = arguments(parts, decoder, group_size)
     multiply_packed[grid](
-        **arguments(parts, decoder, group_size),
+        **weight,
         out=out,
         x=rows(x),
         count=tokens,
@@ -44,7 +45,7 @@ def _launch(
         K=x.shape[1],
         TILE=sizes["tokens"],
         BLOCK_N=sizes["outputs"],
-        BLOCK_K=sizes["inputs"],
+        BLOCK_K=block_columns(weight, sizes["inputs"]),
         num_warps=sizes["warps"],
         num_stages=sizes["stages"],
     )

@@ -36,6 +36,8 @@ def attend_folded(
     nope = query_size - (width - rank)
     tiles = gpu.tiles("mla_split_many_heads" if heads > 16 else "mla_split_few_heads", query.dtype)
     block_h, block_t = tiles["heads"], tiles["keys"]
+    if pages.element_size() == 1 and block_h > 16:  # fp8 is widened in registers, which would spill
+        block_t = min(block_t, 32)
     head_blocks = triton.cdiv(heads, block_h)
     longest = batch.page_table.shape[1] * page_size
     # The large tiles fill a processor's shared memory. Two programs with small ones share it.
