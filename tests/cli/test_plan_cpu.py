@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants
 
 from k3_plugin.checkpoint.folder import read_json
-from k3_plugin.cli.plan import drive, rates
+from k3_plugin.cli.plan import drive, rates, speed
 from k3_plugin.model.config import K3Config
 from tests import checkpoints
 from tests.checkpoint.test_rounded_files import file_bytes
@@ -24,6 +24,7 @@ def release(monkeypatch):
     """K3's config, with cores so fast that only the memory and the disk count."""
     monkeypatch.setattr(rates.MeasuredRates, "seconds", lambda *_: 0)
     monkeypatch.setattr(rates.MeasuredRates, "attention_seconds", lambda *_: 0)
+    monkeypatch.setattr(speed, "_CORE_SECONDS_A_BYTE", 0)
     return reference_file("kimi-k3")
 
 
@@ -120,6 +121,12 @@ def test_a_prompt_reads_the_missing_experts_once_for_each_chunk(k3, release):
         return prompt / int4["prefill_tokens_per_second"] / (missing / 1e9)
 
     assert [seconds(n) for n in (8192, 70_000)] == pytest.approx([1, 3], rel=0.01)
+
+
+def test_reading_takes_time_of_the_cores_too():
+    step = speed.Step(arithmetic=1, overlapped=2, dense_bytes=0, expert_bytes=4e9)
+    assert step.seconds(disk_speed=1e8, cores=2) == 41
+    assert 3 < step.seconds(1e12, cores=64) < 3.1 < 4 < step.seconds(1e12, cores=2)
 
 
 def test_a_server_that_holds_everything_goes_by_its_bandwidth(k3, release, monkeypatch):

@@ -168,9 +168,9 @@ def resize_experts(monkeypatch, count, width):
 def test_a_sweep_drops_the_experts_that_were_evicted_before_and_spares_the_rest(
     tmp_path, monkeypatch
 ):
-    resize_experts(monkeypatch, count=8, width=1024)
+    resize_experts(monkeypatch, count=16, width=1024)
     stored = Stored(tmp_path / "experts.safetensors")
-    sweep = int32([range(8)], CPU)
+    sweep = int32([range(16)], CPU)
 
     def mostly_cached():
         """Linux may not give up the last few pages that a core has read."""
@@ -179,17 +179,17 @@ def test_a_sweep_drops_the_experts_that_were_evicted_before_and_spares_the_rest(
         counts = [sum(is_cached(start + at) for at in offsets) for start in stored.starts]
         return {expert for expert, count in enumerate(counts) if 2 * count > len(offsets)}
 
-    assert stored.run(sweep) == 8
-    assert mostly_cached() == set(range(8))
+    assert stored.run(sweep) == 16
+    assert mostly_cached() == set(range(16))
 
     stored.evict()
     assert stored.run(int32([[0, 1, 2]], CPU)) == 3
     assert mostly_cached() == {0, 1, 2}
 
     # One more stays after each sweep, so a model that fits ends up in memory.
-    for kept in (6, 5, 4, 3):
+    for kept in (14, 13, 12):
         held = mostly_cached()
-        assert stored.run(sweep) == 8 - len(held)
+        assert stored.run(sweep) == 16 - len(held)
         assert mostly_cached() == held | {kept}
 
 

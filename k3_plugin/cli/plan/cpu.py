@@ -22,8 +22,8 @@ from k3_plugin.serving.sockets import PROCESS_BYTES
 from k3_plugin.system import numa
 from k3_plugin.system.machine import thread_count
 
-# A host's processes with one rank, apart from weights and caches.
-HOST_BYTES = 2_200_000_000
+# vLLM's processes with one rank, apart from weights and caches. SGLang's take 0.7 GB more.
+HOST_BYTES = 1_600_000_000
 _VLLMS_CHUNK = 2048
 _ON_SEVERAL_NODES = (
     "With a cache of this size vLLM runs one rank, which is slow across NUMA nodes. If there are "
@@ -60,6 +60,8 @@ def plan_for_cpu(model: Footprint, rank_memory: int, args: Namespace) -> dict[st
             cause = f"The drive under {drive.folder} could not be timed ({error.strerror})."
             notes.append(f"{cause} Give --disk-speed.")
 
+    cores = args.cores or thread_count()
+
     def describe(work: Workload) -> dict[str, Any]:
         chunk = prefill_chunk(model.config, work.numerics, model.torch_dtype, memory, ranks)
         chunk = max(chunk, _VLLMS_CHUNK)
@@ -67,9 +69,9 @@ def plan_for_cpu(model: Footprint, rank_memory: int, args: Namespace) -> dict[st
         if rates and (disk_speed or not any(work.disk_bytes(1))):
             speed = disk_speed or math.inf
             step = work.step(rates, args.concurrency, args.concurrency, args.prompt)
-            decode = args.concurrency / step.seconds(speed)
+            decode = args.concurrency / step.seconds(speed, cores)
             chunks = _chunks(work, rates, args.prompt, chunk)
-            prefill = args.prompt / sum(step.seconds(speed) for step in chunks)
+            prefill = args.prompt / sum(step.seconds(speed, cores) for step in chunks)
         return {
             "rounded_file_bytes": _rounded_bytes(work),
             "dense_bytes": work.weights.dense,
@@ -93,7 +95,7 @@ def plan_for_cpu(model: Footprint, rank_memory: int, args: Namespace) -> dict[st
         "runs": True,
         "memory_bytes": memory,
         "least_memory_bytes": least,
-        "cores": args.cores or thread_count(),
+        "cores": cores,
         "disk": {
             "folder": str(drive.folder),
             "checkpoint_bytes": checkpoint,

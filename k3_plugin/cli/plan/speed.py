@@ -19,6 +19,8 @@ from k3_plugin.serving.numerics import Numerics
 _HOST_SECONDS, _LAYER_SECONDS = 2e-3, 1e-4
 # KDA passes over its state four times a token, at about half a product's efficiency.
 _KDA_PASSES = 8
+# Linux's own work to evict pages and read others, from a paged prefill's system time on Zen 5.
+_CORE_SECONDS_A_BYTE = 0.65e-9
 
 
 class _Experts(NamedTuple):
@@ -37,10 +39,12 @@ class Step(NamedTuple):
     dense_bytes: float  # from disk
     expert_bytes: float
 
-    def seconds(self, disk_speed: float) -> float:
-        return max(self.arithmetic, self.dense_bytes / disk_speed) + max(
-            self.overlapped, self.expert_bytes / disk_speed
-        )
+    def seconds(self, disk_speed: float, cores: int) -> float:
+        def while_reading(arithmetic: float, size: float) -> float:
+            return max(arithmetic + size * _CORE_SECONDS_A_BYTE / cores, size / disk_speed)
+
+        dense = while_reading(self.arithmetic, self.dense_bytes)
+        return dense + while_reading(self.overlapped, self.expert_bytes)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ constexpr int kGuessReaders = 2;
 constexpr Index kGuessPieceBytes = kHugePageBytes;
 // After this many steps with all its experts in memory, a layer wants no more guesses.
 constexpr Index kCalmSteps = 4;
-constexpr Index kSweepsPerChance = 8;
+constexpr Index kSweepsPerChance = 16;
 
 // Guards everything in this file. Nobody holds it during a read, a look-up or advice.
 std::mutex mutex;

@@ -14,8 +14,9 @@ from k3_kernels import pages
 from k3_kernels.cpu_runtime import FLOATS, exported, launch, require
 from k3_kernels.experts import EarlyRouter
 
-# Reading stays this far ahead of the arithmetic. One token's experts of a K3 layer are 281 MB.
-WINDOW_BYTES = 2**30
+# Reading stays this far ahead of the arithmetic. That covers one token's experts of a K3 layer,
+# 281 MB. Reading further would evict dense weights where memory is short.
+WINDOW_BYTES = 320 * 2**20
 # More tokens pick many windows of experts, and a guess might be evicted before its turn came.
 _MOST_TOKENS_TO_GUESS = 16
 
