@@ -39,7 +39,7 @@ class Quantization:
         if self.has_cache_scales:
             line += " The checkpoint's scales for an fp8 cache are not used."
         if any(isinstance(format, Int4) and format.reordered for format in formats):
-            line += " Activation order makes a CPU decode them two to seven times slower."
+            line += " Activation order makes a CPU decode them two to eight times slower."
         return line
 
     def expected_format(self, module: str) -> Format | None:

@@ -120,7 +120,9 @@ def test_a_prompt_reads_the_missing_experts_once_for_each_chunk(k3, release):
         missing = ALL_EXPERTS - int4["held_expert_bytes"]
         return prompt / int4["prefill_tokens_per_second"] / (missing / 1e9)
 
-    assert [seconds(n) for n in (8192, 70_000)] == pytest.approx([1, 3], rel=0.01)
+    last_16_tokens = 1 - (1 - 16 / 896) ** 16
+    expected = [chunks + last_16_tokens for chunks in (1, 3)]
+    assert [seconds(n) for n in (8192, 70_000)] == pytest.approx(expected, rel=0.01)
 
 
 def test_reading_takes_time_of_the_cores_too():

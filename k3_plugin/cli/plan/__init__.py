@@ -61,6 +61,8 @@ def run(args: argparse.Namespace) -> int:
     args.disk_speed = _size(args.disk_speed, "--disk-speed", "7GB")
     has_gpu = default_device().type != "cpu"
     on_cpu = _plans_for_cpu(args, has_gpu)
+    if _asks_for_speeds(args):
+        args.device = "cpu"
     if args.device == "gpu" and not (has_gpu or args.memory):
         raise K3Error("This machine has no GPU. Give the --memory of one, such as 141GB.")
     device = torch.device("cpu") if on_cpu or args.device == "cpu" else default_device()
@@ -93,16 +95,20 @@ def _size(text: str | None, flag: str, example: str) -> int | None:
 def _plans_for_cpu(args: argparse.Namespace, has_gpu: bool) -> bool:
     if bool(args.cores) != bool(args.bandwidth):
         raise K3Error("--cores and --bandwidth describe another machine together. Give both.")
-    if args.cores or args.disk_speed or args.prompt:
+    if _asks_for_speeds(args):
         if args.device == "gpu" or args.nodes > 1:
             raise K3Error("Speeds are estimated only for one CPU machine, not for GPUs or --nodes.")
-        args.device = "cpu"
+        return True
     if args.nodes > 1:
         return False
     if args.device:
         return bool(args.device == "cpu")
     # GPU clusters are often planned from a machine that has none.
     return not has_gpu and not (args.memory and args.tp * args.pp > 1)
+
+
+def _asks_for_speeds(args: argparse.Namespace) -> bool:
+    return bool(args.cores or args.disk_speed or args.prompt)
 
 
 def _runs_from_disk(cpu: dict[str, Any] | None, args: argparse.Namespace) -> bool:

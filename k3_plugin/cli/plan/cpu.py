@@ -3,6 +3,7 @@
 import math
 from argparse import Namespace
 from dataclasses import replace
+from itertools import pairwise, starmap
 from typing import Any, get_args
 
 import torch
@@ -24,7 +25,7 @@ from k3_plugin.system.machine import thread_count
 
 # vLLM's processes with one rank, apart from weights and caches. SGLang's take 0.7 GB more.
 HOST_BYTES = 1_600_000_000
-_VLLMS_CHUNK = 2048
+_VLLMS_CHUNK, _VLLMS_HIT_UNIT = 2048, 16
 _ON_SEVERAL_NODES = (
     "With a cache of this size vLLM runs one rank, which is slow across NUMA nodes. If there are "
     "several, plan again with --ep, and with their number as --tp."
@@ -122,7 +123,12 @@ def _rates(model: Footprint, args: Namespace, notes: list[str]) -> Rates | None:
 
 
 def _chunks(work: Workload, rates: Rates, prompt: int, size: int) -> list[Step]:
-    chunks = (range(prompt)[start : start + size] for start in range(0, prompt, size))
+    """vLLM stops for a snapshot near a prompt's end, so its last few tokens take another step.
+
+    It may save that step where the last chunk spans two cache blocks, which is not counted.
+    """
+    snapshot = (prompt - 1) // _VLLMS_HIT_UNIT * _VLLMS_HIT_UNIT
+    chunks = starmap(range, pairwise([*range(0, snapshot, size), snapshot, prompt]))
     return [work.step(rates, len(chunk), 1, (chunk.start + chunk.stop) // 2) for chunk in chunks]
 
 

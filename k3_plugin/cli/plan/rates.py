@@ -129,9 +129,8 @@ class ScaledRates(NamedTuple):
     bandwidth: int  # as rated, in bytes a second
 
     def seconds(self, product: Product, numerics: Numerics) -> float:
-        reading = (
-            product.weights * _bytes_a_weight(product.kind) / self.bandwidth / _BANDWIDTH_SHARE
-        )
+        size = product.weights * _bytes_a_weight(product.kind)
+        reading = size / self.bandwidth / _BANDWIDTH_SHARE
         return max(self.one_core.seconds(product, numerics) / self.cores, reading)
 
     def attention_seconds(self, multiplications: float) -> float:

@@ -51,12 +51,11 @@ def make_report(model: Footprint, memory: int, on_cpu: bool, args: Namespace) ->
 def as_text(report: Mapping[str, Any], args: Namespace) -> Iterator[str]:
     if cpu := report["cpu"]:
         yield from cpu_as_text(cpu, args)
-        if not cpu["runs"] or report["fits"]:
-            yield "\nOr, with caches of a fixed size:\n" if cpu["runs"] else "\nOn a GPU:\n"
-        else:
+        if cpu["runs"] and not report["fits"]:
             if args.memory and not args.device:
                 yield f"\n{_IF_A_GPU}"
             return
+        yield "\nOr, with caches of a fixed size:\n" if cpu["runs"] else "\nOn a GPU:\n"
     elif args.device == "cpu":
         yield "On several machines, this plans only for weights that all stay in memory.\n"
     yield from _ranks_as_text(report, args)
