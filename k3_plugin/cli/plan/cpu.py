@@ -12,7 +12,7 @@ from k3_kernels.experts.paging import WINDOW_BYTES
 from k3_plugin.checkpoint.rounded import Projections
 from k3_plugin.cli.plan.drive import Drive
 from k3_plugin.cli.plan.footprint import Footprint
-from k3_plugin.cli.plan.hosts import HOSTS
+from k3_plugin.cli.plan.hosts import HOSTS, Vllm
 from k3_plugin.cli.plan.rates import MeasuredRates, Rates, ScaledRates
 from k3_plugin.cli.plan.speed import Step, Workload
 from k3_plugin.serving.choices import choose_kernels
@@ -25,7 +25,7 @@ from k3_plugin.system.machine import thread_count
 
 # vLLM's processes with one rank, apart from weights and caches. SGLang's take 0.7 GB more.
 HOST_BYTES = 1_600_000_000
-_VLLMS_CHUNK, _VLLMS_HIT_UNIT = 2048, 16
+_VLLMS_CHUNK = 2048
 _ON_SEVERAL_NODES = (
     "With a cache of this size vLLM runs one rank, which is slow across NUMA nodes. If there are "
     "several, plan again with --ep, and with their number as --tp."
@@ -125,9 +125,9 @@ def _rates(model: Footprint, args: Namespace, notes: list[str]) -> Rates | None:
 def _chunks(work: Workload, rates: Rates, prompt: int, size: int) -> list[Step]:
     """vLLM stops for a snapshot near a prompt's end, so its last few tokens take another step.
 
-    It may save that step where the last chunk spans two cache blocks, which is not counted.
+    That step is always counted, though vLLM skips it if the last chunk spans two cache blocks.
     """
-    snapshot = (prompt - 1) // _VLLMS_HIT_UNIT * _VLLMS_HIT_UNIT
+    snapshot = (prompt - 1) // Vllm.HIT_UNIT * Vllm.HIT_UNIT
     chunks = starmap(range, pairwise([*range(0, snapshot, size), snapshot, prompt]))
     return [work.step(rates, len(chunk), 1, (chunk.start + chunk.stop) // 2) for chunk in chunks]
 

@@ -14,7 +14,7 @@ class Vllm(Deployment):
 
     SHORTER_LAST_STAGES = 1
     _BLOCK_MULTIPLE, _BLOCK_MULTIPLE_WITH_DRAFT = 128, 256
-    _HIT_UNIT = 16
+    HIT_UNIT = 16
     _STATES_A_REQUEST = 3  # the running one, the last block's, and a prefill's snapshot
 
     def pools(self) -> list[Pools]:
@@ -45,9 +45,9 @@ class Vllm(Deployment):
     def _draft_page_tokens(self, page_tokens: int) -> int:
         """A draft's page has the bytes of the model's, and as many tokens as then divide it."""
         room, each = page_tokens * self.model.token_bytes, self.model.draft_token_bytes(self.tp)
-        lengths = range(page_tokens, 0, -self._HIT_UNIT)
+        lengths = range(page_tokens, 0, -self.HIT_UNIT)
         fitting = (n for n in lengths if page_tokens % n == 0 and n * each <= room)
-        return next(fitting, self._HIT_UNIT)
+        return next(fitting, self.HIT_UNIT)
 
     def command(self, node: int) -> list[str]:
         numerics, drafts = self.model.numerics, self.model.drafts
